@@ -1,0 +1,1 @@
+"""The configs that ship with the package, installed as `puffer_ext.configs`."""
