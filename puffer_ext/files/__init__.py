@@ -1,0 +1,1 @@
+"""Experience as files: saved replay buffers and recordings. See docs/files.md."""
