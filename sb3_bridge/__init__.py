@@ -1,0 +1,22 @@
+"""Stable-Baselines3 buffers that hold observations compressed, and give the same samples."""
+
+from sb3_bridge.algorithms import with_compression
+from sb3_bridge.callbacks import CompressionStatsCallback
+from sb3_bridge.replay import (
+    CompressedDictReplayBuffer,
+    CompressedHerReplayBuffer,
+    CompressedNStepReplayBuffer,
+    CompressedReplayBuffer,
+)
+from sb3_bridge.rollout import CompressedDictRolloutBuffer, CompressedRolloutBuffer
+
+__all__ = [
+    "CompressedDictReplayBuffer",
+    "CompressedDictRolloutBuffer",
+    "CompressedHerReplayBuffer",
+    "CompressedNStepReplayBuffer",
+    "CompressedReplayBuffer",
+    "CompressedRolloutBuffer",
+    "CompressionStatsCallback",
+    "with_compression",
+]

@@ -1,0 +1,61 @@
+"""The keyword arguments that every compressed buffer takes on top of its stock class's."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from puffer_ext.codec import parse_method
+from puffer_ext.errors import UsageError, suggestion
+
+_DEFAULTS: dict[str, Any] = {
+    "compression_method": "auto",
+    "decode": "auto",
+    "normalize_images": False,
+    "output_dtype": "raw",
+    # From sb3-extra-buffers. Only the level in compression_kwargs has any effect: observations
+    # are stored as the bytes of the space's own dtype, so there is nothing else to configure.
+    "compression_kwargs": None,
+    "decompression_kwargs": None,
+    "dtypes": None,
+}
+OPTION_NAMES = frozenset(_DEFAULTS)
+
+
+class Options(TypedDict):
+    """What a buffer remembers of those arguments. Plain JSON, and valid as keyword arguments."""
+
+    compression_method: str
+    decode: str
+    normalize_images: bool
+    output_dtype: str
+
+
+def method_name(compression_method: str, compression_kwargs: Mapping[str, Any] | None) -> str:
+    """Return the canonical name of a method whose level may come in `compression_kwargs`."""
+    return str(parse_method(compression_method, (compression_kwargs or {}).get("compresslevel")))
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Check the options in `given`, and fill in the defaults."""
+    for name in given:
+        if name not in OPTION_NAMES:
+            raise UsageError(
+                f"{name!r} is not a compression option.{suggestion(name, OPTION_NAMES)} "
+                f"The options are {', '.join(_DEFAULTS)}."
+            )
+    values = {**_DEFAULTS, **given}
+    if values["output_dtype"] not in ("raw", "float"):
+        raise UsageError(
+            f"output_dtype={values['output_dtype']!r} is unknown. "
+            "Use 'raw' for the observation space's dtype, or 'float' for float32."
+        )
+    return Options(
+        compression_method=method_name(values["compression_method"], values["compression_kwargs"]),
+        decode=values["decode"],
+        normalize_images=bool(values["normalize_images"]),
+        output_dtype=values["output_dtype"],
+    )
+
+
+def take_options(kwargs: dict[str, Any]) -> Options:
+    """Remove the options from a constructor's `kwargs`, leaving the stock class's arguments."""
+    return parse_options({name: kwargs.pop(name) for name in OPTION_NAMES & kwargs.keys()})
