@@ -1,0 +1,54 @@
+# Each target sets up .venv first, installing only what it needs.
+
+# PufferLib 3.0 needs numpy 1, which supports Python up to 3.12.
+PYTHON ?= $(firstword $(foreach python,python3 python3.11 python3.12,$(shell \
+	$(python) -c 'import sys; assert (3, 11) <= sys.version_info < (3, 13); print("$(python)")' 2>/dev/null)) python3)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Some packages ship files that are not valid Python, and never import them.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing)/' .venv/lib || true
+TRITON := triton==3.6.0
+
+# pip byte-compiles on one core, so COMPILE does it afterwards on all of them.
+export PIP_COMPILE := 0
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: train test lint setup bench
+.NOTPARALLEL:
+
+train: .venv/.setup
+	$(BIN)/puffer-ext train puffer_breakout --config configs/quickstart.ini $(ARGS)
+
+test: lint
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: .venv/.setup
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/.setup: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing torch and puffer-ext (a minute or two)"
+	$(INSTALL) --editable .
+	@$(COMPILE)
+	$(BIN)/puffer-ext setup --constraint constraints.txt
+	@$(COMPILE)
+	$(BIN)/puffer-ext link
+	@touch $@
+
+.venv/.dev: .venv/.setup
+	$(BIN)/python -m pip show --quiet triton 2>/dev/null || $(INSTALL) $(TRITON)
+	$(INSTALL) --editable '.[dev]'
+	@$(COMPILE)
+	@touch $@
+
+.venv/.bench: .venv/.setup
+	$(INSTALL) --editable '.[bench]'
+	@$(COMPILE)
+	@touch $@

@@ -1,0 +1,1 @@
+"""The parts of `puffer-ext setup`. Nothing here imports pufferlib into this process."""

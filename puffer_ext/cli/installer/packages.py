@@ -1,0 +1,148 @@
+"""Ask pip what installing would change, and say so before anything is changed."""
+
+import importlib.metadata
+import importlib.util
+import json
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from puffer_ext.cli.installer.steps import Steps
+from puffer_ext.errors import UsageError
+
+_OPTIMIZER = "heavyball==1.7.2"
+# PufferLib's own requirements. Where its range is open at the bottom or admits a release that
+# fails (heavyball 2 trains to NaN, 3 lacks the default optimizer), the one that works is named.
+_PUFFERLIB_NEEDS = (
+    "numpy>=1.26.4,<2",
+    "gym==0.23.0",
+    "gymnasium==0.29.1",
+    "pettingzoo==1.24.1",
+    "shimmy[gym-v21]==1.3.0",
+    _OPTIMIZER,
+    "imageio",
+    "neptune",
+    "psutil",
+    "pynvml",
+    "pyro-ppl",
+    "rich",
+    "rich-argparse",
+    "setuptools",
+    "wandb",
+)
+# Kept working, if installed: their newest releases may need numpy 2 or gymnasium 1.
+_COMPANIONS = (
+    "ale-py==0.9.0",
+    "numba",
+    "opencv-python<4.12",
+    "opencv-python-headless<4.12",
+    "stable-baselines3",
+)
+
+
+def installed_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def requirements() -> list[str]:
+    """What PufferLib needs in this environment. The installed torch stays as it is."""
+    companions = [line for line in _COMPANIONS if installed_version(Requirement(line).name)]
+    return [*_PUFFERLIB_NEEDS, *companions, _same_torch()]
+
+
+def optimizer_requirements() -> list[str]:
+    """What a PufferLib that imports still needs in order to train."""
+    return [_OPTIMIZER, _same_torch()]
+
+
+def _same_torch() -> str:
+    return f"torch=={installed_version('torch')}"
+
+
+def pip(*arguments: str | Path) -> list[str | Path]:
+    """The command that runs pip on this environment, also where it has no pip, as under uv."""
+    return [*_find_pip(), "--no-input", "--disable-pip-version-check", *arguments]
+
+
+def _find_pip() -> list[str | Path]:
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-P", "-m", "pip"]  # -P: a pip.py in the working folder is not pip
+    bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
+    for folder in filter(None, (bundled, sysconfig.get_config_var("WHEEL_PKG_DIR"))):
+        if wheel := next(Path(folder).glob("pip-*.whl"), None):
+            return [sys.executable, wheel / "pip"]
+    if elsewhere := shutil.which("pip3") or shutil.which("pip"):
+        return [elsewhere, "--python", sys.executable]
+    raise UsageError(
+        f"Setup needs pip, and found none for {sys.executable}. "
+        "Install it, for example with `uv pip install pip`."
+    )
+
+
+def resolve(
+    steps: Steps, wanted: Sequence[str], constraints: Sequence[Path], scratch: Path
+) -> dict[str, str]:
+    """Return the version of each package that pip would install or replace to satisfy `wanted`."""
+    report = scratch / "report.json"
+    options = [f"--constraint={path}" for path in constraints]
+    steps.run(
+        "Working out what to install",
+        pip("install", "--dry-run", "--report", report, *options, *wanted),
+    )
+    chosen = (item["metadata"] for item in json.loads(report.read_bytes())["install"])
+    return {canonicalize_name(package["name"]): package["version"] for package in chosen}
+
+
+def describe(plan: Mapping[str, str]) -> str:
+    """Say which installed versions `plan` changes, what it adds, and what it leaves unsatisfied."""
+    before = {name: installed_version(name) for name in sorted(plan)}
+    changed = [
+        f"{name} {old} -> {plan[name]}" + (" (rebuilt)" if old == plan[name] else "")
+        for name, old in before.items()
+        if old
+    ]
+    added = [f"{name} {plan[name]}" for name, old in before.items() if not old]
+    lines = [
+        _listing("Installed versions that change:", changed) or "No installed version changes."
+    ]
+    if added:
+        lines.append(f"New packages: {', '.join(added)}")
+    if conflicts := _conflicts(plan):
+        lines.append(_listing("Warning: these installed packages may stop working:", conflicts))
+        lines.append("To keep them as they are, give PufferLib a virtual environment of its own.")
+    return "\n".join(lines)
+
+
+def _listing(heading: str, items: Sequence[str]) -> str:
+    return "\n  ".join([heading, *items]) if items else ""
+
+
+def _conflicts(plan: Mapping[str, str]) -> list[str]:
+    found = set()
+    for package in importlib.metadata.distributions():
+        name = package.metadata["Name"]
+        if not name or canonicalize_name(name) in plan:
+            continue
+        for needed in _unconditional(package.requires or ()):
+            version = plan.get(canonicalize_name(needed.name))
+            if version and not needed.specifier.contains(version, prereleases=True):
+                found.add(f"{name} {package.version} needs {needed.name}{needed.specifier}")
+    return sorted(found)
+
+
+def _unconditional(lines: Iterable[str]) -> Iterable[Requirement]:
+    for line in lines:
+        try:
+            needed = Requirement(line)
+        except InvalidRequirement:
+            continue  # Old packages have such lines, and they are no concern of ours.
+        if needed.marker is None or needed.marker.evaluate({"extra": ""}):
+            yield needed

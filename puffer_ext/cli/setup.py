@@ -1,0 +1,102 @@
+"""`puffer-ext setup`: build and install PufferLib against the torch that is installed."""
+
+import argparse
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+from puffer_ext.cli import link
+from puffer_ext.cli.installer import host, packages, wheel
+from puffer_ext.cli.installer.steps import Steps
+from puffer_ext.errors import UsageError
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    for path in options.constraint:
+        if not path.is_file():
+            raise UsageError(f"--constraint: there is no file {str(path)!r}.")
+    fault = "A rebuild was asked for" if options.rebuild else host.pufferlib_fault()
+    if fault is None and host.optimizer_works():
+        print(f"PufferLib {packages.installed_version('pufferlib')} works here. Nothing to do.")
+        return 0
+    print(f"{fault or 'PufferLib works, but its default optimizer needs heavyball 1.x'}.")
+    if fault:
+        host.check_platform()
+    host.check_environment()
+
+    descriptor, log = tempfile.mkstemp(prefix="puffer-ext-setup-", suffix=".log")
+    os.close(descriptor)
+    try:
+        with tempfile.TemporaryDirectory(prefix="puffer-ext-") as scratch:
+            _set_up(options, bool(fault), Steps(Path(log)), Path(scratch))
+    except UsageError:
+        os.remove(log)
+        raise
+    os.remove(log)  # It outlives only a step that failed or was interrupted.
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="puffer-ext setup",
+        description=f"Fetch, verify, build and install PufferLib {wheel.VERSION} against the "
+        "installed torch. It needs only a package index, never prompts, and does nothing if a "
+        "working PufferLib is there.",
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="say what would change, and change nothing"
+    )
+    parser.add_argument(
+        "--rebuild", action="store_true", help="build again, even if PufferLib works or is cached"
+    )
+    parser.add_argument(
+        "--constraint",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="a pip constraints file for the packages that PufferLib needs",
+    )
+    return parser
+
+
+def _set_up(options: argparse.Namespace, replace: bool, steps: Steps, scratch: Path) -> None:
+    """Plan, build, then install, so that a failed build leaves the environment as it was."""
+    built = None
+    if replace:
+        architectures, reason = host.cuda_architectures()
+        folder = wheel.cache_folder(architectures)
+        built = None if options.rebuild else wheel.cached(folder)
+        if built:
+            print(f"Using the wheel built earlier: {built}")
+        else:
+            host.check_compilers()
+            print(
+                f"Building against torch {packages.installed_version('torch')}, "
+                f"{'with' if architectures else 'without'} CUDA kernels: {reason}."
+            )
+
+    wanted = packages.requirements() if replace else packages.optimizer_requirements()
+    plan = packages.resolve(steps, wanted, options.constraint, scratch)
+    print(packages.describe({**plan, "pufferlib": wheel.VERSION} if replace else plan))
+    if options.dry_run:
+        print("This was a dry run: nothing was changed.")
+        return
+
+    # Exact versions and no second resolution: what was printed is what gets installed.
+    targets: list[str | Path] = [f"{name}=={version}" for name, version in plan.items()]
+    if replace:
+        targets.append(built or wheel.build(steps, architectures, folder, scratch))
+    was_linked = link.is_linked()
+    steps.run("Installing", packages.pip("install", "--no-deps", "--force-reinstall", *targets))
+    importlib.invalidate_caches()
+    if was_linked:
+        link.set_linked(True)  # pip has just written upstream's script again.
+    if fault := host.pufferlib_fault():
+        raise ChildProcessError(
+            f"After installing, {fault}. Try `puffer-ext setup --rebuild`. "
+            f"The log is in {steps.log}"
+        )
+    print("PufferLib is ready. Try: puffer-ext probe puffer_breakout")
