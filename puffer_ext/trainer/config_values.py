@@ -1,0 +1,158 @@
+"""What each setting may hold, and how text from a file or a flag becomes its value.
+
+A setting is named by its dotted path, as in "train.seed"; those of `[base]` have no prefix.
+"""
+
+import ast
+import math
+import re
+from typing import Any
+
+from puffer_ext.errors import UsageError, suggestion
+
+# Settings that are in none of upstream's .ini files: name -> (default, help).
+OPTIONS: dict[str, tuple[Any, str]] = {
+    "config": (None, "An .ini file, or the name of a shipped config. Flags override it."),
+    "env_factory": (None, "module:attribute of a function that returns your env"),
+    "policy_class": (None, "module:attribute of your policy's class"),
+    "resume": (None, "train: a run folder to continue, or 'latest'"),
+    "record": (None, "A folder to record the experience in"),
+    "episodes": (100, "eval: the least number of episodes to score"),
+    "max_steps": (100_000, "eval: the most steps that each env takes"),
+    "max_runs": (200, "sweep: the number of trials"),
+    "load_model_path": (None, "A model file to start from, or 'latest' for this env's newest"),
+    "load_id": (None, "A wandb or neptune run whose model to start from"),
+    "render_mode": ("auto", "eval: 'auto' shows the env if there is a screen; 'None' never does"),
+    "save_frames": (0, "eval: the number of frames to save as a GIF"),
+    "gif_path": ("eval.gif", "eval: where to save the GIF"),
+    "fps": (15.0, "eval: frames a second, on screen and in the GIF"),
+    "wandb": (False, "Log to wandb"),
+    "wandb_project": ("pufferlib", ""),
+    "wandb_group": ("debug", ""),
+    "neptune": (False, "Log to neptune"),
+    "neptune_name": ("pufferai", ""),
+    "neptune_project": ("ablations", ""),
+    "local_rank": (0, "Set by some torch launchers"),
+    "tag": (None, "A tag for the wandb or neptune run"),
+    "vec.overwork": (False, "Allow more workers than cores"),
+    "train.compression": ("auto", "How observations are stored: auto, delta, none, zstd3, ..."),
+    "train.decode": ("auto", "Where batches are decoded"),
+    "train.final_eval_epochs": (32, "Rollouts that score the policy after training"),
+    "train.use_rnn": (False, "Keep recurrent state. It follows rnn_name unless you set it."),
+}
+
+# Keyword arguments of the env and the policy, whose signatures decide what is valid.
+KEYWORD_SECTIONS = ("env", "policy", "rnn")
+
+RANGE_KEYS = ("distribution", "min", "max", "mean", "scale")
+
+CHOICES = {
+    "render_mode": ("auto", "human", "ansi", "rgb_array", "raylib", "None"),
+    "vec.backend": ("Serial", "Multiprocessing", "PufferEnv", "Ray"),
+    "train.optimizer": ("adam", "muon"),
+    "train.precision": ("float32", "bfloat16"),
+    "train.decode": ("auto", "host", "device"),
+    "sweep.method": ("Protein", "ParetoGenetic", "Random"),
+    "sweep.goal": ("maximize", "minimize"),
+}
+_DISTRIBUTIONS = ("uniform", "int_uniform", "uniform_pow2", "log_normal", "logit_normal")
+
+_MAY_BE_AUTO = ("vec.num_workers", "vec.batch_size", "train.batch_size", "train.bptt_horizon")
+_MAY_BE_ZERO = ("save_frames", "local_rank", "vec.seed", "train.seed", "train.final_eval_epochs")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
+
+
+def literal(text: str) -> Any:
+    """Read a value as upstream does: a Python literal, or else the text itself."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+
+
+def parse_value(name: str, text: str, default: Any) -> Any:
+    """Return `text` as a value of the kind that `default` is, or raise a ValueError with why."""
+    text = text.strip()
+    bare = text[1:-1] if len(text) > 1 and text[0] + text[-1] in _QUOTES else text
+    section, _, key = name.rpartition(".")
+    if name in CHOICES:
+        return _choice(bare, CHOICES[name])
+    if section.startswith("sweep."):
+        if key == "distribution":
+            return _choice(bare, _DISTRIBUTIONS)
+        return bare.lower() if key == "scale" and bare.lower() in ("auto", "time") else _real(bare)
+    if isinstance(default, bool):
+        return _boolean(bare)
+    if section in KEYWORD_SECTIONS:
+        return _keyword(text, bare, default)
+    if name in _MAY_BE_AUTO:
+        return "auto" if bare.lower() == "auto" else _whole(bare, least=1)
+    if isinstance(default, int):
+        return _whole(bare, least=0 if name in _MAY_BE_ZERO else 1)
+    if isinstance(default, float):
+        return float(_real(bare))
+    if default is None and bare.lower() in ("none", "null", ""):
+        return None
+    if not bare:
+        raise UsageError("a value is needed.")
+    return bare.lower() if name == "train.device" else bare
+
+
+def _choice(text: str, choices: tuple[str, ...]) -> str:
+    for choice in choices:
+        if choice.lower() == text.lower():
+            return choice
+    raise UsageError(f"expected one of {', '.join(choices)}.{suggestion(text, choices)}")
+
+
+def _boolean(text: str) -> bool:
+    try:
+        return {**_BOOLEANS, "1": True, "0": False}[text.lower()]
+    except KeyError:
+        raise UsageError("expected true or false.") from None
+
+
+def _number(text: str) -> int | float | None:
+    """Return an int wherever the text spells one, as "1e6" does; None if it is no number."""
+    text = text.replace("\u2212", "-")
+    try:
+        return int(text)
+    except ValueError:
+        pass
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return int(value) if "e" in text.lower() and value.is_integer() and value < 2**53 else value
+
+
+def _real(text: str) -> int | float:
+    value = _number(text)
+    if value is None or abs(value) > 1e308 or math.isnan(value):
+        raise UsageError("expected a number, written like 0.5, 1e6 or 1_000_000.")
+    return value
+
+
+def _whole(text: str, least: int) -> int:
+    value = _real(text)
+    if value != int(value) or not least <= value < 2**63:
+        raise UsageError(f"expected a whole number from {least} up, and below 2**63.")
+    return int(value)
+
+
+def _keyword(text: str, bare: str, default: Any) -> Any:
+    """Read an argument of the env or policy, which may be any literal and may have no default."""
+    if isinstance(default, str):
+        return None if text == "None" else bare
+    if isinstance(default, int | float) and not text.startswith(("[", "(", "None")):
+        value = _real(bare)
+        return type(default)(value) if value == int(value) else value
+    if bare != text:
+        return bare
+    if re.fullmatch(r"[-+]?[\d.]+(,\d+)+(\.\d+)?", text):
+        raise UsageError("write a number like 0.5 or 1_000, or a list like [1, 2].")
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    number = _number(text)
+    return literal(text) if number is None else number
