@@ -75,7 +75,8 @@ def _set_up(options: argparse.Namespace, replace: bool, steps: Steps, scratch: P
             host.check_compilers()
             print(
                 f"Building against torch {packages.installed_version('torch')}, "
-                f"{'with' if architectures else 'without'} CUDA kernels: {reason}."
+                f"{'with' if architectures else 'without'} CUDA kernels: {reason}. "
+                "It takes a few minutes."
             )
 
     wanted = packages.requirements() if replace else packages.optimizer_requirements()

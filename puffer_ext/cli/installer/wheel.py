@@ -79,7 +79,7 @@ def build(steps: Steps, architectures: str, folder: Path, scratch: Path) -> Path
             env={"PIP_CONSTRAINT": os.devnull},  # The user's pins are for their environment.
         )
         steps.run(
-            "Compiling PufferLib (a minute or two)",
+            "Compiling PufferLib",
             [sys.executable, "-c", _BUILD, Path(staged).absolute()],
             cwd=source,
             env={
@@ -123,8 +123,8 @@ def _prepare(source: Path, cuda: bool) -> None:
     (source / "pufferlib/ocean/impulse_wars/binding.c").unlink()
     script = source / "setup.py"
     script.write_bytes(script.read_bytes().replace(b'shutil.which("nvcc")', b"%r" % cuda))
-    with (source / "setup.cfg").open("a") as settings:
-        settings.write(f"\n[build_ext]\nparallel = {min(len(os.sched_getaffinity(0)), 8)}\n")
+    cores = min(len(os.sched_getaffinity(0)), 8)
+    (source / "setup.cfg").write_text(f"[build_ext]\nparallel = {cores}\n")
 
 
 def _first_on_path(folder: Path) -> dict[str, str]:
