@@ -15,6 +15,7 @@ from stable_baselines3.her import HerReplayBuffer
 from puffer_ext.errors import UsageError
 from sb3_bridge.base import CompressedBuffer
 from sb3_bridge.options import take_options
+from sb3_bridge.persistence import Persistent
 
 
 def _hollow(space: spaces.Space) -> spaces.Space:
@@ -33,7 +34,7 @@ class _AllKeys:
         return {key: column[index] for key, column in self._columns.items()}
 
 
-class ReplayMixin(CompressedBuffer, ReplayBuffer):
+class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
     """Compresses a stock replay class. `obs` and `next_obs` are two columns of the same ring."""
 
     next_observations: Any

@@ -1,0 +1,61 @@
+"""`puffer-ext inspect PATH`: what is in this file or recording, and is it whole?"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.files.report import inspect_path
+
+_LABELS = {
+    "raw_bytes": "observations, dense",
+    "stored_bytes": "observations, stored",
+    "file_bytes": "size on disk",
+}
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="puffer-ext inspect",
+        description="Describe a saved replay buffer or a recording, and verify every checksum.",
+    )
+    parser.add_argument("path", type=Path, help="a buffer file, a recording's folder or one shard")
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    args = parser.parse_args(argv)
+    if not args.path.exists():
+        raise UsageError(
+            f"{args.path} does not exist. Give a saved buffer or a recording's folder."
+        )
+
+    report = inspect_path(args.path)
+    print(json.dumps(report, indent=2) if args.json else _as_table(report))
+    if report["problems"]:
+        raise DamagedDataError("\n".join(report["problems"]))
+    return 0
+
+
+def _as_table(report: dict[str, Any]) -> str:
+    rows = {name: value for name, value in report.items() if name != "problems"}
+    rows["whole"] = rows.pop("whole")  # The verdict reads best last.
+    return "\n".join(
+        f"{_LABELS.get(name, name.replace('_', ' ')):<22}{_printable(_as_text(name, value))}"
+        for name, value in rows.items()
+    )
+
+
+def _as_text(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if name == "ratio":
+        return "-" if value is None else f"{value:.1f}x"
+    if isinstance(value, int):
+        return f"{value:,} bytes" if name.endswith("_bytes") else f"{value:,}"
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={item}" for key, item in value.items())
+    return " ".join(str(value).split()) if name.endswith("_space") else str(value)
+
+
+def _printable(text: str) -> str:
+    """Keep what a file says from acting on the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,221 @@
+"""The one file format: a safetensors file whose header and arrays all carry checksums.
+
+    u64 header length | {"__metadata__":{"puffer-ext":"<checksum>", ... } | arrays, back to back
+
+The header's checksum covers every byte after it up to the first array. The header holds each
+array's checksum. The layout is streamed here because the safetensors package maps or copies a
+whole file, reports no progress, and cannot say where a file was cut.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.files import checks
+from puffer_ext.files.atomic import StrPath
+from puffer_ext.files.checks import Arrays, Json
+from puffer_ext.files.progress import progress
+
+VERSION = 1
+MAGIC = b'{"__metadata__":{"puffer-ext":"'
+DTYPES = {
+    "BOOL": np.dtype(bool),
+    **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+}
+_DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 16
+_PREAMBLE_BYTES = _LENGTH_BYTES + len(MAGIC) + _CHECKSUM_BYTES
+# Small enough that a piece is still in the CPU's cache when it is summed.
+_PIECE_BYTES = 2**20
+
+
+class Contents(NamedTuple):
+    kind: str
+    meta: Json
+    arrays: Arrays
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Header:
+    version: int
+    kind: str
+    meta: Json
+    entries: list[Entry]  # In file order.
+
+
+def write(file: BinaryIO, contents: Contents, label: str) -> None:
+    # Widest items first, so that every array starts at a multiple of its item size.
+    arrays = dict(sorted(contents.arrays.items(), key=lambda item: -item[1].itemsize))
+    payloads = {name: _bytes_of(np.ascontiguousarray(array)) for name, array in arrays.items()}
+    file.write(_encode_header(contents, payloads))
+    with progress(label, sum(map(len, payloads.values())), "B") as bar:
+        for payload in payloads.values():
+            for piece in _pieces(payload):
+                file.write(piece)
+                bar.update(len(piece))
+
+
+@contextmanager
+def opened(path: StrPath) -> Iterator[BinaryIO]:
+    """Open `path` for reading, and name it in every error raised inside the block."""
+    with checks.naming(path):
+        if os.path.exists(path) and not os.path.isfile(path):  # Opening a pipe would wait for ever.
+            raise UsageError("it is a folder or a device, not a file.")
+        with open(path, "rb") as file:
+            yield file
+
+
+def read_header(file: BinaryIO, kind: str | None = None) -> Header:
+    """Check the header and the file's length, and leave `file` at the first array."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    table = checks.parse_json(_read_header_bytes(file, size), "its header")
+    metadata = checks.field(table, "__metadata__", dict)
+    version = _known_version(checks.field(metadata, "version", str))
+    found = checks.field(metadata, "kind", str)
+    if kind is not None and found != kind:
+        raise UsageError(f"it holds a {found!r:.60}, not a {kind!r}.")
+    meta = checks.parse_json(checks.field(metadata, "meta", str), "its description")
+    checksums = checks.parse_json(checks.field(metadata, "checksums", str), "its checksum list")
+    entries = [_entry(name, table[name], checksums) for name in table if name != "__metadata__"]
+    entries.sort(key=lambda entry: (entry.start, entry.stop))
+    _check_coverage(entries, file.tell(), size)
+    return Header(version, found, meta, entries)
+
+
+def read(file: BinaryIO, kind: str, label: str) -> Contents:
+    header = read_header(file, kind)
+    arrays = {}
+    with progress(label, sum(entry.stop - entry.start for entry in header.entries), "B") as bar:
+        for entry in header.entries:
+            arrays[entry.name] = np.empty(entry.shape, entry.dtype)
+            checksum = xxhash.xxh3_64()
+            for piece in _pieces(_bytes_of(arrays[entry.name])):
+                if file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
+                    raise DamagedDataError("it was cut off while it was being read")
+                checksum.update(piece)
+                bar.update(len(piece))
+            if checksum.hexdigest() != entry.checksum:
+                raise DamagedDataError(f"the array {entry.name!r} does not match its checksum")
+    return Contents(kind, header.meta, arrays)
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _pieces(payload: memoryview) -> Iterator[memoryview]:
+    return (payload[at : at + _PIECE_BYTES] for at in range(0, len(payload), _PIECE_BYTES))
+
+
+def _encode_header(contents: Contents, payloads: dict[str, memoryview]) -> bytes:
+    checksums = {name: xxhash.xxh3_64_hexdigest(payload) for name, payload in payloads.items()}
+    table: Json = {
+        "__metadata__": {
+            "puffer-ext": "0" * _CHECKSUM_BYTES,
+            "version": str(VERSION),
+            "kind": contents.kind,
+            "meta": json.dumps(contents.meta),
+            "checksums": json.dumps(checksums),
+        }
+    }
+    offset = 0
+    for name, payload in payloads.items():
+        array = contents.arrays[name]
+        table[name] = {
+            "dtype": _DTYPE_CODES[array.dtype],
+            "shape": array.shape,
+            "data_offsets": (offset, offset + len(payload)),
+        }
+        offset += len(payload)
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > checks.MAX_HEADER_BYTES:
+        raise UsageError(
+            f"The file's header would take {len(text)} bytes, past the limit of "
+            f"{checks.MAX_HEADER_BYTES}. Give large Box spaces one low and one high value."
+        )
+    covered = text[len(MAGIC) + _CHECKSUM_BYTES :]
+    checksum = xxhash.xxh3_64_hexdigest(covered).encode()
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + MAGIC + checksum + covered
+
+
+def _read_header_bytes(file: BinaryIO, size: int) -> bytes:
+    preamble = file.read(_PREAMBLE_BYTES)
+    if not MAGIC.startswith(preamble[_LENGTH_BYTES : _LENGTH_BYTES + len(MAGIC)]):
+        raise DamagedDataError("it does not start as a puffer-ext file does" + _hint(preamble))
+    if len(preamble) < _PREAMBLE_BYTES:
+        raise DamagedDataError(f"it is cut off after {size} bytes")
+    length = int.from_bytes(preamble[:_LENGTH_BYTES], "little")
+    end = _LENGTH_BYTES + length
+    if end < _PREAMBLE_BYTES or length > checks.MAX_HEADER_BYTES:
+        raise DamagedDataError(
+            f"its header claims {length} bytes, outside the limits "
+            f"{_PREAMBLE_BYTES - _LENGTH_BYTES} to {checks.MAX_HEADER_BYTES}"
+        )
+    if end > size:
+        raise DamagedDataError(f"it is cut off after {size} bytes, inside a header of {length}")
+    covered = file.read(end - _PREAMBLE_BYTES)
+    if xxhash.xxh3_64_hexdigest(covered).encode() != preamble[-_CHECKSUM_BYTES:]:
+        raise DamagedDataError("its header does not match its checksum")
+    return preamble[_LENGTH_BYTES:] + covered
+
+
+def _hint(preamble: bytes) -> str:
+    if preamble.startswith((b"\x80\x04\x95", b"\x80\x05\x95")):
+        return ". If it is a pickle from save_replay_buffer, open it with load_replay_buffer"
+    return ""
+
+
+def _known_version(text: str) -> int:
+    if text != str(VERSION):
+        raise UsageError(
+            f"it has format version {text!r:.20}, and this puffer-ext reads version {VERSION}. "
+            "Upgrade puffer-ext."
+        )
+    return VERSION
+
+
+def _entry(name: str, description: object, checksums: object) -> Entry:
+    dtype = DTYPES[checks.choice(description, "dtype", DTYPES)]
+    shape = checks.shape(description, max_items=2**56)
+    offsets = checks.field(description, "data_offsets", list)
+    if [type(offset) for offset in offsets] != [int, int] or offsets[1] - offsets[0] != math.prod(
+        shape
+    ) * dtype.itemsize:
+        raise DamagedDataError(f"the offsets of the array {name!r:.60} do not fit its shape")
+    return Entry(name, dtype, shape, offsets[0], offsets[1], checks.field(checksums, name, str))
+
+
+def _check_coverage(entries: list[Entry], data_start: int, size: int) -> None:
+    """Every byte belongs to one array, so none escapes a checksum and no claim exceeds the file."""
+    covered = 0
+    for entry in entries:
+        if entry.start != covered:
+            raise DamagedDataError(f"the array {entry.name!r:.60} does not follow the one before")
+        covered = entry.stop
+    expected = data_start + covered
+    if size < expected:
+        raise DamagedDataError(f"it is cut off after {size} of {expected} bytes")
+    if size > expected:
+        raise DamagedDataError(f"it has {size - expected} extra bytes after its end")

@@ -1,0 +1,109 @@
+"""Reads a saved buffer, a shard or a recording to the last byte, and says what it holds."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.files import buffer, container, shard
+from puffer_ext.files.atomic import PARTIAL_SUFFIX
+from puffer_ext.files.checks import Json
+from puffer_ext.files.progress import progress
+from puffer_ext.files.recording import find_gaps, find_shards, require_same_env
+from puffer_ext.files.spaces import build_space
+from puffer_ext.store import FrameRing
+
+
+def inspect_path(path: Path) -> Json:
+    """Return a report whose `problems` list names all damage. docs/files.md lists its keys."""
+    try:
+        report = _inspect_folder(path) if path.is_dir() else _inspect_file(path)
+    except DamagedDataError as error:
+        report = {"problems": [str(error)]}
+    return {"path": str(path), "whole": not report["problems"]} | report
+
+
+def _inspect_file(path: Path) -> Json:
+    with container.opened(path) as file:
+        header = container.read_header(file)
+        saved = None if header.kind == shard.KIND else buffer.SavedBuffer.read(file)
+    if saved is None:
+        return _inspect_shards([path], complete=False) | {"kind": shard.KIND}
+    return {
+        "kind": buffer.KIND,
+        "version": header.version,
+        "variant": saved.variant,
+        "observation_space": str(saved.observation_space),
+        "action_space": str(saved.action_space),
+        "transitions": saved.transitions,
+        "capacity": saved.rows * saved.envs,
+        "envs": saved.envs,
+        "settings": saved.settings,
+        **_sizes(_raw_bytes(saved.rings), _chunk_bytes(header), path.stat().st_size),
+        "problems": [],
+    }
+
+
+def _inspect_folder(folder: Path) -> Json:
+    unfinished = sum(path.name.endswith(PARTIAL_SUFFIX) for path in folder.iterdir())
+    report = _inspect_shards(find_shards(folder), complete=True)
+    return report | {"unfinished_files": unfinished}
+
+
+def _inspect_shards(paths: list[Path], complete: bool) -> Json:
+    """Sum up the shards that are whole. `complete` says that they should leave no gaps."""
+    infos: dict[Path, shard.ShardInfo] = {}
+    problems = []
+    raw_bytes = chunk_bytes = 0
+    with progress("Checking", len(paths), " shards") as bar:
+        for path in paths:
+            try:
+                with container.opened(path) as file:
+                    header = container.read_header(file, shard.KIND)
+                    ring = shard.Shard.read(file).observations
+                info = shard.ShardInfo.parse(header.meta)
+                first_path, first = next(iter(infos.items()), (path, info))
+                require_same_env(first.source, str(first_path), info.source, str(path))
+            except (DamagedDataError, UsageError, OSError) as error:
+                problems.append(str(error))
+            else:
+                infos[path] = info
+                raw_bytes += _raw_bytes([ring])
+                chunk_bytes += _chunk_bytes(header)
+            bar.update()
+    if not infos:
+        return {"kind": "recording", "problems": problems}
+    whole = list(infos.values())
+    source = whole[0].source
+    blocks = {(info.source.rank, info.span.first_agent): info.span.agents for info in whole}
+    return {
+        "kind": "recording",
+        "version": header.version,
+        "observation_space": str(build_space(vars(source), "observation_space")),
+        "action_space": str(build_space(vars(source), "action_space")),
+        "final_observations": source.final_observations,
+        "shards": len(whole),
+        "ranks": len({info.source.rank for info in whole}),
+        "agents": sum(blocks.values()),
+        "steps": sum(info.span.steps * info.span.agents for info in whole),
+        "transitions": sum(info.transitions for info in whole),
+        "episode_ends": sum(info.episode_ends for info in whole),
+        **_sizes(raw_bytes, chunk_bytes, sum(path.stat().st_size for path in infos)),
+        "problems": problems + (find_gaps(whole) if complete else []),
+    }
+
+
+def _raw_bytes(rings: Iterable[FrameRing]) -> int:
+    return sum(ring.stats()["raw_bytes"] for ring in rings)
+
+
+def _chunk_bytes(header: container.Header) -> int:
+    return sum(e.stop - e.start for e in header.entries if e.name.startswith("observations"))
+
+
+def _sizes(raw_bytes: int, stored_bytes: int, file_bytes: int) -> Json:
+    return {
+        "raw_bytes": raw_bytes,
+        "stored_bytes": stored_bytes,
+        "ratio": raw_bytes / stored_bytes if raw_bytes and stored_bytes else None,
+        "file_bytes": file_bytes,
+    }

@@ -1,0 +1,139 @@
+"""One file of a recording: some consecutive steps of one block of agents."""
+
+from dataclasses import asdict, dataclass
+from typing import BinaryIO
+
+import numpy as np
+from gymnasium import spaces
+
+from puffer_ext.errors import DamagedDataError
+from puffer_ext.files import checks, container
+from puffer_ext.files.checks import Arrays, Json
+from puffer_ext.files.rings import pack_ring, unpack_ring
+from puffer_ext.files.spaces import build_space
+from puffer_ext.store import FrameRing
+
+KIND = "recording-shard"
+SUFFIX = ".shard.safetensors"
+MAX_STEPS = 2**20
+
+
+@dataclass(frozen=True)
+class Source:
+    """What is the same in every shard that one recorder writes."""
+
+    observation_space: Json
+    action_space: Json
+    final_observations: bool  # False: the env resets itself within an episode's last step.
+    rank: int
+    started: int  # Microseconds since 1970. It tells apart the runs that share a folder.
+
+
+@dataclass(frozen=True)
+class Span:
+    """Which agents and steps a shard holds."""
+
+    first_agent: int
+    agents: int
+    first_step: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    """A shard's description, which is enough to plan a read without touching its arrays."""
+
+    source: Source
+    span: Span
+    transitions: int
+    episode_ends: int
+
+    @classmethod
+    def parse(cls, meta: Json) -> "ShardInfo":
+        source = Source(
+            checks.field(meta, "observation_space", dict),
+            checks.field(meta, "action_space", dict),
+            checks.field(meta, "final_observations", bool),
+            checks.integer(meta, "rank"),
+            checks.integer(meta, "started"),
+        )
+        steps = checks.integer(meta, "steps", 1, MAX_STEPS)
+        agents = checks.integer(meta, "agents", 1, checks.MAX_TRANSITIONS // steps)
+        first_agent = checks.integer(meta, "first_agent", 0, 2**62)
+        span = Span(first_agent, agents, checks.integer(meta, "first_step", 0, 2**62), steps)
+        transitions = checks.integer(meta, "transitions", 0, steps * agents)
+        return cls(source, span, transitions, checks.integer(meta, "episode_ends"))
+
+
+def step_layout(action_space: spaces.Space) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+    """Return the dtype and the shape, for one agent and step, of each array beside observations."""
+    # PufferLib hands discrete actions to its envs as int32.
+    action_dtype = action_space.dtype if isinstance(action_space, spaces.Box) else np.int32
+    flag = (np.dtype(bool), ())
+    return {
+        "actions": (np.dtype(action_dtype), action_space.shape or ()),
+        "rewards": (np.dtype(np.float32), ()),
+        "terminals": flag,
+        "truncations": flag,
+        "masks": flag,
+        "acted": flag,
+    }
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Row t of `arrays`, (steps, agents, ...), lies between rows t and t + 1 of `observations`."""
+
+    source: Source
+    span: Span
+    observations: FrameRing
+    arrays: Arrays
+
+    def true_transitions(self) -> np.ndarray:
+        """Mark, as (steps, agents), the rows that a learner may take at face value."""
+        true = self.arrays["acted"] & self.arrays["masks"]
+        if not self.source.final_observations:
+            # A truncation is bootstrapped from its final observation; a terminal step is not.
+            true &= self.arrays["terminals"] | ~self.arrays["truncations"]
+        return true
+
+    def counts(self) -> dict[str, int]:
+        ends = self.arrays["acted"] & (self.arrays["terminals"] | self.arrays["truncations"])
+        return {
+            "transitions": int(np.count_nonzero(self.true_transitions())),
+            "episode_ends": int(np.count_nonzero(ends)),
+        }
+
+    def file_name(self) -> str:
+        source, span = self.source, self.span
+        return (
+            f"rank{source.rank:03}-{source.started}-agent{span.first_agent:06}"
+            f"-step{span.first_step:010}{SUFFIX}"
+        )
+
+    def write(self, file: BinaryIO) -> None:
+        ring_meta, chunks = pack_ring(self.observations, "observations")
+        meta = asdict(self.source) | asdict(self.span) | self.counts()
+        meta |= {"rows": self.observations.column(0).shape[0], "observations": ring_meta}
+        container.write(file, container.Contents(KIND, meta, self.arrays | chunks), "Recording")
+
+    @classmethod
+    def read(cls, file: BinaryIO) -> "Shard":
+        _, meta, stored = container.read(file, KIND, "Reading a shard")
+        info = ShardInfo.parse(meta)
+        steps, agents = info.span.steps, info.span.agents
+        arrays = {
+            name: checks.array(stored, name, dtype, (steps, agents, *shape))
+            for name, (dtype, shape) in step_layout(build_space(meta, "action_space")).items()
+        }
+        space = build_space(meta, "observation_space")
+        shape = (checks.integer(meta, "rows", steps + 1), agents, *(space.shape or ()))
+        ring_meta = checks.field(meta, "observations", dict)
+        ring = unpack_ring(ring_meta, stored, "observations", shape, np.dtype(space.dtype), 1)
+        if ring.filled <= steps:
+            raise DamagedDataError(f"it has {ring.filled} observations an agent for {steps} steps")
+        shard = cls(info.source, info.span, ring, arrays)
+        for name, count in shard.counts().items():
+            if meta[name] != count:
+                raise DamagedDataError(f"it claims {meta[name]} {name} but holds {count}")
+        return shard

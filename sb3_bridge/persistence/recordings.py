@@ -1,0 +1,93 @@
+"""Fills a replay buffer from a PufferLib recording."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from puffer_ext.errors import UsageError
+from puffer_ext.files import Recording, Transitions
+from puffer_ext.files.atomic import StrPath
+from puffer_ext.files.progress import progress
+from sb3_bridge.persistence.stock import BATCH_BYTES
+
+
+def import_recording(
+    buffer_class: Any, directory: StrPath, buffer_size: int | None, n_envs: int, **kwargs: Any
+) -> Any:
+    for name, value in (("buffer_size", buffer_size), ("n_envs", n_envs)):
+        if value is not None and (not isinstance(value, Integral) or value < 1):
+            raise UsageError(f"{name}={value!r} must be a whole number, 1 or more.")
+    if not kwargs.get("handle_timeout_termination", True):
+        raise UsageError(
+            "from_recording marks as timeouts the places where an agent's steps break off, so it "
+            "cannot take handle_timeout_termination=False. Leave that out."
+        )
+    recording = Recording(directory)
+    available = len(recording)
+    if available < n_envs:
+        raise UsageError(
+            f"{directory} holds {available} true transitions, too few for a buffer with "
+            f"n_envs={n_envs}. Record for longer."
+        )
+    space = recording.observation_space
+    buffer = buffer_class(
+        buffer_size or available, space, recording.action_space, n_envs=n_envs, **kwargs
+    )
+    if not recording.episode_ends:
+        warnings.warn(
+            f"No step in {directory} is flagged as the end of an episode. If the env resets "
+            "without saying so, some transitions run from one episode into the next.",
+            stacklevel=3,
+        )
+    kept = min(available // n_envs, buffer.buffer_size) * n_envs
+    observation_bytes = math.prod(space.shape or ()) * np.dtype(space.dtype).itemsize
+    batch_size = max(BATCH_BYTES // max(observation_bytes, 64), 1) * n_envs
+    with progress("Importing a recording", kept, " transitions") as bar:
+        for batch in _whole_rows(recording.batches(batch_size, skip=available - kept), n_envs):
+            _append(buffer, batch)
+            bar.update(len(batch.rewards))
+    return buffer
+
+
+def _whole_rows(batches: Iterable[Transitions], n_envs: int) -> Iterator[Transitions]:
+    """Regroup batches so that each has a multiple of `n_envs` transitions."""
+    left_over: Transitions | None = None
+    for batch in batches:
+        if left_over is not None:
+            batch = Transitions(*map(np.concatenate, zip(left_over, batch, strict=True)))
+        count = len(batch.rewards)
+        whole = count - count % n_envs
+        left_over = Transitions(*(field[whole:] for field in batch)) if whole < count else None
+        if whole:
+            yield Transitions(*(field[:whole] for field in batch))
+
+
+def _append(buffer: Any, batch: Transitions) -> None:
+    """Give each env of the buffer a run of consecutive transitions, so that they share frames."""
+    envs = buffer.n_envs
+    count = len(batch.rewards) // envs
+    rows = slice(buffer.pos, buffer.pos + count)
+
+    def by_env(field: np.ndarray, *shape: int) -> np.ndarray:
+        return field.reshape(envs, count, *shape).swapaxes(0, 1)
+
+    buffer.rings[None].write_rows(
+        rows.start,
+        by_env(batch.observations, *buffer.obs_shape),
+        by_env(batch.next_observations, *buffer.obs_shape),
+    )
+    buffer.actions[rows] = by_env(batch.actions, buffer.action_dim)
+    buffer.rewards[rows] = by_env(batch.rewards)
+    buffer.dones[rows] = by_env(batch.terminals | batch.truncations)
+    # A timeout ends an n-step return and still lets it bootstrap. That is just what is needed
+    # wherever the next row is not the same agent's next step.
+    breaks_off = by_env(batch.truncations | ~batch.continues)
+    if envs > 1:
+        breaks_off[-1] = True
+    buffer.timeouts[rows] = breaks_off & ~by_env(batch.terminals)
+    buffer.full = rows.stop == buffer.buffer_size
+    buffer.pos = rows.stop % buffer.buffer_size
