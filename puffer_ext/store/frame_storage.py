@@ -1,0 +1,172 @@
+"""The two ways to hold the ring's observations, by slot: as coded frames, or dense.
+
+Slots are numbered in the order in which they are written, so slot s belongs to env s % envs.
+"""
+
+import numpy as np
+
+from puffer_ext.codec import Packed, records
+from puffer_ext.codec.chunks import JOB_COLUMNS
+from puffer_ext.codec.stages import Stage
+from puffer_ext.store import auto, frame_reader, frame_writer
+from puffer_ext.store import groups as g
+from puffer_ext.store.memory import Region, require_memory
+from puffer_ext.store.pages import Pages
+from puffer_ext.store.rows import decode_batch, take, widened
+from puffer_ext.store.stacks import Stack
+
+_NO_GROUPS = np.empty(0, np.int64)
+
+
+class DenseFrames:
+    def __init__(self, size: int) -> None:
+        self.rows = Region(np.uint8, (size,))
+        self.used_slots = 0
+        self._touched_slots = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return max(self._touched_slots, self.used_slots) * self.rows.item_bytes
+
+    def clear(self) -> None:
+        self._touched_slots = max(self._touched_slots, self.used_slots)
+        self.used_slots = 0
+
+    def write(self, slot: int, rows: np.ndarray) -> None:
+        stop = slot + len(rows)
+        if stop > self.used_slots:
+            self.rows.reserve(stop)
+            if self.used_slots < min(slot, self._touched_slots):
+                self.rows.array[self.used_slots : min(slot, self._touched_slots)] = 0
+            self.used_slots = stop
+        self.rows.array[slot:stop] = rows
+
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        self.rows.reserve(1)
+        out = take(self.rows.array, slots)
+        if len(slots) and slots.max() >= self.used_slots:
+            out[slots >= self.used_slots] = 0
+        return out
+
+
+class CodedFrames:
+    """Streams, groups and slots, as `groups` describes them."""
+
+    def __init__(self, envs: int, size: int, stack: Stack, stage: Stage | None) -> None:
+        self.size, self.stack = size, stack
+        self.width = max(size // stack.frames, records.LINE)
+        self.stage = stage  # opens the packets that are held
+        self.sealing = stage is not None  # whether new groups become packets
+        require_memory(envs * stack.frames * self.width)
+        self.latest = np.zeros(envs * stack.frames * self.width, np.uint8)
+        self.streams = np.zeros((envs, g.STREAM_COLUMNS), np.int32)
+        self.counters = np.zeros(g.COUNTERS, np.int64)
+        self.counters[g.GROUP_TOP] = 1
+        self.groups = Region(np.int32, (g.GROUP_COLUMNS,))
+        self.groups.reserve(1)
+        self.slots = Region(np.uint16, (g.SLOT_COLUMNS,))
+        self.used_slots = 0
+        self.pages = Pages(min(4096, max(192, self.width // 64)))
+        self._touched_index = 0
+
+    @property
+    def held_bytes(self) -> int:
+        index = max(self._touched_index, self._index_bytes())
+        return self.pages.held_bytes + index + self.latest.nbytes + self.streams.nbytes
+
+    @property
+    def used_bytes(self) -> int:
+        """What it would hold had it never been cleared."""
+        return self.pages.used_bytes + self._index_bytes() + self.latest.nbytes
+
+    def _index_bytes(self) -> int:
+        groups = self.counters.item(g.GROUP_TOP) * self.groups.item_bytes
+        return groups + self.used_slots * self.slots.item_bytes
+
+    def clear(self) -> None:
+        self._touched_index = max(self._touched_index, self._index_bytes())
+        self.pages.clear()
+        self.slots.array[: self.used_slots] = 0
+        self.used_slots = 0
+        self.latest[:] = 0
+        self.streams[:] = 0
+        self.counters[[g.GROUP_TOP, g.FREE_GROUP]] = 1, 0
+
+    def write(self, slot: int, rows: np.ndarray) -> None:
+        width, depth = self.width, self.stack.frames
+        frames, stop = len(rows) * depth, slot + len(rows)
+        # At worst every frame seals a group and makes an anchor. Memory that is reserved but not
+        # written costs nothing, and running out now leaves the ring as it was.
+        self.slots.reserve(stop)
+        self.groups.reserve(self.counters.item(g.GROUP_TOP) + 2 * frames)
+        arena = self.pages.arena(2 * frames, 2 * frames * (width + 1))
+        sealed = np.empty(frames, np.int64) if self.sealing else _NO_GROUPS
+        count = frame_writer.add(
+            arena,
+            self.groups.array,
+            self.counters,
+            self.streams,
+            self.latest,
+            self.slots.array,
+            slot,
+            widened(self.stack.split(rows)),
+            depth,
+            width,
+            auto.record_limit(width, self.sealing),
+            np.empty(width, np.uint8),
+            records.record_buffer(width),
+            records.scratch(width),
+            sealed,
+        )
+        self.used_slots = max(self.used_slots, stop)
+        if count and self.stage:
+            del arena  # a view would make the arena grow by copying
+            self._make_packets(self.stage, np.unique(sealed[:count]))
+
+    def _make_packets(self, stage: Stage, ids: np.ndarray) -> None:
+        groups = self.groups.array
+        ids = ids[groups[ids, g.KIND] == g.SEALED]  # the same write may have freed some
+        self.pages.seal(stage, groups, ids, self.pages.sizes(groups[ids]))
+        groups[ids, g.KIND] = g.STAGED
+
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        depth = self.stack.frames
+        frames = decode_batch(
+            lambda start, stop: self.pack(slots[start:stop]), len(slots), depth, self.size // depth
+        )
+        return self.stack.join(frames.reshape(len(slots), self.size))
+
+    def pack(self, slots: np.ndarray) -> Packed:
+        width, depth = self.width, self.stack.frames
+        arena, groups = self.pages.arena(), self.groups.array
+        places = frame_reader.new_places(len(slots), depth)
+        jobs = np.empty((len(slots) * depth, JOB_COLUMNS), np.int64)
+        staged = np.empty(len(jobs), np.int64)
+        count, size = frame_reader.plan(
+            arena,
+            groups,
+            self.slots.array,
+            slots,
+            len(self.streams),
+            depth,
+            width,
+            places,
+            jobs,
+            staged,
+        )
+        data = np.empty(size + records.PADDING, np.uint8)
+        frame_reader.gather(arena, groups, self.latest, depth, width, places, data)
+        packed = Packed(data, jobs[:count], width)
+        if self.stage:
+            return packed.unsealed(self.stage, staged[:count], most_group_bytes(width))
+        return packed
+
+    def latest_rows(self, envs: int) -> np.ndarray:
+        """(envs, size) bytes: the latest observation of each of the first envs."""
+        rows = self.latest.reshape(len(self.streams), -1)
+        return self.stack.join(rows[:envs, : self.size].copy())
+
+
+def most_group_bytes(width: int) -> int:
+    """A group takes no record once it has 2 * width or 4096 bytes, and then gets its first."""
+    return 4 * (width + 1) + frame_writer.GROUP_BYTES

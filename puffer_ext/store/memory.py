@@ -1,0 +1,81 @@
+"""Memory that grows in place, and the error for when it cannot."""
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import DTypeLike
+
+_PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+_WORTH_CHECKING = 1 << 24
+
+
+class Region:
+    """A zero-filled array that grows along its first axis.
+
+    It is a mapping of its own, so only the part that was written is resident, Linux grows it
+    without a copy, and dropping it gives everything back. `array` changes when it grows.
+    """
+
+    def __init__(self, dtype: DTypeLike, item_shape: tuple[int, ...] = ()) -> None:
+        self._dtype = np.dtype(dtype)
+        self._item_shape = item_shape
+        self.item_bytes = self._dtype.itemsize * math.prod(item_shape)
+        self._map = mmap.mmap(-1, mmap.PAGESIZE, **_PRIVATE)
+        self._expose(0)
+
+    def reserve(self, items: int) -> None:
+        had = len(self.array)
+        if items <= had:
+            return
+        roomy = max(items, had + had // 4, (1 << 16) // max(1, self.item_bytes))
+        require_memory((items - had) * self.item_bytes)
+        del self.array
+        try:
+            for size in (roomy, items):
+                with contextlib.suppress(OSError, OverflowError):
+                    self._grow(max(size * self.item_bytes, len(self._map)))
+                    had = size
+                    return
+            raise MemoryError(f"could not grow to {size_text(items * self.item_bytes)}")
+        finally:
+            self._expose(had)
+
+    def _grow(self, size: int) -> None:
+        try:
+            self._map.resize(size)
+        except (AttributeError, BufferError, SystemError):  # no mremap, or a view is still alive
+            larger = mmap.mmap(-1, size, **_PRIVATE)
+            larger.write(self._map)
+            self._map = larger
+
+    def _expose(self, items: int) -> None:
+        values = np.frombuffer(self._map, self._dtype, items * math.prod(self._item_shape))
+        self.array = values.reshape(items, *self._item_shape)
+
+
+def require_memory(size: int) -> None:
+    """Refuse what the system would grant now and kill the process for once it is written."""
+    if size >= _WORTH_CHECKING:
+        available = psutil.virtual_memory().available + psutil.swap_memory().free
+        if size > available:
+            raise MemoryError(f"needs {size_text(size)} more, and {size_text(available)} is free")
+
+
+def out_of_memory(error: MemoryError, shape: tuple[int, ...], dense: int, held: int) -> MemoryError:
+    return MemoryError(
+        f"Out of memory for observations of shape {shape}: {str(error) or 'allocation failed'}. "
+        f"The store holds {size_text(held)}; dense storage would take {size_text(dense)}. Use a "
+        "smaller batch or buffer, or a stronger method such as zstd1."
+    )
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

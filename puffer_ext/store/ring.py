@@ -1,0 +1,152 @@
+"""The ring: observations of many envs by row, each frame held once."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from puffer_ext.codec import Method, parse_method
+from puffer_ext.errors import UsageError
+from puffer_ext.store import ring_state
+from puffer_ext.store.columns import RingColumn
+from puffer_ext.store.frame_storage import CodedFrames
+from puffer_ext.store.indexing import position
+from puffer_ext.store.memory import out_of_memory
+from puffer_ext.store.ring_planner import Planner
+from puffer_ext.store.rows import RowType, require_positive
+from puffer_ext.store.stats import Stats, make_stats
+
+MOST_SLOTS = 1 << 48
+_BULK_BYTES = 1 << 22
+
+
+class FrameRing:
+    """Stands behind `columns` arrays of shape (rows, envs, *shape), such as obs and next_obs.
+
+    Any row may be written at any time. Each write is compared with the same env's write before it,
+    whatever its column, so writing in time order is what saves memory.
+    """
+
+    def __init__(
+        self,
+        rows: int,
+        envs: int,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        method: str | Method = "auto",
+        columns: int = 1,
+    ) -> None:
+        require_positive(rows=rows, envs=envs, columns=columns)
+        self.rows, self.envs, self.columns = int(rows), int(envs), int(columns)
+        if self.rows * self.envs * self.columns > MOST_SLOTS:
+            raise UsageError(
+                f"{rows} rows of {envs} envs are too many. The limit is {MOST_SLOTS:,}."
+            )
+        self.method = parse_method(method)
+        self.row_type = RowType(shape, dtype)
+        self.shape, self.dtype = self.row_type.shape, self.row_type.dtype
+        self.planner = Planner(self.method, self.row_type, self.rows, self.columns, self.envs)
+        self._seconds = 0.0
+
+    @property
+    def filled(self) -> int:
+        """One more than the highest row that has been written."""
+        return -(-self.planner.storage.used_slots // (self.columns * self.envs))
+
+    def column(self, index: int) -> RingColumn:
+        return RingColumn(self, position(index, self.columns))
+
+    def write(self, row: int, column: int, value: Any) -> None:
+        began = perf_counter()
+        data = self.row_type.to_bytes(self.row_type.batch(value, self.envs))
+        self._write((row * self.columns + column) * self.envs, data)
+        self._seconds += perf_counter() - began
+
+    def write_rows(self, start: int, *columns: np.ndarray) -> None:
+        """Write many rows at once, from one (count, envs, *shape) array a column."""
+        began = perf_counter()
+        count = len(columns[0])
+        if [part.shape for part in columns] != [(count, self.envs, *self.shape)] * self.columns:
+            raise ValueError(
+                f"Expected {self.columns} arrays of shape {(count, self.envs, *self.shape)}, "
+                f"not {[part.shape for part in columns]}."
+            )
+        if not 0 <= start <= self.rows - count:
+            raise IndexError(f"Rows {start} to {start + count} do not fit in {self.rows}.")
+        row_slots = self.columns * self.envs
+        step = max(1, _BULK_BYTES // max(1, row_slots * self.row_type.size))
+        for at in range(0, count, step):
+            block = np.stack([part[at : at + step] for part in columns], axis=1)
+            slots = len(block) * row_slots
+            batch = self.row_type.batch(block.reshape(slots, *self.shape), slots)
+            self._write((start + at) * row_slots, self.row_type.to_bytes(batch))
+        self._seconds += perf_counter() - began
+
+    def _write(self, slot: int, data: np.ndarray) -> None:
+        try:
+            self.planner.write(slot, data)
+        except MemoryError as error:
+            shape = (self.rows, self.envs, *self.shape)
+            dense = self.rows * self.columns * self.envs * self.row_type.size
+            raise out_of_memory(error, shape, dense, self.planner.storage.held_bytes) from None
+
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        """The observations in those slots. Slot (row * columns + column) * envs + env is one."""
+        began = perf_counter()
+        data = self.planner.storage.read(slots.reshape(-1))
+        self._seconds += perf_counter() - began
+        return self.row_type.from_bytes(data, slots.shape)
+
+    @property
+    def coded(self) -> CodedFrames | None:
+        """For other decoders: the storage, whose `pack(slots)` gives frames; None while dense."""
+        storage = self.planner.storage
+        return storage if isinstance(storage, CodedFrames) else None
+
+    def clear(self) -> None:
+        """Zero every row, keeping the memory for the next rollout."""
+        self.planner.clear()
+
+    def stats(self) -> Stats:
+        raw = self.filled * self.columns * self.envs * self.row_type.size
+        return make_stats(
+            raw, self.planner.storage.held_bytes, self.planner.peak_bytes, self._seconds
+        )
+
+    def check(self) -> None:
+        """Assert the ring's invariants."""
+        if self.coded:
+            ring_state.check(self.coded)
+
+    def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """A description that fits in JSON, and arrays that hold the filled rows as they are."""
+        layout, arrays = ring_state.export(self.planner.storage)
+        return {
+            "version": ring_state.VERSION,
+            "rows": self.rows,
+            "envs": self.envs,
+            "columns": self.columns,
+            "shape": list(self.shape),
+            "dtype": np.lib.format.dtype_to_descr(self.dtype),
+            "method": str(self.method),
+            **layout,
+        }, arrays
+
+    @classmethod
+    def from_state(cls, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> "FrameRing":
+        """The inverse of `state`. Nothing in the arguments is trusted."""
+        with ring_state.reading(meta):
+            dtype = np.lib.format.descr_to_dtype(meta["dtype"])
+            ring = cls(
+                meta["rows"], meta["envs"], meta["shape"], dtype, meta["method"], meta["columns"]
+            )
+            storage = ring_state.restore(meta, arrays, ring.row_type, ring.envs)
+            if storage.used_slots > ring.rows * ring.columns * ring.envs:
+                raise ValueError(f"it holds more than its {ring.rows} rows")
+        ring.planner.resume(storage)
+        return ring
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrameRing.from_state, self.state()

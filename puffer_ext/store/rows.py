@@ -1,0 +1,103 @@
+"""Observations as rows of bytes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from puffer_ext.codec import Packed
+from puffer_ext.codec.chunks import aligned_empty
+from puffer_ext.codec.planes import to_planes
+from puffer_ext.codec.records import LINE, MAX_WIDTH
+from puffer_ext.codec.threads import spread
+from puffer_ext.errors import UsageError
+
+# Batches are decoded in parts of this size, so that a part's compressed bytes stay in the cache.
+_PART_BYTES = 1 << 22
+
+
+class RowType:
+    """The shape and dtype of one observation."""
+
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
+        self.shape = tuple(int(size) for size in shape)
+        self.dtype = np.dtype(dtype)
+        if self.dtype.hasobject or not self.dtype.itemsize or self.dtype.shape:
+            raise UsageError(f"Observations of dtype {self.dtype} cannot be stored. Use numbers.")
+        self.size = math.prod(self.shape) * self.dtype.itemsize
+        if self.size > MAX_WIDTH or min(self.shape, default=0) < 0:
+            raise UsageError(
+                f"An observation of shape {self.shape} takes {self.size:,} bytes. "
+                f"Use observations of at most {MAX_WIDTH:,} bytes."
+            )
+
+    def batch(self, value: Any, count: int) -> np.ndarray:
+        """`value` as (count, *shape), cast and broadcast as NumPy's assignment does."""
+        shape = (count, *self.shape)
+        if type(value) is np.ndarray and value.shape == shape and value.dtype == self.dtype:
+            return value
+        converted = np.empty(shape, self.dtype)
+        converted[...] = value
+        return converted
+
+    def to_bytes(self, batch: np.ndarray) -> np.ndarray:
+        """(count, size) bytes."""
+        if batch.ndim == 4 and not batch.flags.c_contiguous:
+            # Images that were made channel-first by a view; NumPy would copy them far more slowly.
+            in_memory = batch.transpose(0, 2, 3, 1)
+            if in_memory.flags.c_contiguous:
+                channels, height, width = self.shape
+                return to_planes(self.to_bytes(in_memory), height * width, channels)
+        return np.ascontiguousarray(batch).reshape(-1).view(np.uint8).reshape(len(batch), self.size)
+
+    def from_bytes(self, data: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+        return data.reshape(-1).view(self.dtype).reshape(leading + self.shape)
+
+
+def widened(rows: np.ndarray) -> np.ndarray:
+    """(count, size) bytes as one flat array, with narrow rows padded to the codec's least width."""
+    if rows.shape[1] < LINE:
+        padded = np.zeros((len(rows), LINE), np.uint8)
+        padded[:, : rows.shape[1]] = rows
+        rows = padded
+    return rows.reshape(-1)
+
+
+def decode_batch(
+    pack: Callable[[int, int], Packed], items: int, rows: int, size: int
+) -> np.ndarray:
+    """(items, rows, size) bytes, where `pack(start, stop)` gives the chunks of those items."""
+    width = max(size, LINE)
+    item_bytes = rows * width
+    out = aligned_empty(items * item_bytes)
+
+    def decode(start: int, stop: int) -> None:
+        pack(start, stop).decode(out[start * item_bytes : stop * item_bytes])
+
+    spread(decode, items, item_bytes, _PART_BYTES)
+    decoded = out.reshape(items, rows, width)
+    if width == size:
+        return decoded
+    narrow = aligned_empty(items * rows * size).reshape(items, rows, size)
+    narrow[...] = decoded[..., :size]
+    return narrow
+
+
+def take(source: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """`source[ids]` for bytes and ids that are in range."""
+    item_bytes = math.prod(source.shape[1:])
+    out = aligned_empty(len(ids) * item_bytes).reshape(len(ids), *source.shape[1:])
+
+    def copy(start: int, stop: int) -> None:
+        source.take(ids[start:stop], axis=0, out=out[start:stop], mode="clip")
+
+    spread(copy, len(ids), item_bytes, _PART_BYTES)
+    return out
+
+
+def require_positive(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise UsageError(f"{name} is {size!r}. Use a whole number of at least 1.")
