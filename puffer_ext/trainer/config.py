@@ -14,7 +14,7 @@ from puffer_ext.trainer.config_files import (
     upstream_envs,
     upstream_settings,
 )
-from puffer_ext.trainer.config_flags import check_leftovers, flag, scan_flags
+from puffer_ext.trainer.config_flags import HELP_FLAGS, check_leftovers, flag, scan_flags
 from puffer_ext.trainer.config_values import KEYWORD_SECTIONS, OPTIONS, RANGE_KEYS, parse_value
 from puffer_ext.trainer.vec_sizes import cores_per_rank
 
@@ -53,6 +53,15 @@ def load_config(env_name: str, argv: Sequence[str] | None = None) -> dict[str, A
     if "vec.seed" in given:
         print("vec.seed has no effect in PufferLib; train.seed seeds the envs.", file=sys.stderr)
     return _nest(settings | {"train.env": env_name})
+
+
+def load_command(command: str, argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """Return the env name and the config of `puffer-ext COMMAND ENV [flags]`."""
+    if argv and not argv[0].startswith("-"):
+        return argv[0], load_config(argv[0], argv[1:])
+    if any(word in HELP_FLAGS for word in argv):
+        load_config("default", ["--help"])
+    raise UsageError(f"Name an env first, as in `puffer-ext {command} puffer_breakout [flags]`.")
 
 
 def _fold(name: str) -> str:

@@ -42,9 +42,10 @@ class _Parser(argparse.ArgumentParser):
 
 def check_leftovers(env_name: str, settings: dict[str, Any], words: Sequence[str]) -> None:
     """Print the help and exit if `words` ask for it, and refuse any other stray word."""
+    env = "ENV" if env_name == "default" else env_name.replace("%", "%%")
     parser = _Parser(
         prog="puffer-ext",
-        usage=f"puffer-ext train|eval|sweep {env_name.replace('%', '%%')} [flags]",
+        usage=f"puffer-ext train|eval|sweep {env} [flags]",
         description="Each flag is also a key in a --config file. Values in force are in brackets.",
     )
     groups: dict[str, Any] = {}

@@ -8,6 +8,7 @@ import math
 import re
 from typing import Any
 
+from puffer_ext.codec import parse_method
 from puffer_ext.errors import UsageError, suggestion
 
 # Settings that are in none of upstream's .ini files: name -> (default, help).
@@ -58,7 +59,14 @@ CHOICES = {
 _DISTRIBUTIONS = ("uniform", "int_uniform", "uniform_pow2", "log_normal", "logit_normal")
 
 _MAY_BE_AUTO = ("vec.num_workers", "vec.batch_size", "train.batch_size", "train.bptt_horizon")
-_MAY_BE_ZERO = ("save_frames", "local_rank", "vec.seed", "train.seed", "train.final_eval_epochs")
+_MAY_BE_ZERO = (
+    "sweep.downsample",
+    "save_frames",
+    "local_rank",
+    "vec.seed",
+    "train.seed",
+    "train.final_eval_epochs",
+)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 
@@ -72,12 +80,14 @@ def literal(text: str) -> Any:
 
 
 def parse_value(name: str, text: str, default: Any) -> Any:
-    """Return `text` as a value of the kind that `default` is, or raise a ValueError with why."""
+    """Return `text` as a value of the kind that `default` is, or raise UsageError with why not."""
     text = text.strip()
     bare = text[1:-1] if len(text) > 1 and text[0] + text[-1] in _QUOTES else text
     section, _, key = name.rpartition(".")
     if name in CHOICES:
         return _choice(bare, CHOICES[name])
+    if name == "train.compression":
+        return str(parse_method(bare))
     if section.startswith("sweep."):
         if key == "distribution":
             return _choice(bare, _DISTRIBUTIONS)
@@ -88,6 +98,8 @@ def parse_value(name: str, text: str, default: Any) -> Any:
         return _keyword(text, bare, default)
     if name in _MAY_BE_AUTO:
         return "auto" if bare.lower() == "auto" else _whole(bare, least=1)
+    if name == "train.update_epochs":  # a fraction learns from part of the batch
+        return _real(bare)
     if isinstance(default, int):
         return _whole(bare, least=0 if name in _MAY_BE_ZERO else 1)
     if isinstance(default, float):

@@ -16,6 +16,11 @@ from puffer_ext.trainer.vec import make
 
 MAX_SEED = 2**31 - 1  # Ocean's C code takes an int
 
+_IMPORT_CURES = {
+    "atari": "Install ale-py, which the `atari` extra of puffer-ext holds.",
+    "ocean": "This env is not in the installed build of PufferLib.",
+}
+
 
 def seed_everything(seed: int) -> None:
     """Seed Python, NumPy and torch, which upstream leaves unseeded."""
@@ -36,8 +41,8 @@ def load_env(env_name: str, args: dict[str, Any]) -> Any:
         # Seed 0 is what upstream gives the constructors; train.seed reaches these envs at reset.
         return _vectorize(_upstream_factory(env_name, args["package"]), args, seed=0)
     except (ImportError, pufferlib.EnvironmentSetupError) as error:
-        extra = "ale-py" if args["package"] == "atari" else "the packages that this env needs"
-        raise UsageError(f"Cannot load {env_name!r}: {error}\nInstall {extra}.") from error
+        cure = _IMPORT_CURES.get(args["package"], "Install what it needs, or set env_factory.")
+        raise UsageError(f"Cannot load {env_name!r}: {error}\n{cure}") from error
     except pufferlib.APIUsageError as error:
         raise UsageError(f"Cannot make {env_name!r}: {error}") from error
 

@@ -65,7 +65,7 @@ def check_device(device: Any) -> None:
 
 
 def prepare_policy(policy: torch.nn.Module, vecenv: Any, use_rnn: bool) -> None:
-    """Give a feed-forward policy its `forward_eval`, and refuse one that `use_rnn` does not suit."""
+    """Add a missing `forward_eval`, and refuse a policy that `use_rnn` does not suit."""
     _complete(policy)
     name = type(policy).__name__
     if not use_rnn:
@@ -84,7 +84,6 @@ def prepare_policy(policy: torch.nn.Module, vecenv: Any, use_rnn: bool) -> None:
 
 
 def _complete(policy: Any) -> None:
-    policy = getattr(policy, "module", policy) if hasattr(policy, "process_group") else policy
     if not hasattr(policy, "forward_eval"):  # upstream's own Convolutional has none
         policy.forward_eval = policy.forward
     for method in ("forward", "forward_eval"):

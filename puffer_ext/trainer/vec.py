@@ -88,7 +88,7 @@ def make(
     if backend is Serial:
         return Serial(*unbound, serial_size(num_envs, batch_size), seed=seed)
     workers, batch = worker_sizes(num_envs, num_workers, batch_size, overwork)
-    # The workers were checked above, where an "auto" count may pass the cores if the batch needs it.
+    # The count is already checked, and an "auto" one may pass the cores if the batch needs that.
     options = {"batch_size": batch, "zero_copy": zero_copy, "overwork": True, "seed": seed}
     return backend(*unbound, num_envs, num_workers=workers, **options)
 
@@ -98,7 +98,8 @@ def _backend(backend: Any) -> Any:
         names = CHOICES["vec.backend"]
         if backend not in names:
             raise UsageError(
-                f"vec.backend {backend!r} is none of {', '.join(names)}.{suggestion(backend, names)}"
+                f"vec.backend {backend!r} is none of {', '.join(names)}."
+                f"{suggestion(backend, names)}"
             )
         backend = getattr(pufferlib.vector, backend)
     return Multiprocessing if backend is pufferlib.vector.Multiprocessing else backend

@@ -33,7 +33,9 @@ class WorkerError(ChildProcessError):
     """An env worker raised or was killed. The message holds the cause."""
 
 
-def _die_with(parent: int, forked_by_main_thread: bool) -> None:
+def die_with(parent: int, forked_by_main_thread: bool) -> None:
+    """End this process when `parent` ends, however that happens."""
+
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
@@ -49,6 +51,15 @@ def _die_with(parent: int, forked_by_main_thread: bool) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+def describe_exit(status: int) -> str:
+    """Finish a sentence about a process that ended with this `exitcode`."""
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL. If nobody killed it, the machine probably ran out of memory."
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})."
+    return f"exited with status {status}."
+
+
 def _run_worker(
     parent: int, from_main_thread: bool, entropy: list[int], reports: Sequence[Any], *args: Any
 ) -> None:
@@ -58,7 +69,7 @@ def _run_worker(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if multiprocessing.get_start_method() == "forkserver":
         parent = os.getppid()  # the server, which ends when the trainer does
-    _die_with(parent, from_main_thread)
+    die_with(parent, from_main_thread)
 
     # A fork gives every worker the same NumPy state, and Python's generator an unrepeatable one.
     seed = int(np.random.SeedSequence([*entropy, index]).generate_state(1)[0])
@@ -151,11 +162,7 @@ class Multiprocessing(pufferlib.vector.Multiprocessing):  # type: ignore[name-de
     def _fail(self, worker: int, status: int) -> NoReturn:
         if report := self._reports[worker].value.decode(errors="replace").rstrip():
             cause = f"raised an exception:\n{report}"
-        elif status < 0:
-            cause = f"was killed by {signal.Signals(-status).name}."
-            if status == -signal.SIGKILL:
-                cause += " If nobody killed it, the machine probably ran out of memory."
         else:
-            cause = f"exited with status {status}."
+            cause = describe_exit(status)
         self.close()
         raise WorkerError(f"Env worker {worker} (pid {self.processes[worker].pid}) {cause}")

@@ -1,0 +1,10 @@
+"""`puffer-ext eval ENV [flags]`: score a policy."""
+
+from puffer_ext.trainer.config import load_command
+from puffer_ext.trainer.evaluation import eval
+
+
+def main(argv: list[str]) -> int:
+    env_name, args = load_command("eval", argv)
+    eval(env_name, args)
+    return 0
