@@ -1,0 +1,144 @@
+"""Run folders: write a checkpoint, read one back whole or not at all, and find the latest.
+
+DATA_DIR/RUN_ID/model_000200.pt     the weights at an epoch, as stock PufferLib writes them
+DATA_DIR/RUN_ID/trainer_state.pt    all that the newest checkpoint needs, its weights included
+DATA_DIR/RUN_ID.pt                  the weights when the run last ended
+"""
+
+import io
+import os
+import pickle
+import sys
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.files.atomic import PARTIAL_SUFFIX, StrPath, atomic_write
+
+FORMAT = "puffer-ext checkpoint"
+VERSION = 1
+STATE_NAME = "trainer_state.pt"
+
+State = dict[str, Any]
+
+
+def model_name(epoch: int) -> str:
+    return f"model_{epoch:06d}.pt"
+
+
+def write(run_dir: Path, state: State) -> None:
+    """Write the model file and then the state, whose rename is what completes a checkpoint."""
+    write_tensors(run_dir / state["model_name"], state["model_state_dict"])
+    write_tensors(run_dir / STATE_NAME, {"format": FORMAT, "version": VERSION, **state})
+    for leftover in run_dir.glob(f".*{PARTIAL_SUFFIX}"):  # from a process killed while writing
+        leftover.unlink(missing_ok=True)
+
+
+def write_tensors(path: Path, content: Any) -> None:
+    buffer = io.BytesIO()  # torch.save would report a full disk as an internal error
+    torch.save(content, buffer)
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def read(run_dir: Path) -> State:
+    """Return the state in a run folder, having verified its checksums and version."""
+    path = run_dir / STATE_NAME
+    state = _load(path)
+    if state is None:
+        raise UsageError(
+            f"{path} was not written by puffer-ext, and does not hold enough to resume. "
+            "Start from that run's weights with --load-model-path."
+        )
+    if state.get("version") != VERSION:
+        raise UsageError(
+            f"{path} has checkpoint version {state.get('version')}, and this puffer-ext reads "
+            f"version {VERSION}. Upgrade puffer-ext."
+        )
+    return state
+
+
+def find_run(run: StrPath, data_dir: StrPath, env_name: str) -> Path:
+    """Return the folder that `--resume` names: a run folder, its state file, or "latest"."""
+    if run == "latest":
+        return _latest(data_dir, env_name)[0]
+    path = Path(run).expanduser().resolve()
+    run_dir = path.parent if path.name == STATE_NAME else path
+    if not (run_dir / STATE_NAME).is_file():
+        raise UsageError(
+            f"There is no checkpoint to resume in {run}. "
+            f"Give a run folder, which holds a {STATE_NAME}, or latest."
+        )
+    return run_dir
+
+
+def latest_model(data_dir: StrPath, env_name: str) -> Path:
+    """Return the newest model file of the run of this env that saved last."""
+    run_dir, state = _latest(data_dir, env_name)
+    return run_dir / state["model_name"]
+
+
+def check_writable(folder: StrPath) -> None:
+    """Find out now, and not at the first checkpoint, whether checkpoints can go in a folder."""
+    path = Path(folder).absolute()
+    existing = next(place for place in (path, *path.parents) if place.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise UsageError(
+            f"Cannot save checkpoints in {folder}: {existing} is not a writable folder. "
+            "Give another train.data_dir, or resume from a copy of the run."
+        )
+
+
+def claim_run_id(data_dir: StrPath, run_id: str) -> str:
+    """Make a new run's folder, under the next free number if another run has just taken this."""
+    os.makedirs(data_dir, exist_ok=True)
+    while True:
+        try:
+            Path(data_dir, run_id).mkdir()
+        except FileExistsError:
+            run_id = str(int(run_id) + 1)
+        else:
+            return run_id
+
+
+def _latest(data_dir: StrPath, env_name: str) -> tuple[Path, State]:
+    paths = Path(data_dir).resolve().glob(f"*/{STATE_NAME}")
+    others = set()
+    for path in sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path), reverse=True):
+        try:
+            state = _load(path)
+        except DamagedDataError as error:
+            print(f"Passing over a run: {error}", file=sys.stderr)
+            continue
+        if state is not None:
+            if state.get("env") == env_name:
+                return path.parent, state
+            others.add(str(state.get("env")))
+    found = f" It has runs of {', '.join(sorted(others))}." if others else ""
+    raise UsageError(
+        f"There is no puffer-ext checkpoint of {env_name} in {data_dir}.{found} "
+        "Give a path in place of latest, or the right --train.data-dir."
+    )
+
+
+def _load(path: Path) -> State | None:
+    """Return the file's state, or None if it is whole but another program's."""
+    content = io.BytesIO(path.read_bytes())  # once, since a live run may replace the file
+    try:
+        with zipfile.ZipFile(content) as archive:  # torch writes checksums but never reads them
+            if (entry := archive.testzip()) is not None:
+                raise zipfile.BadZipFile(f"wrong checksum for {entry}")
+        content.seek(0)
+        state = torch.load(content, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:  # stock's Muon state holds Python objects
+        return None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        raise DamagedDataError(
+            f"{path} is damaged ({error}). "
+            "A model file beside it can still start a run, with --load-model-path."
+        ) from error
+    return state if isinstance(state, dict) and state.get("format") == FORMAT else None

@@ -1,0 +1,243 @@
+"""Upstream's PuffeRL with its observations in a compressed store."""
+
+import sys
+import time
+import warnings
+import weakref
+from collections import ChainMap, defaultdict
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import Any
+
+from puffer_ext.device import TensorSegments
+from puffer_ext.files.atomic import StrPath
+from puffer_ext.store import Stats, sum_stats
+from puffer_ext.trainer import checkpoints, snapshot
+from puffer_ext.trainer.config_values import OPTIONS
+from puffer_ext.trainer.distributed import Ranks, unwrapped
+from puffer_ext.trainer.overlay import Overlay
+from puffer_ext.trainer.policies import check_device, prepare_policy
+from puffer_ext.trainer.progress import Progress, pool, summarize
+from puffer_ext.trainer.shutdown import BackgroundUtilization, StopRequested, end_workers_at_exit
+from puffer_ext.trainer.sizes import checked_sizes
+from puffer_ext.trainer.upstream import stock
+
+# What a config from upstream's own `load_config` lacks.
+_DEFAULTS = {"env": "unnamed"} | {
+    key: OPTIONS[f"train.{key}"][0] for key in ("compression", "decode", "final_eval_epochs")
+}
+
+
+def checked_config(config: MutableMapping[str, Any], vecenv: Any) -> ChainMap[str, Any]:
+    """Return the config with its gaps and "auto" sizes filled in, or raise UsageError.
+
+    The user's dict is never written to, but their later changes to it count, as they do upstream.
+    """
+    filled = ChainMap({}, config, _DEFAULTS)
+    filled.update(checked_sizes(filled, vecenv.num_agents, _agents_per_batch(vecenv)))
+    return filled
+
+
+def _agents_per_batch(vecenv: Any) -> int:
+    return getattr(vecenv, "agents_per_batch", vecenv.num_agents)  # a bare PufferEnv has none
+
+
+class PuffeRL(stock.PuffeRL):
+    """Trains as upstream's class does, to the same weights, with `observations` compressed.
+
+    Under torch.distributed every rank must call `evaluate`, `train`, `save_checkpoint`, `resume`
+    and `close` in the same order. `global_step` is then the ranks' mean, the same on each.
+    """
+
+    def __init__(
+        self, config: MutableMapping[str, Any], vecenv: Any, policy: Any, logger: Any = None
+    ) -> None:
+        end_workers_at_exit(vecenv)
+        config = checked_config(config, vecenv)
+        check_device(config["device"])
+        prepare_policy(unwrapped(policy), vecenv, config["use_rnn"])
+        space, horizon = vecenv.single_observation_space, config["bptt_horizon"]
+        observations = TensorSegments(
+            config["batch_size"] // horizon,
+            horizon,
+            space.shape,
+            space.dtype,
+            config["compression"],
+            device=config["device"],
+            offload=config["cpu_offload"],
+            decode=config["decode"],
+        )
+        self._ranks = Ranks()
+        self._progress = Progress(self._ranks.size)
+        self._job_memory: Stats | None = None
+        self._trained_steps = 0
+        self._saved_epoch: int | None = None
+        self._resumed_dir: Path | None = None
+        self._built = self._updating = self._failed = self._closed = False
+        self.stop_signal = 0
+        self.settings = snapshot.fixed_settings(config, self._ranks.size)
+
+        # Upstream builds a CUDA autocast context whatever the device, and torch remarks on it.
+        warnings.filterwarnings(
+            "ignore", "(?s).*Disabling autocast", UserWarning, module=r"pufferlib\.pufferl"
+        )
+        # With observations of no size, upstream's dense tensor takes no memory.
+        sizeless = Overlay(
+            vecenv,
+            single_observation_space=Overlay(space, shape=(0,)),
+            agents_per_batch=_agents_per_batch(vecenv),
+        )
+        super().__init__(config, sizeless, policy, logger)
+        self.utilization.stop()
+        self.utilization: Any = BackgroundUtilization()
+        weakref.finalize(self, self.utilization.stop)
+        self.vecenv = vecenv
+        self.observations = observations
+        if logger is None:
+            self.logger.run_id = self._ranks.share(self.logger.run_id)
+        self._built = True
+        if sys.stdout.isatty():
+            self.print_dashboard(clear=True)
+
+    def evaluate(self) -> dict[str, list[Any]]:
+        """Collect one batch of experience, and return the envs' stats since the last log."""
+        self._failed = True
+        if self._ranks.size == 1:
+            self._roll_out()
+            stop = self.stop_signal
+        else:
+            stop = self._roll_out_together()
+        self._failed = False
+        if stop:
+            self.stop_signal = stop
+            raise StopRequested
+        return self.stats
+
+    def _roll_out(self) -> None:
+        vecenv, config, store = self.vecenv, self.config, self.observations
+
+        def recv() -> tuple[Any, ...]:
+            if self.stop_signal:
+                raise StopRequested
+            step = vecenv.recv()
+            store.prefetch(step[0])
+            return step
+
+        def send(actions: Any) -> None:
+            store.wait()  # the env is about to overwrite the observations
+            vecenv.send(actions)
+
+        store.clear()
+        self.vecenv = Overlay(vecenv, recv=recv, send=send)
+        # This makes upstream write the env's host tensor, and not its copy on the device.
+        self.config = {**config, "cpu_offload": True}
+        try:
+            super().evaluate()
+        except Exception:
+            # A signal to the whole process group also ends the env workers. The weights are whole.
+            if not self.stop_signal:
+                raise
+        finally:
+            self.vecenv, self.config = vecenv, config
+
+    def _roll_out_together(self) -> int:
+        """Leave all ranks with the same steps and stats, and return any rank's signal.
+
+        This is the one collective of an epoch besides the gradients. Whatever a rank decides from
+        these figures, such as when to save or stop, the others decide too.
+        """
+        earlier = self.stats
+        self.stats: defaultdict[str, list[Any]] = defaultdict(list)
+        self._roll_out()
+        own = (self.global_step, summarize(self.stats), self.observations.stats(), self.stop_signal)
+        steps, summaries, memory, signals = zip(*self._ranks.gather(own), strict=True)
+        self.global_step = sum(steps) // len(steps)
+        self.stats = earlier
+        for summary in summaries:
+            pool(self.stats, summary)
+        self._job_memory = sum_stats(memory)
+        return max(signals)
+
+    def train(self) -> dict[str, Any] | None:
+        """Learn from the batch. Return the logs if they were due, on rank 0, and else None."""
+        self._trained_steps = self.global_step
+        self._updating = self._failed = True
+        try:
+            logs = super().train()
+        finally:
+            self._updating = False
+        self._failed = False
+        return logs
+
+    def mean_and_log(self) -> dict[str, Any] | None:
+        if self._ranks.rank:
+            return None
+        logs = self._progress.logs(self, self._memory())
+        self.logger.log(logs, logs["agent_steps"])
+        return logs
+
+    def print_dashboard(self, clear: bool = False, **style: Any) -> None:
+        """Draw the dashboard on a terminal. Anywhere else, print one plain line."""
+        if self._ranks.rank or not self._built:
+            return
+        if self.stats:
+            self.last_stats = self.stats
+        finished = self.global_step >= self.config["total_timesteps"]
+        if not self._updating or finished or self._progress.due():
+            self._progress.show(self, self._memory(), clear, **style)
+
+    def _memory(self) -> Stats:
+        return self._job_memory or self.observations.stats()
+
+    @property
+    def run_dir(self) -> Path:
+        """The folder that checkpoints go to."""
+        return self._resumed_dir or Path(self.config["data_dir"], self.logger.run_id)
+
+    def save_checkpoint(self) -> str | None:
+        """Save this epoch unless it is saved, and on rank 0 return the model file's path."""
+        if self._saved_epoch != self.epoch:
+            own = snapshot.random_state(self.config["device"])
+            # After a failure the other ranks are elsewhere, and would never answer.
+            alone = self._failed and not self._updating
+            random_states = [own] if alone else self._ranks.gather(own)
+            if self._ranks.rank == 0:
+                state = snapshot.capture(self, self._trained_steps, random_states)
+                checkpoints.write(self.run_dir, state)
+            self._saved_epoch = self.epoch
+        if self._ranks.rank:
+            return None
+        return str(self.run_dir / checkpoints.model_name(self.epoch))
+
+    def resume(self, run: StrPath) -> None:
+        """Go on from the checkpoint in a run folder, or in this env's "latest", and save there."""
+        found = None
+        if self._ranks.rank == 0:
+            run_dir = checkpoints.find_run(run, self.config["data_dir"], self.config["env"])
+            found = run_dir, checkpoints.read(run_dir)
+        run_dir, state = self._ranks.share(found)
+        snapshot.restore(self, state, self._ranks.rank, source=run_dir)
+        self._resumed_dir = run_dir
+        self._saved_epoch, self._trained_steps = self.epoch, self.global_step
+        self.last_log_time = time.time()
+        if isinstance(self.logger, stock.NoLogger):
+            self.logger.run_id = state["run_id"]
+
+    def close(self) -> str | None:
+        """Save, close the envs, and on rank 0 return the path of the final weights."""
+        try:
+            self.save_checkpoint()
+            if self._ranks.rank:
+                return None
+            path = self.run_dir.with_name(f"{self.run_dir.name}.pt")
+            checkpoints.write_tensors(path, unwrapped(self.uncompiled_policy).state_dict())
+            return str(path)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        """Close the envs and save nothing."""
+        self.utilization.stop()
+        if not self._closed:  # Ocean frees its memory on each close
+            self._closed = True
+            self.vecenv.close()

@@ -1,0 +1,126 @@
+"""What a run reports: upstream's logs and dashboard, with memory added, or plain lines."""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.filesize import decimal
+from rich.markup import escape
+
+from puffer_ext.store import Stats
+from puffer_ext.trainer.overlay import Overlay
+from puffer_ext.trainer.upstream import stock
+
+PLAIN_LINE_SECONDS = 5
+_PLAIN_LINE_STATS = ("score", "episode_return", "episode_length")
+_CLEAR_BELOW = "\033[J"
+
+
+def _as_lone_process(function: Any) -> Any:
+    """Return upstream's function, bound to names under which it runs no collective.
+
+    Upstream sums over ranks whenever a rank's own clock says so, which crashes the job. We hand it
+    figures that are summed already. Its module is not changed.
+    """
+    names = {
+        **function.__globals__,
+        "dist_sum": lambda value, device: value,
+        "torch": Overlay(stock.torch, distributed=SimpleNamespace(is_initialized=lambda: False)),
+    }
+    return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+
+
+_stock_logs = _as_lone_process(stock.PuffeRL.mean_and_log)
+_stock_dashboard = _as_lone_process(stock.PuffeRL.print_dashboard)
+
+
+class Progress:
+    """Reports on a job of `ranks` equal processes, from one trainer that holds their figures."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._next_line = 0.0
+
+    def logs(self, trainer: Any, memory: Stats) -> dict[str, Any]:
+        """Return upstream's log entry plus `memory/*`. Like upstream, this averages `stats`."""
+        silent = stock.NoLogger(trainer.config)
+        logs = _stock_logs(self._whole_job(trainer, logger=silent))
+        return logs | {f"memory/{name}": value for name, value in memory.items()}
+
+    def due(self) -> bool:
+        """Whether an update that nobody asked for is worth printing now."""
+        return sys.stdout.isatty() or time.monotonic() >= self._next_line
+
+    def show(self, trainer: Any, memory: Stats, clear: bool = False, **style: Any) -> None:
+        stats = means(trainer.stats) or means(trainer.last_stats)
+        if sys.stdout.isatty():
+            # Names that users chose would otherwise be read as rich's markup.
+            shown = {escape(str(name)): value for name, value in stats.items()}
+            _stock_dashboard(self._whole_job(trainer, stats=shown, last_stats={}), clear, **style)
+            print(_CLEAR_BELOW, end="")
+            Console().print(f" [cyan]Observations:[/] {_describe(memory)}", highlight=False)
+        else:
+            print(_plain_line(self._whole_job(trainer), stats, memory), flush=True)
+            if trainer.epoch:
+                self._next_line = time.monotonic() + PLAIN_LINE_SECONDS
+
+    def _whole_job(self, trainer: Any, **changed: Any) -> Overlay:
+        config = trainer.config
+        steps = trainer.global_step * self._ranks
+        # The last batch and the final evaluation pass the target; no time is then remaining.
+        target = max(steps, config["total_timesteps"] * self._ranks)
+        return Overlay(
+            trainer,
+            config={**config, "env": escape(str(config["env"])), "total_timesteps": target},
+            global_step=steps,
+            sps=trainer.sps * self._ranks,
+            **changed,
+        )
+
+
+def means(stats: Mapping[str, Any]) -> dict[str, float]:
+    """Average each stat, leaving out those that are not numbers."""
+    averaged = {}
+    for name, values in stats.items():
+        with suppress(TypeError, ValueError):
+            if np.size(values):
+                averaged[name] = float(np.mean(values))
+    return averaged
+
+
+def summarize(stats: Mapping[str, list[Any]]) -> dict[str, tuple[float, int]]:
+    """Reduce a rank's stats to the mean and count of each, which is all that the others need."""
+    return {name: (mean, len(stats[name])) for name, mean in means(stats).items()}
+
+
+def pool(stats: defaultdict[str, list[Any]], summary: Mapping[str, tuple[float, int]]) -> None:
+    """Add a rank's summary to `stats`, with the weight of its count."""
+    for name, (mean, count) in summary.items():
+        stats[name].extend([mean] * count)
+
+
+def _describe(memory: Stats) -> str:
+    dense = f"{decimal(memory['raw_bytes'])} dense"
+    return (
+        f"{dense}, {decimal(memory['held_bytes'])} held, ratio {memory['ratio']:.1f}x, "
+        f"codec {memory['codec_seconds']:.2f} s"
+    )
+
+
+def _plain_line(job: Any, stats: Mapping[str, float], memory: Stats) -> str:
+    parts = [
+        f"epoch {job.epoch}/{int(job.total_epochs)}",
+        f"steps {job.global_step:,}",
+        f"SPS {job.sps:,.0f}",
+    ]
+    names = [name for name in _PLAIN_LINE_STATS if name in stats] or list(stats)[:3]
+    parts += [f"{name} {stats[name]:.3f}" for name in names]
+    if job.global_step:
+        parts.append(f"observations {_describe(memory)}")
+    return " | ".join(parts)
