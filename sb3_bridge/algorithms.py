@@ -14,6 +14,7 @@ from sb3_bridge import replay, rollout
 from sb3_bridge.base import CompressedBuffer, parts_of
 from sb3_bridge.callbacks import record_stats
 from sb3_bridge.options import parse_options, take_options
+from sb3_bridge.persistence import reading_pickle
 
 Algorithm = TypeVar("Algorithm", bound=BaseAlgorithm)
 
@@ -139,7 +140,8 @@ class _OffPolicy(_Compressing, OffPolicyAlgorithm):
         """Load a pickled replay buffer, compressing a stock one. On failure nothing changes."""
         previous = self.replay_buffer
         try:
-            super().load_replay_buffer(path, truncate_last_traj)
+            with reading_pickle(path):
+                super().load_replay_buffer(path, truncate_last_traj)
             self.replay_buffer = self._adopted(self.replay_buffer, path)
         except BaseException:
             self.replay_buffer = previous
@@ -152,18 +154,20 @@ class _OffPolicy(_Compressing, OffPolicyAlgorithm):
                 f"{path} was saved with {loaded.n_envs} env(s), and this model has {self.n_envs}. "
                 f"Load the model with {loaded.n_envs} env(s) to go on from that buffer."
             )
-        if _layout(loaded.observation_space) != _layout(self.observation_space):
-            raise UsageError(
-                f"{path} holds observations of {loaded.observation_space}, and this model takes "
-                f"{self.observation_space}. Wrap the env as it was wrapped for that buffer."
-            )
+        for name in ("observation_space", "action_space"):
+            saved, own = getattr(loaded, name), getattr(self, name)
+            if _shapes(saved) != _shapes(own):
+                raise UsageError(
+                    f"{path} was saved with {name} {saved}, and this model has {own}. "
+                    "Use the env, and the wrappers, that filled that buffer."
+                )
         if isinstance(loaded, CompressedBuffer):
             return loaded
         options = take_options(dict(self.replay_buffer_kwargs))
         return _compressed_class(type(loaded)).from_buffer(loaded, **options)
 
 
-def _layout(space: spaces.Space) -> dict[Any, Any]:
+def _shapes(space: spaces.Space) -> dict[Any, Any]:
     return {key: part.shape for key, part in parts_of(space).items()}
 
 
@@ -191,16 +195,11 @@ class _Recurrent(_Compressing, OnPolicyAlgorithm):
     """RecurrentPPO names its buffer class in `_setup_model`, and takes no buffer kwargs."""
 
     def __init__(
-        self,
-        *args: Any,
-        rollout_buffer_kwargs: dict[str, Any] | None = None,
-        _init_setup_model: bool = True,
-        **kwargs: Any,
+        self, *args: Any, rollout_buffer_kwargs: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(*args, _init_setup_model=False, **kwargs)  # type: ignore[misc]
-        self.rollout_buffer_kwargs = rollout_buffer_kwargs or {}
-        if _init_setup_model:
-            self._setup_model()
+        # Under a name of its own, because the stock constructor empties `rollout_buffer_kwargs`.
+        self._recurrent_buffer_kwargs = rollout_buffer_kwargs
+        super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
         # Stock builds a buffer of no steps, which costs nothing and shows what it wanted.
@@ -210,7 +209,7 @@ class _Recurrent(_Compressing, OnPolicyAlgorithm):
         finally:
             self.n_steps = n_steps
         empty: Any = self.rollout_buffer
-        self.rollout_buffer_kwargs = self._with_options(self.rollout_buffer_kwargs)
+        self._recurrent_buffer_kwargs = self._with_options(self._recurrent_buffer_kwargs)
         self.rollout_buffer = _compressed_class(type(empty))(
             n_steps,
             self.observation_space,
@@ -220,5 +219,5 @@ class _Recurrent(_Compressing, OnPolicyAlgorithm):
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
             n_envs=self.n_envs,
-            **self.rollout_buffer_kwargs,
+            **self._recurrent_buffer_kwargs,
         )

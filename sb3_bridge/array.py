@@ -1,0 +1,86 @@
+"""`CompressedArray`: observations under any index, for code that keeps its own buffer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from puffer_ext.errors import UsageError
+from puffer_ext.store import FrameRing, Stats
+from sb3_bridge.options import method_name
+
+
+def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(int(length) for length in np.atleast_1d(shape))
+
+
+class CompressedArray:
+    """An array of `shape` whose items are observations of `obs_shape`, held compressed.
+
+    An index that picks one item reads an array, or None if that item was never written. An index
+    that picks several reads a list. Items are smallest when they are written in order of time.
+    `dtypes` and `decompression_kwargs` are accepted for sb3-extra-buffers' sake and have no effect.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike,
+        obs_shape: int | Sequence[int],
+        *,
+        compression_method: str = "auto",
+        compression_kwargs: Mapping[str, Any] | None = None,
+        decompression_kwargs: Mapping[str, Any] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.shape = _as_shape(shape)
+        self.obs_shape = _as_shape(obs_shape)
+        self.dtype = np.dtype(dtype)
+        self.size = prod(self.shape)
+        method = method_name(compression_method, compression_kwargs)
+        self._ring = FrameRing(self.size, 1, self.obs_shape, self.dtype, method=method)
+        self._items = self._ring.column(0)
+        # Indexing this table leaves every index form to NumPy.
+        self._rows = np.arange(self.size).reshape(self.shape)
+        self._written = np.zeros(self.size, dtype=bool)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Store one observation in every item picked, or as many observations as items."""
+        rows = np.ravel(self._rows[index])
+        value = np.asarray(value, dtype=self.dtype)
+        each = prod(self.obs_shape)
+        if value.size not in (each, each * len(rows)):
+            raise UsageError(
+                f"A value of shape {value.shape} is neither one observation of shape "
+                f"{self.obs_shape} nor one for each of the {len(rows)} item(s) picked."
+            )
+        batches = value.reshape(-1, 1, *self.obs_shape)
+        for number, row in enumerate(rows.tolist()):
+            self._items[row] = batches[number % len(batches)]
+            self._written[row] = True
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read(self._rows[index])
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise TypeError("That would decompress every item. To do so, write np.stack(array[:]).")
+
+    def stats(self) -> Stats:
+        """Return the sizes of the observations."""
+        return self._ring.stats()
+
+    def _read(self, rows: np.ndarray) -> Any:
+        if rows.ndim == 0:
+            return self._read(rows[None])[0]
+        if rows.ndim > 1:
+            return [self._read(line) for line in rows]
+        batch = self._items[rows, np.zeros_like(rows)]
+        return [obs if self._written[row] else None for row, obs in zip(rows, batch, strict=True)]

@@ -1,0 +1,65 @@
+"""The names of `sb3_extra_buffers.compressed`, so that scripts written for it run unchanged."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from puffer_ext.codec import has_isal, parse_method
+from sb3_bridge.array import CompressedArray
+from sb3_bridge.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+from sb3_bridge.rollout import CompressedDictRolloutBuffer, CompressedRolloutBuffer
+
+__all__ = [
+    "CompressedArray",
+    "CompressedDictReplayBuffer",
+    "CompressedDictRolloutBuffer",
+    "CompressedReplayBuffer",
+    "CompressedRolloutBuffer",
+    "find_buffer_dtypes",
+    "find_smallest_dtype",
+    "has_igzip",
+    "has_numba",
+    "init_jit",
+]
+
+
+def find_buffer_dtypes(
+    obs_shape: int | tuple[int, ...],
+    elem_dtype: DTypeLike = np.uint8,
+    compression_method: str = "rle",
+) -> dict[str, Any]:
+    """Return a value for the buffers' `dtypes` argument, which they accept and do not need.
+
+    It also checks the method's name, and calls `init_jit` if that ends in "-jit".
+    """
+    parse_method(compression_method)
+    if compression_method.endswith("-jit"):
+        init_jit()
+    return {"elem_type": elem_dtype, "runs_type": find_smallest_dtype(int(np.prod(obs_shape)))}
+
+
+def find_smallest_dtype(max_val: float, signed: bool = False, fallback: Any = np.float32) -> Any:
+    """Return the narrowest integer type that reaches `max_val`, else a float, else `fallback`."""
+    integers = [np.dtype(f"{'i' if signed else 'u'}{size}").type for size in (1, 2, 4, 8)]
+    limits: dict[type, float] = {integer: np.iinfo(integer).max for integer in integers}
+    limits |= {real: float(np.finfo(real).max) for real in (np.float32, np.float64)}
+    return next((dtype for dtype, limit in limits.items() if max_val <= limit), fallback)
+
+
+def init_jit(elem_type: DTypeLike = np.uint8, runs_type: DTypeLike = np.uint16) -> None:
+    """Compile the kernels now and not at the first step. They work on bytes, whatever the types."""
+    frames = CompressedArray(2, np.uint8, (16, 16), compression_method="rle-jit")
+    frames[:] = np.eye(16)
+    frames[:]
+
+
+def has_igzip() -> bool:
+    """Return whether the `igzip` methods have their fast library, isal."""
+    return has_isal()
+
+
+def has_numba() -> bool:
+    """Return whether numba is installed. It is a requirement of this package."""
+    return find_spec("numba") is not None

@@ -1,0 +1,1 @@
+"""Helpers under the import paths that sb3-extra-buffers uses."""
