@@ -1,0 +1,77 @@
+"""The probe's findings, as data and as text."""
+
+from typing import Any
+
+from puffer_ext.cli.probing.samples import Result, Sample
+from puffer_ext.store import size_text
+
+VERSION = 1
+_WORTHWHILE_RATIO = 1.5
+_SMALL_BYTES = 100_000_000
+
+
+def build(env_name: str, sample: Sample, results: list[Result]) -> dict[str, Any]:
+    """`results` starts with the uncompressed one."""
+    best = max(results, key=lambda result: result["ratio"])
+    return {
+        "version": VERSION,
+        "env": env_name,
+        "storage": sample.kind,
+        "sampled": sample.count,
+        "size": sample.size,
+        "dense_bytes": sample.dense_bytes,
+        "methods": results,
+        "helps": best["ratio"] >= _WORTHWHILE_RATIO,
+        "verdict": _verdict(sample, results, best),
+    }
+
+
+def _verdict(sample: Sample, results: list[Result], best: Result) -> str:
+    if wrong := [result["method"] for result in results if not result["exact"]]:
+        return f"Do not use {' or '.join(wrong)} here: the bytes came back changed. That is a bug."
+    if best["ratio"] < _WORTHWHILE_RATIO:
+        return (
+            f"Compression will not help here: no method tried reaches {_WORTHWHILE_RATIO}x. "
+            "`auto` notices that, and stays within 1.05 times dense memory."
+        )
+    auto = next((result for result in results if result["method"] == "auto"), best)
+    chosen = auto if auto["ratio"] >= _WORTHWHILE_RATIO else best
+    verdict = (
+        f"Compression helps: `{chosen['method']}` takes "
+        f"{size_text(chosen['predicted_bytes'])} in place of {size_text(sample.dense_bytes)}."
+    )
+    if best["ratio"] > 1.2 * chosen["ratio"]:
+        verdict += f" `{best['method']}` is the smallest, at {size_text(best['predicted_bytes'])}."
+    if sample.dense_bytes < _SMALL_BYTES:
+        verdict += " At this size there is little memory to save either way."
+    return verdict
+
+
+def render(report: dict[str, Any], sample: Sample) -> str:
+    unit = "steps" if sample.kind == "rollout" else "transitions"
+    rows = [("method", "ratio", "memory", "writes/s", "reads/s", "exact")]
+    rows += [
+        (
+            result["method"],
+            f"{result['ratio']:.1f}x",
+            size_text(result["predicted_bytes"]),
+            _rate(result["writes_per_second"]),
+            _rate(result["reads_per_second"]),
+            "yes" if result["exact"] else "NO",
+        )
+        for result in report["methods"]
+    ]
+    return "\n".join(
+        [
+            f"{report['env']}: {sample.count:,} {unit} from a random policy.",
+            f"Memory is predicted for the observations of {sample.describe()}.",
+            "",
+            *(f"{name:<14}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows),
+            "",
+            report["verdict"],
+        ]
+    )
+
+
+def _rate(per_second: float) -> str:
+    return f"{per_second / 1e6:.1f}M" if per_second >= 1e6 else f"{per_second / 1e3:.1f}k"

@@ -1,0 +1,134 @@
+"""Imports point one way, and importing the SB3 side leaves the process as it was."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.project.repository import ROOT
+
+# A part may import itself and parts on earlier lines, never those on its own line or later ones.
+LAYERS = [
+    ["errors", "configs"],
+    ["codec"],
+    ["store"],
+    ["files", "device"],
+    ["trainer", "sb3_bridge"],
+    ["cli"],
+]
+HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
+SOURCES = sorted(
+    path for top in ("puffer_ext", "sb3_bridge") for path in (ROOT / top).rglob("*.py")
+)
+
+
+def part_of(module):
+    """The part that holds a dotted name; None for other libraries and the package root."""
+    top, _, rest = module.partition(".")
+    if top != "puffer_ext":
+        return top if top == "sb3_bridge" else None
+    part = rest.partition(".")[0]
+    if not part or part.startswith("__"):
+        return None
+    return "trainer" if part in ("pufferl", "vector") else part
+
+
+def imported_by(node, package):
+    """Every name imported under `node`, in functions too, but not under a `__main__` guard."""
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+        return
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        module = resolve_name("." * node.level + (node.module or ""), package)
+        yield from (f"{module}.{alias.name}" for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        yield from imported_by(child, package)
+
+
+def all_imports():
+    for path in SOURCES:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for name in imported_by(ast.parse(path.read_bytes()), module.rpartition(".")[0]):
+            yield module, name
+
+
+def points_the_wrong_way(module, name):
+    source, target = part_of(module), part_of(name)
+    if target is None or target == source:
+        return False
+    return source is None or HEIGHT[target] >= HEIGHT[source]
+
+
+def test_imports_point_one_way():
+    assert [pair for pair in all_imports() if points_the_wrong_way(*pair)] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "wrong"),
+    [
+        ("puffer_ext.codec.x", "from ..store import FrameRing", True),
+        ("puffer_ext.files.x", "def f():\n    from puffer_ext import device", True),
+        ("sb3_bridge.x", "import puffer_ext.pufferl", True),
+        ("puffer_ext.__init__", "from puffer_ext import store", True),
+        ("puffer_ext.store.x", "from puffer_ext.codec import parse_method", False),
+    ],
+)
+def test_the_direction_check_sees_each_form_of_import(module, source, wrong):
+    (name,) = imported_by(ast.parse(source), module.rpartition(".")[0])
+    assert points_the_wrong_way(module, name) is wrong
+
+
+def test_only_one_module_imports_pufferlib():
+    importers = {module for module, name in all_imports() if name.split(".")[0] == "pufferlib"}
+    assert importers <= {"puffer_ext.trainer.upstream"}
+
+
+def test_the_core_imports_no_framework():
+    frameworks = {"torch", "stable_baselines3", "gymnasium", "triton"}
+    assert not [
+        (module, name)
+        for module, name in all_imports()
+        if part_of(module) in (None, "errors", "codec", "store")
+        and name.split(".")[0] in frameworks
+    ]
+
+
+IMPORT_THE_BRIDGE = """
+import os, signal, sys, threading, warnings
+
+import puffer_ext, puffer_ext.cli.main, puffer_ext.cli.setup
+assert not {"torch", "numba", "pufferlib"} & set(sys.modules)
+
+import stable_baselines3  # What it does on import is not ours.
+print("imported")
+print("imported", file=sys.stderr)
+
+def state():
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    hooks = sys.excepthook, warnings.showwarning, threading.active_count()
+    return {"handlers": handlers, "filters": list(warnings.filters), "hooks": hooks}
+
+before = state()
+import sb3_bridge, sb3_bridge.compressed, sb3_bridge.training_utils.atari
+after = state()
+for key in before:
+    assert after[key] == before[key], [item for item in after[key] if item not in before[key]]
+assert "pufferlib" not in sys.modules
+"""
+
+
+def test_importing_the_bridge_has_no_side_effects(tmp_path):
+    child = subprocess.run(
+        [sys.executable, "-u", "-c", IMPORT_THE_BRIDGE],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert child.returncode == 0, child.stderr
+    assert child.stdout.endswith("imported\n")
+    assert child.stderr.endswith("imported\n")
+    assert list(tmp_path.iterdir()) == []
