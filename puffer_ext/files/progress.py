@@ -1,6 +1,7 @@
 """A progress bar that appears only when the work turns out to be long."""
 
 import sys
+import threading
 
 from tqdm import tqdm
 
@@ -9,6 +10,10 @@ QUIET_SECONDS = 2.0
 
 class _Bar(tqdm):
     monitor_interval = 0  # No background thread: the process may fork env workers later.
+
+
+# tqdm's own lock is shared with forked processes, and one that is killed would hold it for ever.
+_Bar.set_lock(threading.RLock())
 
 
 def progress(label: str, total: int, unit: str) -> tqdm:

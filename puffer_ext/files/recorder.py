@@ -1,5 +1,6 @@
 """Streams the steps of one block of agents to shards, with one shard in memory at a time."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,7 @@ class BlockRecorder:
         )
         self._byte_budget = SHARD_OBSERVATION_BYTES * len(agents) // total_agents
         shape, dtype = observation_space.shape or (), np.dtype(observation_space.dtype)
-        self._ring = FrameRing(self._capacity + 1, len(agents), shape, dtype, method)
-        self._observations = self._ring.column(0)
+        self._new_ring = partial(FrameRing, self._capacity + 1, len(agents), shape, dtype, method)
         self._arrays = {
             name: np.zeros((self._capacity, len(agents), *shape), dtype)
             for name, (dtype, shape) in step_layout(action_space).items()
@@ -60,7 +60,7 @@ class BlockRecorder:
         masks: np.ndarray,
     ) -> None:
         if self._listening is None:
-            self._observations[0] = observations
+            self._open_shard(observations)
         else:
             step, arrays = self._steps, self._arrays
             self._observations[step + 1] = observations
@@ -80,7 +80,7 @@ class BlockRecorder:
         if self._is_full():
             latest = self._observations[self._steps]
             self._write_shard()
-            self._observations[0] = latest
+            self._open_shard(latest)
         row = self._arrays["actions"][self._steps]
         row[...] = actions.reshape(row.shape)
 
@@ -94,7 +94,14 @@ class BlockRecorder:
         if self._steps == self._capacity:
             return True
         time_to_weigh = self._steps > 0 and self._steps % MIN_SHARD_STEPS == 0
-        return time_to_weigh and self._ring.stats()["held_bytes"] >= self._byte_budget
+        return time_to_weigh and self._ring.stats()["held_bytes"] >= self._full_bytes
+
+    def _open_shard(self, observations: np.ndarray) -> None:
+        # A cleared ring would keep its memory, and so look full from the start.
+        self._ring = self._new_ring()
+        self._observations = self._ring.column(0)
+        self._observations[0] = observations
+        self._full_bytes = self._ring.stats()["held_bytes"] + self._byte_budget
 
     def _write_shard(self) -> None:
         span = Span(self._agents.start, len(self._agents), self._first_step, self._steps)
@@ -104,4 +111,3 @@ class BlockRecorder:
             shard.write(file)
         self._first_step += self._steps
         self._steps = 0
-        self._ring.clear()

@@ -16,14 +16,14 @@ def unpack_ring(
     meta: Json, arrays: Arrays, prefix: str, shape: tuple[int, ...], dtype: np.dtype, columns: int
 ) -> FrameRing:
     """Restore a ring, which must have `columns` columns of `shape`: (rows, envs, *obs)."""
+    # Compared first, since the ring sizes its tables by these.
+    expected = {"rows": shape[0], "envs": shape[1], "shape": list(shape[2:]), "columns": columns}
+    for name, value in (expected | {"dtype": dtype.str}).items():
+        if meta.get(name) != value:
+            raise DamagedDataError(f"{prefix!r} has {name} {meta.get(name)!r:.60}, not {value!r}")
     own = {
         name.removeprefix(f"{prefix}/"): array
         for name, array in arrays.items()
         if name.startswith(f"{prefix}/")
     }
-    ring = FrameRing.from_state(meta, own)
-    column = ring.column(0)
-    found, expected = (column.shape, column.dtype, ring.columns), (shape, dtype, columns)
-    if found != expected:
-        raise DamagedDataError(f"{prefix!r} has shape, dtype and columns {found}, not {expected}")
-    return ring
+    return FrameRing.from_state(meta, own)

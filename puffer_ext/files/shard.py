@@ -114,7 +114,7 @@ class Shard:
     def write(self, file: BinaryIO) -> None:
         ring_meta, chunks = pack_ring(self.observations, "observations")
         meta = asdict(self.source) | asdict(self.span) | self.counts()
-        meta |= {"rows": self.observations.column(0).shape[0], "observations": ring_meta}
+        meta |= {"rows": self.observations.rows, "observations": ring_meta}
         container.write(file, container.Contents(KIND, meta, self.arrays | chunks), "Recording")
 
     @classmethod

@@ -28,7 +28,7 @@ def record(
         rank=rank,
         started=time.time_ns() // 1000,
     )
-    method = parse_method(str(method))
+    method = parse_method(method)
     return RecordingVecEnv(vecenv, _prepare_folder(directory, source), source, method)
 
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 
 from puffer_ext.errors import UsageError
@@ -36,7 +35,7 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
         for column in columns:
             _require_same_layout(column, ring.column(0))
         for rows in _batches(source, columns[0], "Compressing"):
-            ring.write_rows(rows.start, *(_read(column, rows) for column in columns))
+            ring.write_rows(rows.start, *(column[rows] for column in columns))
     _copy_the_rest(source, target)
     return target
 
@@ -56,7 +55,7 @@ def decompress(source: Any) -> Any:
     for key in source.rings:
         for column, array in zip(_columns(source, key), _columns(target, key), strict=True):
             for rows in _batches(source, column, "Decompressing"):
-                array[rows] = _read(column, rows)
+                array[rows] = column[rows]
     _copy_the_rest(source, target)
     return target
 
@@ -92,14 +91,6 @@ def _batches(buffer: Any, column: Any, label: str) -> Iterator[slice]:
         for start in range(0, count, step):
             yield slice(start, min(start + step, count))
             bar.update(min(step, count - start))
-
-
-def _read(column: Any, rows: slice) -> np.ndarray:
-    if isinstance(column, np.ndarray):
-        return column[rows]
-    count, envs = rows.stop - rows.start, column.shape[1]
-    offsets, env_indices = np.divmod(np.arange(count * envs), envs)
-    return column[rows.start + offsets, env_indices].reshape(count, *column.shape[1:])
 
 
 def _copy_the_rest(source: Any, target: Any) -> None:
