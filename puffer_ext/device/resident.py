@@ -1,0 +1,73 @@
+"""Copies of finished rollouts on the device, from which every minibatch is decoded."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from puffer_ext.codec import Packed
+from puffer_ext.codec.chunks import DEST
+from puffer_ext.device.decoder import Decoder
+from puffer_ext.device.launch import Work, most_records
+from puffer_ext.device.uploads import PIECE_BYTES
+from puffer_ext.store import FrameRing, SegmentStore
+
+
+class CodedCopy:
+    """Every segment's chunk, and its job, which an index on the device can pick."""
+
+    def __init__(self, packed: Packed, shape: tuple[int, int, int], decoder: Decoder) -> None:
+        segments, self._horizon, self._size = shape
+        self._decoder = decoder
+        self._has_gaps = len(packed.jobs) > segments  # the extra jobs zero unwritten steps
+        jobs = packed.jobs[:segments].copy()
+        jobs[:, DEST] %= self._horizon
+        self._work = decoder.upload(replace(packed, jobs=jobs))
+        self.device_bytes = self._work.data.nbytes + self._work.jobs.nbytes
+        self.transient_bytes = packed.data.nbytes
+
+    def read(self, ids: torch.Tensor) -> torch.Tensor:
+        work = replace(self._work, jobs=self._work.jobs[ids], job_rows=self._horizon)
+        return self._decoder.rows(work, len(ids) * self._horizon, self._size, self._has_gaps)
+
+
+class DenseCopy:
+    """Segments that the store holds uncompressed."""
+
+    def __init__(self, store: SegmentStore, shape: tuple[int, int, int], decoder: Decoder) -> None:
+        segments, segment_bytes = shape[0], shape[1] * shape[2]
+        self._data = torch.empty(
+            (segments, segment_bytes), dtype=torch.uint8, device=decoder.device
+        )
+        step = max(1, PIECE_BYTES // segment_bytes)
+        for start in range(0, segments, step):
+            part = slice(start, start + step)
+            decoder.uploader.send_into(self._data[part].view(-1), store[part])
+        self.device_bytes = self._data.nbytes
+        self.transient_bytes = min(step, segments) * segment_bytes
+
+    def read(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._data[ids]
+
+
+class FramesCopy:
+    """Every group of a ring. The jobs stay on the host, where SB3 draws its indices."""
+
+    def __init__(self, ring: FrameRing, packed: Packed, depth: int, decoder: Decoder) -> None:
+        self.changes = ring.changes
+        self._depth, self._width, self._send = depth, packed.width, decoder.uploader.send
+        self._data = self._send(packed.data)
+        self._jobs = packed.jobs.copy()
+        owners, self._jobs[:, DEST] = np.divmod(packed.jobs[:, DEST], depth)
+        self._first_jobs = np.searchsorted(owners, np.arange(owners[-1] + 2))
+        self.device_bytes = self._data.nbytes
+        self.host_bytes = self._jobs.nbytes + self._first_jobs.nbytes
+
+    def work(self, slots: np.ndarray) -> Work:
+        firsts = self._first_jobs[slots]
+        counts = self._first_jobs[slots + 1] - firsts
+        owners = np.repeat(np.arange(len(slots)), counts)
+        starts = np.cumsum(counts) - counts
+        jobs = self._jobs[np.arange(len(owners)) + (firsts - starts)[owners]]
+        jobs[:, DEST] += owners * self._depth
+        return Work(self._data, self._send(jobs), self._width, most_records(jobs))
