@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
         prog="puffer-ext inspect",
         description="Describe a saved replay buffer or a recording, and verify every checksum.",
     )
-    parser.add_argument("path", type=Path, help="a buffer file, a recording's folder or one shard")
+    parser.add_argument("path", type=Path, help="a saved buffer, a recording or one shard")
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
     args = parser.parse_args(argv)
     if not args.path.exists():

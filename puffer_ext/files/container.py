@@ -26,6 +26,7 @@ from puffer_ext.files.progress import progress
 
 VERSION = 1
 MAGIC = b'{"__metadata__":{"puffer-ext":"'
+PICKLE_STARTS = (b"\x80\x04\x95", b"\x80\x05\x95")
 DTYPES = {
     "BOOL": np.dtype(bool),
     **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
@@ -163,7 +164,9 @@ def _encode_header(contents: Contents, payloads: dict[str, memoryview]) -> bytes
 def _read_header_bytes(file: BinaryIO, size: int) -> bytes:
     preamble = file.read(_PREAMBLE_BYTES)
     if not MAGIC.startswith(preamble[_LENGTH_BYTES : _LENGTH_BYTES + len(MAGIC)]):
-        raise DamagedDataError("it does not start as a puffer-ext file does" + _hint(preamble))
+        if preamble.startswith(PICKLE_STARTS):
+            raise UsageError("it is a pickle. A model's load_replay_buffer opens a pickled buffer.")
+        raise DamagedDataError("it does not start as a puffer-ext file does")
     if len(preamble) < _PREAMBLE_BYTES:
         raise DamagedDataError(f"it is cut off after {size} bytes")
     length = int.from_bytes(preamble[:_LENGTH_BYTES], "little")
@@ -179,12 +182,6 @@ def _read_header_bytes(file: BinaryIO, size: int) -> bytes:
     if xxhash.xxh3_64_hexdigest(covered).encode() != preamble[-_CHECKSUM_BYTES:]:
         raise DamagedDataError("its header does not match its checksum")
     return preamble[_LENGTH_BYTES:] + covered
-
-
-def _hint(preamble: bytes) -> str:
-    if preamble.startswith((b"\x80\x04\x95", b"\x80\x05\x95")):
-        return ". If it is a pickle from save_replay_buffer, open it with load_replay_buffer"
-    return ""
 
 
 def _known_version(text: str) -> int:

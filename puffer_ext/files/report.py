@@ -1,7 +1,10 @@
 """Reads a saved buffer, a shard or a recording to the last byte, and says what it holds."""
 
+import io
+import pickletools
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import buffer, container, shard
@@ -11,6 +14,8 @@ from puffer_ext.files.progress import progress
 from puffer_ext.files.recording import find_gaps, find_shards, require_same_env
 from puffer_ext.files.spaces import build_space
 from puffer_ext.store import FrameRing
+
+_PICKLE_PEEK_BYTES = 64
 
 
 def inspect_path(path: Path) -> Json:
@@ -23,7 +28,8 @@ def inspect_path(path: Path) -> Json:
 
 
 def _inspect_file(path: Path) -> Json:
-    with container.opened(path) as file:
+    with container.opened(path) as outer:
+        file = _out_of_pickle(outer)
         header = container.read_header(file)
         saved = None if header.kind == shard.KIND else buffer.SavedBuffer.read(file)
     if saved is None:
@@ -41,6 +47,19 @@ def _inspect_file(path: Path) -> Json:
         **_sizes(_raw_bytes(saved.rings), _chunk_bytes(header), path.stat().st_size),
         "problems": [],
     }
+
+
+def _out_of_pickle(file: BinaryIO) -> BinaryIO:
+    """Return the file that a compressed buffer's pickle holds, without running the pickle."""
+    start = file.read(_PICKLE_PEEK_BYTES)
+    file.seek(0)
+    if not (start.startswith(container.PICKLE_STARTS) and b"sb3_bridge.persistence" in start):
+        return file
+    try:
+        payloads = [arg for _, arg, _ in pickletools.genops(file) if isinstance(arg, bytes)]
+    except (ValueError, MemoryError, OverflowError) as error:
+        raise DamagedDataError(f"the pickle is cut off or garbled ({error!s:.200})") from error
+    return io.BytesIO(payloads[0] if payloads else b"")
 
 
 def _inspect_folder(folder: Path) -> Json:
