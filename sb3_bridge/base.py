@@ -20,7 +20,7 @@ Key = str | None
 
 def parts_of(space: spaces.Space) -> dict[Key, spaces.Space]:
     """Return the spaces that get a ring each."""
-    return {**space.spaces} if isinstance(space, spaces.Dict) else {None: space}
+    return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
 
 
 class _TensorColumn:
@@ -52,7 +52,7 @@ class CompressedBuffer(BaseBuffer):
 
     def stats(self) -> Stats:
         """Return the sizes of the observations. Actions, rewards and flags are not counted."""
-        return sum_stats(ring.stats() for ring in self.rings.values())
+        return sum_stats([*(ring.stats() for ring in self.rings.values()), self._reader.stats()])
 
     def to_torch(self, array: Any, copy: bool = True) -> Any:
         if isinstance(array, torch.Tensor):  # Just decoded on the device, and not shared.

@@ -8,7 +8,7 @@ from sb3_bridge.base import CompressedBuffer
 
 
 def _buffer_of(model: BaseAlgorithm) -> object:
-    return getattr(model, "replay_buffer", None) or getattr(model, "rollout_buffer", None)
+    return getattr(model, "replay_buffer", getattr(model, "rollout_buffer", None))
 
 
 def record_stats(model: BaseAlgorithm) -> None:

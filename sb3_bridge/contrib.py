@@ -1,5 +1,8 @@
 """sb3-contrib's Maskable and Recurrent rollout buffers. This module needs the `contrib` extra."""
 
+# sb3-contrib types `add` with *args, which mypy cannot match with the mixin's named `obs`.
+# mypy: disable-error-code="misc"
+
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from sb3_contrib.common.recurrent.buffers import RecurrentDictRolloutBuffer, RecurrentRolloutBuffer
 

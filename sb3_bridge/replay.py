@@ -1,7 +1,7 @@
 """Replay buffers: plain, Dict, n-step and hindsight."""
 
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -38,6 +38,8 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
     """Compresses a stock replay class. `obs` and `next_obs` are two columns of the same ring."""
 
     next_observations: Any
+    n_steps: int
+    gamma: float
 
     def __init__(
         self,
@@ -111,7 +113,7 @@ class CompressedReplayBuffer(ReplayMixin):
 class CompressedDictReplayBuffer(ReplayMixin, DictReplayBuffer):
     """`DictReplayBuffer` with compressed observations. It takes `n_steps` and `gamma` too."""
 
-    stock_class = DictReplayBuffer
+    stock_class: ClassVar[type[DictReplayBuffer]] = DictReplayBuffer
 
 
 class CompressedNStepReplayBuffer(CompressedReplayBuffer, NStepReplayBuffer):

@@ -24,7 +24,7 @@ from tests.sb3.support import assert_same
 ALGORITHMS = [PPO, A2C, TRPO, MaskablePPO, RecurrentPPO, DQN, QRDQN, SAC, TD3, DDPG, TQC]
 
 
-@pytest.mark.parametrize("view", ["vector", "dict"])
+@pytest.mark.parametrize("view", ["vector", pytest.param("dict", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_final_weights_equal_stock(algorithm, view):
     method = "delta" if view == "vector" else "zstd1"

@@ -12,6 +12,7 @@ from sb3_bridge import (
     CompressedReplayBuffer,
     with_compression,
 )
+from sb3_bridge.training_utils.atari import make_env
 from tests.sb3.envs import Stamped
 from tests.sb3.support import (
     ACTIONS,
@@ -70,6 +71,18 @@ def test_every_live_row_of_stacked_frames_equals_stock_after_every_add(order, me
     ours, stock = replay_pair(env.observation_space, 8, 2, method)
     for _ in feed((ours, stock), env, 30):
         assert_same_rows(ours, stock)
+
+
+@pytest.mark.slow
+def test_real_atari_frames_equal_stock_across_lost_lives_and_a_lap():
+    env = make_env("MsPacmanNoFrameskip-v4", 2, DummyVecEnv, seed=0)
+    ours, stock = replay_pair(env.observation_space, 250, 2)
+    list(feed((ours, stock), env, 300))
+    env.close()
+    assert stock.dones.any()
+    assert_same_rows(ours, stock)
+    assert_same_samples(ours, stock)
+    assert ours.stats()["ratio"] > 20
 
 
 def test_sliding_colour_frames_of_noise_cost_about_one_frame_a_step(method):

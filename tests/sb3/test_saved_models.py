@@ -3,6 +3,7 @@
 import warnings
 from pathlib import Path
 
+import cloudpickle
 import pytest
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
@@ -19,6 +20,7 @@ def go_on(cls, path, env):
     return cls.load(path, env, device="cpu").learn(64, reset_num_timesteps=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [PPO, MaskablePPO, RecurrentPPO, DQN, SAC])
 def test_either_model_goes_on_under_either_class(algorithm):
     stock, ours = stock_and_compressed(algorithm, "vector")
@@ -54,6 +56,13 @@ def test_n_steps_survive_loading_with_no_warning(saved_by):
     assert (type(buffer), buffer.n_steps, buffer.gamma) == (CompressedNStepReplayBuffer, 3, 0.9)
 
 
+def test_a_whole_model_can_be_sent_to_another_process_with_cloudpickle():
+    model = build(with_compression(PPO, compression_method="delta"), "vector")
+    sent = cloudpickle.loads(cloudpickle.dumps(model)).learn(64)
+    assert sent.rollout_buffer.options["compression_method"] == "delta"
+    assert_same_weights(sent, build(PPO, "vector").learn(64))
+
+
 def test_a_model_can_be_loaded_with_a_stock_buffer():
     build(with_compression(DQN, compression_method="delta"), "vector").save("model")
     stock_buffer = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
@@ -80,6 +89,7 @@ def test_a_loaded_replay_buffer_ends_up_compressed_and_learns_the_same(pickled, 
     assert_same_weights(loaded, continued(DQN, "stock"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The last trajectory")
 @pytest.mark.parametrize("pickled", ["stock", "ours"])
 def test_hindsight_replay_saves_loads_and_goes_on(pickled):

@@ -72,6 +72,4 @@ class ReplayMachine(RuleBasedStateMachine):
 
 
 TestReplayMachine = ReplayMachine.TestCase
-TestReplayMachine.settings = settings(
-    max_examples=40, stateful_step_count=25, derandomize=True, deadline=None, database=None
-)
+TestReplayMachine.settings = settings(stateful_step_count=20)
