@@ -1,7 +1,7 @@
 """Bytes in, bytes out: records, chunks, second stages and the names of the methods."""
 
 from puffer_ext.codec.chunks import Packed
+from puffer_ext.codec.compressors import has_isal
 from puffer_ext.codec.methods import Method, parse_method
-from puffer_ext.codec.stages import has_isal
 
 __all__ = ["Method", "Packed", "has_isal", "parse_method"]

@@ -5,7 +5,8 @@ import warnings
 from dataclasses import dataclass
 from numbers import Integral
 
-from puffer_ext.codec.stages import COMPRESSORS, Stage, has_isal
+from puffer_ext.codec.compressors import COMPRESSORS, has_isal
+from puffer_ext.codec.stages import Stage
 from puffer_ext.errors import UsageError, suggestion
 
 _NAMES = ("auto", "delta", "none", *COMPRESSORS)
@@ -38,9 +39,9 @@ def parse_method(method: str | Method, level: int | None = None) -> Method:
     spelled = _SPELLING.fullmatch(text)
     if spelled is None:
         raise UsageError(
-            f"Unknown compression method {method!r}.{suggestion(text[:40], _NAMES)} The methods are "
-            "auto, delta, none, zstd[N], lz4-frame[/N], lz4-block[/N], gzip[N], igzip[N], rle, "
-            "rle-jit and rle-old."
+            f"Unknown compression method {method!r}.{suggestion(text[:40], _NAMES)} The methods "
+            "are auto, delta, none, zstd[N], lz4-frame[/N], lz4-block[/N], gzip[N], igzip[N], "
+            "rle, rle-jit and rle-old."
         )
     name = spelled[1]
     levels = COMPRESSORS[name].levels if name in COMPRESSORS else range(0)

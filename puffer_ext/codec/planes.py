@@ -8,7 +8,7 @@ from puffer_ext.codec.records import Bytes
 
 
 def to_planes(rows: np.ndarray, pixels: int, channels: int) -> np.ndarray:
-    """Reorder each of (count, size) bytes from (pixels, channels, cell) to (channels, pixels, cell)."""
+    """Reorder each row of bytes from (pixels, channels, cell) to (channels, pixels, cell)."""
     out = np.empty(rows.shape, np.uint8)
     if rows.size:
         cell = rows.shape[1] // (pixels * channels)

@@ -69,7 +69,9 @@ def instruction(emit: Callable[..., Any]) -> Callable[..., Any]:
         return types.int64(types.StarArgTuple.from_types(kinds)), generate
 
     define.__name__ = emit.__name__
-    return intrinsic(define)
+    defined = intrinsic(define)
+    defined.emit = emit  # so that it can be compiled for other CPUs than this one
+    return defined
 
 
 @instruction

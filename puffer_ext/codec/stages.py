@@ -8,30 +8,12 @@ The numbers are little-endian. Where they are equal, the body is the records the
 """
 
 import struct
-import threading
-import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any
 
-import lz4.block
-import lz4.frame
-import zstandard
-
-from puffer_ext.codec import rle
+from puffer_ext.codec.compressors import COMPRESSORS
 from puffer_ext.errors import DamagedDataError
 
 _HEADER = struct.Struct("<II")
-
-
-@dataclass(frozen=True)
-class Compressor:
-    compress: Callable[[memoryview, int], bytes]  # (data, level)
-    decompress: Callable[[memoryview, int], bytes]  # (data, size); never makes much more than size
-    levels: range = range(0)
-    default_level: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,7 +47,7 @@ class Stage:
     def _decompress(self, body: memoryview, size: int) -> bytes:
         try:
             data = COMPRESSORS[self.name].decompress(body, size)
-        except MemoryError:
+        except (MemoryError, ImportError):
             raise
         except Exception as error:  # each library has error classes of its own
             raise self._damaged(str(error)) from error
@@ -75,62 +57,3 @@ class Stage:
 
     def _damaged(self, reason: str) -> DamagedDataError:
         return DamagedDataError(f"A stored {self.name} packet is damaged: {reason}.")
-
-
-class _ZstdContexts(threading.local):
-    """Contexts are slow to make and cannot be shared between threads."""
-
-    def __init__(self) -> None:
-        self.compressors: dict[int, zstandard.ZstdCompressor] = {}
-        self.decompressor = zstandard.ZstdDecompressor()
-
-    def compress(self, data: memoryview, level: int) -> bytes:
-        if level not in self.compressors:
-            self.compressors[level] = zstandard.ZstdCompressor(level=level)
-        return self.compressors[level].compress(data)
-
-    def decompress(self, data: memoryview, size: int) -> bytes:
-        if zstandard.frame_content_size(data) != size:
-            raise ValueError("the frame and the packet disagree on its size")
-        return self.decompressor.decompress(data)
-
-
-def _lz4_block(data: memoryview, level: int) -> bytes:
-    if level > 0:
-        return lz4.block.compress(data, "high_compression", compression=level, store_size=False)
-    return lz4.block.compress(data, "fast", acceleration=max(1, -level), store_size=False)
-
-
-def has_isal() -> bool:
-    return find_spec("isal") is not None
-
-
-# isal writes and reads zlib's format, so either library opens what the other stored.
-_igzip: Any = import_module("isal.isal_zlib") if has_isal() else zlib
-_zstd = _ZstdContexts()
-_RLE = Compressor(lambda data, _: rle.compress(data), rle.decompress)
-
-COMPRESSORS = {
-    "zstd": Compressor(_zstd.compress, _zstd.decompress, range(-100, 23), 3),
-    "lz4-frame": Compressor(
-        lambda data, level: lz4.frame.compress(data, level, store_size=False),
-        lambda data, size: lz4.frame.LZ4FrameDecompressor().decompress(bytes(data), size + 1),
-        range(-65537, 17),
-    ),
-    "lz4-block": Compressor(_lz4_block, lz4.block.decompress, range(-65537, 13)),
-    "gzip": Compressor(
-        zlib.compress,
-        lambda data, size: zlib.decompressobj().decompress(data, size + 1),
-        range(10),
-        6,
-    ),
-    "igzip": Compressor(
-        _igzip.compress,
-        lambda data, size: _igzip.decompressobj().decompress(data, size + 1),
-        range(4),
-        2,
-    ),
-    "rle": _RLE,
-    "rle-jit": _RLE,
-    "rle-old": _RLE,
-}

@@ -41,7 +41,7 @@ def position(index: Any, size: int) -> int:
 
 
 def positions(index: Any, size: int) -> np.ndarray:
-    """Integers of any shape, or a slice with an end, as a new int64 array counted from the start."""
+    """Integers of any shape, or a slice with an end, as a new int64 array counted from 0."""
     if isinstance(index, slice) and index.stop is not None:
         return np.arange(*index.indices(size))
     array = np.asarray(index)

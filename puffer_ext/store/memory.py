@@ -3,10 +3,10 @@
 import contextlib
 import math
 import mmap
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import DTypeLike
 
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
@@ -59,7 +59,9 @@ class Region:
 
 def require_memory(size: int) -> None:
     """Refuse what the system would grant now and kill the process for once it is written."""
-    if size >= _WORTH_CHECKING:
+    if size >= _WORTH_CHECKING and find_spec("psutil"):  # the GPU check runs without it
+        import psutil
+
         available = psutil.virtual_memory().available + psutil.swap_memory().free
         if size > available:
             raise MemoryError(f"needs {size_text(size)} more, and {size_text(available)} is free")

@@ -95,7 +95,7 @@ class FrameRing:
     def read(self, slots: np.ndarray) -> np.ndarray:
         """The observations in those slots. Slot (row * columns + column) * envs + env is one."""
         began = perf_counter()
-        data = self.planner.storage.read(slots.reshape(-1))
+        data = self.planner.storage.read(slots.ravel())
         self._seconds += perf_counter() - began
         return self.row_type.from_bytes(data, slots.shape)
 

@@ -28,7 +28,8 @@ class Planner:
     def __init__(self, method: Method, row: RowType, rows: int, columns: int, envs: int) -> None:
         self._method, self._row = method, row
         self._rows, self._columns, self._envs = rows, columns, envs
-        roomy = row.size >= LINE and rows * columns * row.size >= 2 * _EVIDENCE_BYTES
+        # A ring too small to judge its data before it is half full stays dense under `auto`.
+        roomy = row.size >= LINE and rows >= 5 and rows * columns * row.size >= 3 * _EVIDENCE_BYTES
         self._adapts = method.name == "auto" and roomy
         coded = self._adapts or (method.name not in ("auto", "none") and row.size > 0)
         self.storage: Storage = self._coded(FLAT) if coded else DenseFrames(row.size)
@@ -113,7 +114,8 @@ class Planner:
 
     def _wasteful(self, storage: CodedFrames) -> bool:
         dense = storage.used_slots * self._row.size
-        seen = dense >= self._envs * max(_EVIDENCE_BYTES, 6 * self._row.size)
+        writes = min(6, self._rows * self._columns * 2 // 5)
+        seen = dense >= self._envs * max(_EVIDENCE_BYTES, writes * self._row.size)
         return seen and not storage.sealing and storage.used_bytes > 0.95 * dense
 
     def _try_coding(self, storage: DenseFrames) -> None:
@@ -124,7 +126,7 @@ class Planner:
             self._next_look = min(self._next_look, self._writes + writes)
             return
         sample = storage.read(self._next_slot - self._envs * np.arange(writes, 0, -1))
-        trial = Planner(self._method, self._row, writes, 2, 1)
+        trial = Planner(self._method, self._row, 4 * writes, 1, 1)
         trial.write(0, sample)
         found = trial.storage
         if isinstance(found, CodedFrames) and (

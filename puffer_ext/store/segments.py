@@ -105,7 +105,7 @@ class SegmentStore(StandIn):
             self._storage.check()
 
     def _with_steps(self, picked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        ids = picked.reshape(-1)
+        ids = picked.ravel()
         return ids, self._steps[ids].astype(np.int64)
 
     def _held_bytes(self) -> int:

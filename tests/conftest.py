@@ -1,0 +1,15 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+# Seeded and quick by default. PUFFER_EXT_FUZZ=N draws N fresh examples for each property instead.
+_examples = os.environ.get("PUFFER_EXT_FUZZ")
+settings.register_profile(
+    "project",
+    max_examples=int(_examples or 60),
+    derandomize=not _examples,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("project")

@@ -1,0 +1,246 @@
+import copy
+import json
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.store import FrameRing
+from tests.core.reference import METHODS, assert_same, coarse_noise, drifting
+
+
+def stacked(frames, depth, axis):
+    """(steps, envs, *frame) to the stack that ends at each step, with zeros before the first."""
+    padded = np.concatenate([np.zeros((depth - 1, *frames.shape[1:]), frames.dtype), frames])
+    return np.concatenate([padded[i : i + len(frames)] for i in range(depth)], axis=axis)
+
+
+def replay(series, method="auto", rows=None):
+    """A ring that was given each observation as next_obs and then as obs."""
+    rows = rows or len(series) - 1
+    ring = FrameRing(rows, series.shape[1], series.shape[2:], series.dtype, method, columns=2)
+    extend(ring, series)
+    return ring
+
+
+def extend(ring, series, start=0):
+    for t in range(len(series) - 1):
+        for column in (0, 1):
+            ring.column(column)[(start + t) % ring.rows] = series[t + column]
+    live = np.arange(len(series) - 1)[-ring.rows :]
+    for column in (0, 1):
+        assert_same(ring.column(column)[(start + live) % ring.rows], series[live + column])
+    ring.check()
+
+
+class RingAgainstArray(RuleBasedStateMachine):
+    @initialize(
+        method=st.sampled_from(["auto", "auto", "delta", *METHODS]),
+        rows=st.sampled_from([1, 3, 8, 50]),
+        envs=st.integers(1, 3),
+        columns=st.integers(1, 2),
+        frame=st.sampled_from([(1, 3), (1, 70), (3, 67), (70, 1), (33, 3), (1, 1100)]),
+        depth=st.sampled_from([1, 3, 4]),
+    )
+    def make(self, method, rows, envs, columns, frame, depth):
+        self.axis = 1 if frame[0] <= 3 else 2
+        self.frame = np.zeros((envs, *frame), np.uint8)
+        self.stack = np.concatenate([self.frame] * depth, axis=self.axis)
+        self.ring = FrameRing(rows, envs, self.stack.shape[1:], np.uint8, method, columns)
+        self.dense = np.zeros((columns, rows, *self.stack.shape), np.uint8)
+        self.random = np.random.default_rng(0)
+        self.row = 0
+
+    def slide(self, change):
+        noise = self.random.integers(0, 256, self.frame.shape, np.uint8)
+        self.frame = np.where(self.random.random(noise.shape) < change, noise, self.frame)
+        kept = np.delete(self.stack, np.arange(self.frame.shape[self.axis]), self.axis)
+        self.stack = np.concatenate([kept, self.frame], axis=self.axis)
+
+    @rule(steps=st.integers(1, 70), change=st.sampled_from([0, 0.02, 1]), bulk=st.booleans())
+    def play(self, steps, change, bulk):
+        ring, first = self.ring, self.row
+        for _ in range(min(steps, ring.rows - first) if bulk else steps):
+            for column in range(ring.columns):
+                if column == ring.columns - 1:
+                    self.slide(change)
+                self.dense[column, self.row] = self.stack
+                if not bulk:
+                    ring.column(column)[self.row] = self.stack
+            self.row = (self.row + 1) % ring.rows
+        if bulk:
+            ring.write_rows(first, *self.dense[:, first : first + steps])
+
+    @rule(env=st.integers(0, 2), blank=st.booleans())
+    def break_the_stream(self, env, blank):
+        stack = self.stack[env % len(self.stack)]
+        stack[...] = 0 if blank else self.random.integers(0, 256, stack.shape)
+        self.slide(0.5)
+
+    @rule(row=st.integers(0, 49))
+    def jump(self, row):
+        self.row = row % self.ring.rows
+
+    @rule()
+    def clear(self):
+        self.ring.clear()
+        self.dense[...] = self.row = 0
+
+    @rule()
+    def save_and_load(self):
+        self.ring = pickle.loads(pickle.dumps(self.ring))
+
+    @invariant()
+    def reads_like_the_array(self):
+        self.ring.check()
+        for column, dense in enumerate(self.dense):
+            assert_same(self.ring.column(column)[: self.ring.rows], dense)
+
+
+TestRingAgainstArray = RingAgainstArray.TestCase
+TestRingAgainstArray.settings = settings(stateful_step_count=15)
+
+
+@pytest.mark.parametrize("method", ["auto", "delta"])
+@pytest.mark.parametrize(
+    ("frame", "depth", "axis", "transposed"),
+    [
+        ((1, 20, 20), 4, 2, False),
+        ((3, 20, 20), 3, 2, False),
+        ((20, 20, 1), 4, 4, False),
+        ((20, 20, 3), 2, 4, False),
+        ((20, 20, 1), 4, 4, True),
+        ((20, 20, 3), 3, 4, True),
+        ((400,), 5, 2, False),
+    ],
+)
+def test_a_stack_of_noise_costs_about_one_frame_a_step(method, frame, depth, axis, transposed):
+    frames = drifting(0, 301, (2, *frame), 1)
+    series = stacked(frames, depth, axis)
+    ring = replay(series.transpose(0, 1, 4, 2, 3) if transposed else series, method)
+    assert ring.stats()["held_bytes"] < 1.15 * frames.nbytes
+
+
+def test_a_reset_does_not_pay_for_its_blank_frames():
+    frames = drifting(0, 400, (1, 1, 4000), 0.002)
+    episodes = np.concatenate([stacked(part, 4, 2) for part in np.split(frames, 40)])
+    whole = replay(stacked(frames, 4, 2)).stats()["held_bytes"]
+    assert replay(episodes).stats()["held_bytes"] < 1.1 * whole
+
+
+def test_a_stack_that_starts_late_is_found():
+    frames = drifting(0, 600, (1, 1, 500), 1)
+    series = stacked(frames, 4, 2)
+    series[:100] = drifting(1, 100, series.shape[1:], 1)
+    assert replay(series).stats()["held_bytes"] < 2 * frames.nbytes
+
+
+@pytest.mark.parametrize("method", ["auto", "zstd1"])
+def test_ten_laps_hold_no_more_than_two(method):
+    series = stacked(drifting(0, 3001, (1, 1, 1000), 0.01), 4, 2)
+    two, ten = (replay(series[: steps + 1], method, 300).stats() for steps in (600, 3000))
+    assert ten["held_bytes"] < 1.25 * two["held_bytes"] < two["raw_bytes"] / 20
+
+
+def test_memory_follows_what_is_stored_not_the_capacity():
+    series = drifting(0, 11, (1, 4, 84, 84), 0.001)
+    stats = replay(series, rows=10**9).stats()
+    assert stats["raw_bytes"] == 2 * series[1:].nbytes
+    assert stats["held_bytes"] < 2 * series[0].nbytes
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize("rows", [5, 40, 600])
+@pytest.mark.parametrize("size", [16, 64, 200, 1024, 7056])
+def test_auto_stays_within_five_percent_of_dense_on_unrelated_noise(size, rows, columns):
+    noise = drifting(0, columns * rows, (2, size), 1).reshape(columns, rows, 2, size)
+    ring = FrameRing(rows, 2, (size,), np.uint8, columns=columns)
+    for _ in range(2):
+        ring.write_rows(0, *noise)
+    assert_same(ring.column(0)[:rows], noise[0])
+    assert ring.stats()["peak_bytes"] <= 1.05 * noise.nbytes
+
+
+def test_auto_uses_zstd_where_time_does_not_help():
+    series = coarse_noise(0, 201, (1, 64, 64))
+    assert replay(series).stats()["held_bytes"] < series.nbytes / 4
+
+
+def test_auto_leaves_dense_storage_when_the_data_calms_down():
+    ring = FrameRing(400, 1, (500,), np.uint8)
+    calm = drifting(0, 400, (1, 500), 0.01)
+    ring.write_rows(0, drifting(0, 400, (1, 500), 1))
+    assert ring.stats()["ratio"] == 1
+    for _ in range(3):
+        ring.clear()
+        ring.write_rows(0, calm)
+    assert ring.stats()["ratio"] > 5
+    assert_same(ring.column(0)[:400], calm)
+
+
+@pytest.mark.parametrize("method", ["delta", "none"])
+@pytest.mark.parametrize("shape", [(), (3, 30)])
+def test_index_forms_equal_numpy(method, shape):
+    dense = np.arange(5 * 3 * int(np.prod(shape)), dtype=np.float32).reshape(5, 3, *shape)
+    column = FrameRing(5, 3, shape, np.float32, method).column(0)
+    column.ring.write_rows(0, dense)
+    rows, envs, none = np.array([4, 0, 4, -1]), np.array([2, 2, 0, 1]), np.array([], np.int64)
+    forms = [2, -1, rows, slice(1, 3), (1, 2), (rows, envs), (rows, 1), (none, none)]
+    forms += [(rows, slice(None)), (slice(0, 2), envs), (rows[:, None], envs)]
+    for index in forms + [(rows, envs, slice(None))] * bool(shape):
+        assert_same(column[index], np.asarray(dense[index]))
+    flat = dense.swapaxes(0, 1).reshape(15, *shape or (1,))
+    assert_same(column.flattened()[rows * 3], flat[rows * 3])
+    for index in (slice(None), 5, (0, 3), (rows, envs, 0), rows > 0, (), ...):
+        with pytest.raises(IndexError):
+            column[index]
+    with pytest.raises(TypeError, match="Index the rows"):
+        np.array(column)
+
+
+def saved(method):
+    meta, arrays = replay(stacked(drifting(0, 151, (2, 1, 200), 0.02), 3, 2), method, 70).state()
+    return json.loads(json.dumps(meta)), arrays
+
+
+@pytest.fixture(scope="module")
+def states():
+    return [saved(method) for method in ("delta", "zstd1", "rle", "none")]
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(st.data())
+def test_a_state_with_a_wrong_number_is_refused_or_is_safe_to_use(states, data):
+    meta, arrays = copy.deepcopy(data.draw(st.sampled_from(states)))
+    values = arrays[data.draw(st.sampled_from(sorted(arrays)))].reshape(-1)
+    limits = np.iinfo(values.dtype)
+    wrong = data.draw(st.integers(0, 12) | st.integers(limits.min, limits.max))
+    values[data.draw(st.integers(0, len(values) - 1))] = wrong
+    try:
+        ring = FrameRing.from_state(meta, arrays)
+    except DamagedDataError as error:
+        assert "damaged" in str(error)
+    else:
+        assert ring.column(0)[:70].shape == (70, 2, 3, 200)
+        extend(ring, stacked(drifting(1, 81, (2, 1, 200), 0.02), 3, 2))
+
+
+@pytest.mark.parametrize(
+    "wrong", [None, -1, 0, 10**30, 1.5, "x", [], [0, 0], [2**40, 2**40], ["zstd", 99], {}], ids=str
+)
+def test_a_wrong_description_is_refused(states, wrong):
+    meta, arrays = states[1]
+    for key in meta.keys() - {"sealing", "version"}:
+        if (key, wrong) != ("method", None):  # reads as "none", which only affects later writes
+            with pytest.raises(DamagedDataError):
+                FrameRing.from_state({**meta, key: wrong}, arrays)
+
+
+def test_a_newer_version_is_refused_by_name(states):
+    meta, arrays = states[0]
+    with pytest.raises(UsageError, match=r"version 2, .* Upgrade"):
+        FrameRing.from_state({**meta, "version": 2}, arrays)
