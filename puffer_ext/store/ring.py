@@ -48,6 +48,7 @@ class FrameRing:
         self.row_type = RowType(shape, dtype)
         self.shape, self.dtype = self.row_type.shape, self.row_type.dtype
         self.planner = Planner(self.method, self.row_type, self.rows, self.columns, self.envs)
+        self.changes = 0  # grows with every write and clear, so a copy can tell that it is stale
         self._seconds = 0.0
 
     @property
@@ -85,6 +86,7 @@ class FrameRing:
         self._seconds += perf_counter() - began
 
     def _write(self, slot: int, data: np.ndarray) -> None:
+        self.changes += 1
         try:
             self.planner.write(slot, data)
         except MemoryError as error:
@@ -107,6 +109,7 @@ class FrameRing:
 
     def clear(self) -> None:
         """Zero every row, keeping the memory for the next rollout."""
+        self.changes += 1
         self.planner.clear()
 
     def stats(self) -> Stats:
