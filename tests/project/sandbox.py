@@ -4,10 +4,8 @@ import os
 import subprocess
 import venv
 import zipfile
+from importlib.metadata import distribution
 from pathlib import Path
-
-import packaging
-import pip
 
 import puffer_ext
 
@@ -21,8 +19,9 @@ class Sandbox:
         venv.create(root / "env", symlinks=True)
         self.bin = root / "env" / "bin"
         (self.site,) = root.glob("env/lib/python*/site-packages")
-        for package in (puffer_ext, packaging, pip):
-            (self.site / package.__name__).symlink_to(Path(package.__file__).parent)
+        (self.site / "puffer_ext").symlink_to(Path(puffer_ext.__file__).parent)
+        for name in ("packaging", "pip"):  # Importing pip here would break setuptools for others.
+            (self.site / name).symlink_to(distribution(name).locate_file(name))
         self.env = {
             "PATH": os.environ["PATH"],
             "HOME": str(root),

@@ -93,15 +93,15 @@ class Parsed(Exception):
 
 def check_our_command(words, page, monkeypatch):
     if words[0] in ("train", "eval", "sweep"):
-        from puffer_ext.trainer.config import load_config
+        from puffer_ext.trainer.config import load_command
 
         if "--config" in words:
             config = Path(words[words.index("--config") + 1])
             if config.suffix and not config.exists():  # The reader's own: take the page's.
                 shown = (block.text for block in blocks_of(page) if block.language == "ini")
                 config.write_text(next(shown, ""))
-        env_name = "puffer_breakout" if words[1] == "ENV" else words[1]
-        assert load_config(env_name, words[2:])["train"]["env"] == env_name
+        command, *argv = ("puffer_breakout" if word == "ENV" else word for word in words)
+        assert load_command(command, argv)[0] == argv[0]
         return
 
     parse = argparse.ArgumentParser.parse_known_args

@@ -48,7 +48,8 @@ def test_the_promised_extras_exist():
 
 def test_every_library_that_the_source_imports_is_declared_or_comes_with_pufferlib():
     known = {needed.name for needed in DECLARED}
-    known |= {Requirement(line).name for line in packages.requirements()} | {"llvmlite"}  # numba's
+    known |= {Requirement(line).name for line in packages.requirements()}
+    known |= {"llvmlite", "cloudpickle"}  # numba's and gymnasium's
     providers = packages_distributions()
     libraries = {name.split(".")[0] for _, name in all_imports()}
     for library in libraries - sys.stdlib_module_names - {"puffer_ext", "sb3_bridge"}:

@@ -101,12 +101,12 @@ def test_it_says_when_compression_will_not_help(capsys, name):
 
 
 def test_dict_keys_keep_their_types_and_episodes_their_final_observation(probe):
+    report, _ = probe("Mixed-v0", "--replay-size", "1_000", "--methods", "auto")
+    assert report["dense_bytes"] == 1000 * 2 * (8 + 16 * 20 * 3)
     (count, next_count), (view, next_view) = gymnasium_envs.capture("Mixed-v0", None, 10).parts
     assert (count.dtype, view.dtype, view.shape) == (np.int64, np.uint8, (200, 1, 3, 16, 20))
     assert count[:6, 0].tolist() == view[:6, 0, 0, 0, 0].tolist() == [0, 1, 2, 0, 1, 2]
     assert next_count[:6, 0].tolist() == next_view[:6, 0, 0, 0, 0].tolist() == [1, 2, 3, 1, 2, 3]
-    report, _ = probe("Mixed-v0", "--replay-size", "1_000", "--methods", "auto")
-    assert report["dense_bytes"] == 1000 * 2 * (8 + 16 * 20 * 3)
 
 
 def test_the_replay_prediction_matches_a_ring_that_is_really_filled():
