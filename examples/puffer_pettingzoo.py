@@ -15,7 +15,7 @@ from puffer_ext import pufferl
 
 
 class Recall(ParallelEnv):
-    """Each agent sees two bits once, and repeats them until it leaves. Agent i stays 2 + i steps."""
+    """Each agent sees two bits once, and repeats them until it leaves after a few steps."""
 
     render_mode = None
 

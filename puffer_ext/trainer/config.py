@@ -139,7 +139,8 @@ def _new_name(entry: Entry, known: Settings, is_file: bool) -> str:
         )
     spell = str if is_file else flag
     # The right key in the wrong section is likelier than a typo.
-    misplaced = [other for other in known if other.split(".")[-1] == name.split(".")[-1]]
+    key = name.rpartition(".")[2]
+    misplaced = [other for other in known if other.endswith(f".{key}") and other != "vec.seed"]
     nearest = suggestion(spell(name), map(spell, misplaced)) or suggestion(
         spell(name), map(spell, known)
     )

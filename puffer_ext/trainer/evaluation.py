@@ -18,6 +18,7 @@ from puffer_ext.trainer.recording import record
 from puffer_ext.trainer.upstream import pufferlib
 
 _EPISODES_PER_COPY = 4
+_NEEDS_MANY_COPIES = ("puffer_connect4",)  # it raises if no copy ends a game on a step that logs
 
 
 def eval(
@@ -31,7 +32,7 @@ def eval(
         cleanup.callback(lambda: vecenv is None or vecenv.close())
         args = _eval_args(args or load_config(env_name))
         if vecenv is None:
-            vecenv = load_env(env_name, _one_small_env(args))
+            vecenv = load_env(env_name, _one_small_env(env_name, args))
         if not isinstance(vecenv, pufferlib.vector.Serial | pufferlib.PufferEnv):
             raise UsageError(f"eval needs the Serial backend, not {type(vecenv).__name__}.")
         if policy is None:
@@ -59,11 +60,12 @@ def _eval_args(args: dict[str, Any]) -> dict[str, Any]:
     return args
 
 
-def _one_small_env(args: dict[str, Any]) -> dict[str, Any]:
+def _one_small_env(env_name: str, args: dict[str, Any]) -> dict[str, Any]:
     """Use one env, with few enough copies inside it that each plays several episodes."""
     env = dict(args.get("env", {}))
     copies = max(1, args["episodes"] // _EPISODES_PER_COPY)
-    if isinstance(env.get("num_envs"), int) and env["num_envs"] > copies:
+    may_shrink = isinstance(env.get("num_envs"), int) and env_name not in _NEEDS_MANY_COPIES
+    if may_shrink and env["num_envs"] > copies:
         _note(f"Using env.num_envs {copies}, not {env['num_envs']}, to suit --episodes.")
         env["num_envs"] = copies
     return {**args, "env": env, "vec": {"backend": "Serial", "num_envs": 1}}

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ def check_device(device: Any) -> None:
 def prepare_policy(policy: torch.nn.Module, vecenv: Any, use_rnn: bool) -> None:
     """Add a missing `forward_eval`, and refuse a policy that `use_rnn` does not suit."""
     _complete(policy)
+    # Upstream's unpacking of Dict observations calls a torch function that is on its way out.
+    warnings.filterwarnings("ignore", "_check_is_size", FutureWarning, r"pufferlib\.pytorch")
     name = type(policy).__name__
     if not use_rnn:
         if isinstance(policy, pufferlib.models.LSTMWrapper):

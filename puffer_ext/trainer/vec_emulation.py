@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 
 from puffer_ext.errors import UsageError
+from puffer_ext.trainer.overlay import Overlay
 from puffer_ext.trainer.upstream import import_quietly, pufferlib
 
 Buffers = dict[str, np.ndarray]
@@ -27,9 +28,10 @@ def as_puffer_env(env: Any, buf: Buffers | None) -> Any:
         _check_agents(env.env)
     elif not is_puffer_env(env):
         env = _emulate(env)
-    _fix_observation_space(env)
     if not _writes_to(env, buf):
-        _use_buffers(env, buf)
+        pufferlib.set_buffers(env, buf)
+        rows = env.observations
+        env.obs_struct = rows.view(env.obs_dtype) if env.is_obs_emulated else rows
     return env
 
 
@@ -37,50 +39,40 @@ def _writes_to(env: Any, buf: Buffers | None) -> bool:
     return buf is None or np.may_share_memory(env.observations, buf["observations"])
 
 
-def _use_buffers(env: Any, buf: Buffers | None) -> None:
-    pufferlib.set_buffers(env, buf)
-    observations = env.observations
-    env.obs_struct = observations.view(env.obs_dtype) if env.is_obs_emulated else observations
-
-
-def _fix_observation_space(env: Any) -> None:
-    """Upstream writes Discrete observations as int32, but sizes and types their row as int64."""
-    layout, space = env.obs_dtype, env.single_observation_space
-    if env.is_obs_emulated and space.dtype == np.int64 and _leaf_dtypes(layout) != {space.dtype}:
-        dtype = np.int32 if len(_leaf_dtypes(layout)) == 1 else np.uint8
-        limits, length = np.iinfo(dtype), layout.itemsize // np.dtype(dtype).itemsize
-        space = gymnasium.spaces.Box(limits.min, limits.max, (length,), dtype)
-        env.single_observation_space = space
-        if isinstance(env, _emulation.GymnasiumPufferEnv):
-            env.observation_space = space
-        env.emulated["observation_dtype"] = space.dtype
-    if env.is_obs_emulated and layout.names is None:
-        env.obs_dtype = layout.base  # NumPy cannot view a row as a bare sub-array
-    if env.observations.shape[1:] != space.shape or env.observations.dtype != space.dtype:
-        _use_buffers(env, None)
-
-
-def _leaf_dtypes(layout: np.dtype) -> set[np.dtype]:
-    if layout.names is None:
-        return {layout.base}
-    return {leaf for name in layout.names for leaf in _leaf_dtypes(layout[name])}
-
-
 def _emulate(env: Any) -> Any:
-    if hasattr(env, "possible_agents"):
-        if hasattr(env, "agent_iter"):
-            env = _parallel(env)
+    if isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.vector.VectorEnv):
+        _check_actions(env.action_space)
+        space = _as_boxes(env.observation_space)
+        emulated = _GymnasiumEnv(Overlay(env, observation_space=space))
+    elif hasattr(env, "possible_agents"):
+        env = _parallel(env) if hasattr(env, "agent_iter") else env
         _check_agents(env)
-        agent = env.possible_agents[0]
-        _check_spaces(env.observation_space(agent), env.action_space(agent))
-        return _PettingZooEnv(env)
-    if isinstance(env, gymnasium.vector.VectorEnv) or not isinstance(env, gymnasium.Env):
+        _check_actions(env.action_space(env.possible_agents[0]))
+        space = _as_boxes(env.observation_space(env.possible_agents[0]))
+        emulated = _PettingZooEnv(Overlay(env, observation_space=lambda agent: space))
+    else:
         raise UsageError(
             f"The env factory returned {type(env).__name__}. It must return one Gymnasium env, "
             "PettingZoo parallel env or PufferEnv; vec.num_envs makes the copies."
         )
-    _check_spaces(env.observation_space, env.action_space)
-    return _GymnasiumEnv(env)
+    emulated.env = env  # the stand-in space was only for laying out the rows
+    return emulated
+
+
+def _as_boxes(space: Any, scalar_shape: tuple[int, ...] = (1,)) -> Any:
+    """Return `space` with Box leaves. Upstream sizes a row wrongly if all leaves are discrete."""
+    if isinstance(space, _spaces.Box):
+        return space
+    if isinstance(space, _spaces.Dict):
+        return gymnasium.spaces.Dict([(key, _as_boxes(part, ())) for key, part in space.items()])
+    if isinstance(space, _spaces.Tuple):
+        return gymnasium.spaces.Tuple([_as_boxes(part, ()) for part in space])
+    if isinstance(space, _spaces.MultiBinary):
+        return gymnasium.spaces.Box(0, 1, space.shape, np.int8)
+    if isinstance(space, _spaces.Discrete + _spaces.MultiDiscrete):
+        limits = np.iinfo(np.int32)
+        return gymnasium.spaces.Box(limits.min, limits.max, space.shape or scalar_shape, np.int32)
+    raise UsageError(f"Observations must be numbers of a fixed shape, not {space}.")
 
 
 def _parallel(env: Any) -> Any:
@@ -104,11 +96,7 @@ def _check_agents(env: Any) -> None:
             )
 
 
-def _check_spaces(observations: Any, actions: Any) -> None:
-    fixed_size = (*_spaces.Box, *_spaces.Discrete, *_spaces.MultiDiscrete, *_spaces.MultiBinary)
-    for leaf in _emulation.flatten_space(observations):
-        if not isinstance(leaf, fixed_size):
-            raise UsageError(f"Observations must be numbers of a fixed shape, not {leaf}.")
+def _check_actions(actions: Any) -> None:
     leaves = _emulation.flatten_space(actions)
     is_flat = isinstance(actions, _spaces.Box + _spaces.MultiDiscrete) and len(actions.shape) == 1
     if not is_flat and not all(isinstance(leaf, _spaces.Discrete) for leaf in leaves):

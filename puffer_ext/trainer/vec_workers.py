@@ -27,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 _REPORT_BYTES = 8192
 _CHECK_SECONDS = 0.05
 _CLOSE_SECONDS = 2.0
+_SPIN_SECONDS = 0.5
 
 
 class WorkerError(ChildProcessError):
@@ -60,6 +61,30 @@ def describe_exit(status: int) -> str:
     return f"exited with status {status}."
 
 
+class _YieldingClock:
+    """Stands in for `time` in a worker, so that it offers its core to others while it is idle.
+
+    Upstream's loop spins until `time()` says that it has idled a while, and then calls `sleep`.
+    With as many workers as cores, the spinning takes the trainer's core. Here it is always late.
+    """
+
+    def __init__(self) -> None:
+        self._readings, self._reading_at_sleep, self._idle_since = 0, 0, 0.0
+
+    def time(self) -> int:
+        self._readings += 1
+        return self._readings
+
+    def sleep(self, seconds: float) -> None:
+        if self._readings > self._reading_at_sleep + 1:  # the extra reading began a step
+            self._idle_since = time.monotonic()
+        self._reading_at_sleep = self._readings
+        if time.monotonic() < self._idle_since + _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(seconds)
+
+
 def _run_worker(
     parent: int, from_main_thread: bool, entropy: list[int], reports: Sequence[Any], *args: Any
 ) -> None:
@@ -75,6 +100,7 @@ def _run_worker(
     seed = int(np.random.SeedSequence([*entropy, index]).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
+    pufferlib.vector.time = _YieldingClock()  # in this process only
     try:
         _stock_worker(*args)
     except Exception:

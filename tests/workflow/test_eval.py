@@ -1,0 +1,101 @@
+import math
+from pathlib import Path
+
+import gymnasium
+import imageio.v3 as imageio
+import pytest
+
+from puffer_ext import pufferl, vector
+from puffer_ext.errors import UsageError
+from tests.workflow.toys import Counter, Leavers, Spy, toy_flags
+
+
+def score_of(factory, *flags, **given):
+    return pufferl.eval("toy", pufferl.load_config("toy", toy_flags(factory, *flags)), **given)
+
+
+def test_it_prints_the_mean_count_and_spread(command):
+    status, output, errors = command("eval", "toy", *toy_flags("Counter", "--episodes", 3))
+    assert status == 0
+    assert "Mean episode_return: 5 over 3 episodes" in output
+    assert "Standard deviation: 0, over single episodes" in output
+    assert "untrained" in errors
+
+
+def test_every_env_gives_the_same_number_of_episodes_however_long():
+    vecenv = vector.make([Counter] * 2, env_args=[[1], [9]], num_envs=2)
+    score = score_of("Counter", "--episodes", 6, vecenv=vecenv)
+    assert (score.mean, score.std, score.episodes, score.complete) == (5, 4, 6, True)
+
+
+@pytest.mark.parametrize("logs", [False, True])
+def test_many_agents_do_not_favour_short_episodes(logs):
+    # The first 10 episodes to end all score 1.
+    score = score_of("ShortOrLong", "--env.agents", 500, "--env.logs", logs, "--episodes", 10)
+    assert score.mean == pytest.approx(21, abs=2.5)
+    assert ("logged averages" in str(score)) == logs
+
+
+def test_an_envs_own_score_is_preferred_to_its_return():
+    class Scored(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"score": 70 + self.env.t}
+
+    score = score_of("Counter", "--episodes", 2, vecenv=vector.make(lambda: Scored(Counter())))
+    assert (score.metric, score.mean) == ("score", 75)
+
+
+def test_pettingzoo_scores_the_mean_agent_and_the_policy_sees_masks():
+    args = pufferl.load_config("toy", toy_flags("Leavers", "--episodes", 2))
+    policy = Spy(vector.make(Leavers))
+    score = pufferl.eval("toy", args, policy=policy)
+    assert (score.mean, score.episodes) == (pytest.approx(2), 2)
+    assert policy.seen[2] == ([False, True, True], [True, True, False], slice(0, 3))
+
+
+def test_the_step_cap_ends_it_and_says_so():
+    cut = score_of("Counter", "--max-steps", 12)
+    assert (cut.episodes, cut.steps, cut.complete) == (2, 12, False)
+    assert "--max-steps" in str(cut)
+    endless = score_of("Counter", "--env.length", 999, "--max-steps", 12)
+    assert math.isnan(endless.mean)
+    assert "No episode ended in 12 steps" in str(endless)
+
+
+@pytest.mark.parametrize("env", ["puffer_cartpole", "puffer_snake"])
+def test_ocean_is_scored_from_its_logs_with_no_display(env):
+    small = ["--env.num-snakes", "4", "--env.width", "32", "--env.height", "32"]
+    small += ["--env.num-food", "8"]
+    args = pufferl.load_config(env, ["--episodes", "5", *(small if "snake" in env else [])])
+    score = pufferl.eval(env, args)
+    assert score.complete and score.episodes >= 5 and score.metric == "score"
+    assert pufferl.eval(env, args) == score
+
+
+def test_frames_go_to_a_gif_even_past_the_last_episode():
+    flags = ["--env.render-mode", "rgb_array", "--save-frames", 4, "--gif-path", "new/a.gif"]
+    score = score_of("Counter", *flags, "--env.length", 3, "--episodes", 1)
+    frames = imageio.imread("new/a.gif")
+    assert (frames.shape, score.episodes) == ((4, 6, 8, 3), 1)
+    assert frames[:, 0, 0, 0].tolist() == [0, 40, 80, 120]
+
+
+def test_text_is_shown_when_asked_for(capsys):
+    flags = ["--env.render-mode", "ansi", "--episodes", 1, "--fps", 1000]
+    score_of("Counter", *flags)
+    assert "step 4" not in capsys.readouterr().out
+    score_of("Counter", *flags, "--render-mode", "ansi")
+    assert "step 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [["--render-mode", "raylib"], ["--save-frames", "3"]])
+def test_ocean_with_no_display_refuses_to_draw_instead_of_crashing(flags, command):
+    status, _, errors = command("eval", "puffer_squared", *flags)
+    assert status == 2
+    assert "xvfb-run" in errors
+
+
+def test_a_gif_needs_an_env_that_gives_images():
+    with pytest.raises(UsageError, match="Make it 'rgb_array'"):
+        score_of("Counter", "--save-frames", 2)
+    assert not Path("eval.gif").exists()
