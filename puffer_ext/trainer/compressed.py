@@ -18,7 +18,12 @@ from puffer_ext.trainer.distributed import Ranks, unwrapped
 from puffer_ext.trainer.overlay import Overlay
 from puffer_ext.trainer.policies import check_device, prepare_policy
 from puffer_ext.trainer.progress import Progress, pool, summarize
-from puffer_ext.trainer.shutdown import BackgroundUtilization, StopRequested, end_workers_at_exit
+from puffer_ext.trainer.shutdown import (
+    BackgroundUtilization,
+    StopRequested,
+    close_envs,
+    end_workers_at_exit,
+)
 from puffer_ext.trainer.sizes import checked_sizes
 from puffer_ext.trainer.upstream import stock
 
@@ -240,4 +245,4 @@ class PuffeRL(stock.PuffeRL):
         self.utilization.stop()
         if not self._closed:  # Ocean frees its memory on each close
             self._closed = True
-            self.vecenv.close()
+            close_envs(self.vecenv)

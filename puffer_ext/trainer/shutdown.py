@@ -5,7 +5,7 @@ import multiprocessing.util  # so that its exit handler, which joins workers, ru
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from types import FrameType
@@ -66,8 +66,21 @@ def end_workers_at_exit(vecenv: Any) -> None:
     _workers.update(getattr(vecenv, "processes", ()))
 
 
+def close_envs(vecenv: Any) -> None:
+    """Close a vecenv, and leave none of its workers even if Ctrl-C cuts that short."""
+    try:
+        vecenv.close()
+    except BaseException:
+        _kill(getattr(vecenv, "processes", ()))
+        raise
+
+
 @atexit.register
 def _end_workers() -> None:
-    for worker in multiprocessing.active_children():
-        if worker in _workers:
+    _kill(_workers)
+
+
+def _kill(workers: Container[BaseProcess]) -> None:
+    for worker in multiprocessing.active_children():  # a forked child must not end its parent's
+        if worker in workers:
             worker.kill()

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from tests.trainer.support import (
+    TOY,
+    advance,
+    build,
+    flags,
+    fork_command,
+    spawn_python,
+    toy_args,
+)
+
+
+@pytest.fixture(scope="package", autouse=True)
+def warm(tmp_path_factory):
+    """Load the kernels and optimizers once, so that forks need not."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    data_dir = tmp_path_factory.mktemp("warm")
+    trainer = build(toy_args({"train.data-dir": data_dir, "train.optimizer": "muon"}))
+    advance(trainer, 1)
+    trainer.release()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def in_temp_dir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def jobs():
+    started = []
+    yield started
+    for job in started:
+        job.kill()
+
+
+@pytest.fixture
+def train_command(jobs, tmp_path):
+    """Start `puffer-ext train` on the toy env, in a fork."""
+
+    def start(*groups, env="tally", before=None):
+        argv = ["train", env, *flags(TOY, *groups)]
+        jobs.append(fork_command(argv, tmp_path / f"job_{len(jobs)}.log", before))
+        return jobs[-1]
+
+    return start
+
+
+@pytest.fixture
+def python(jobs, tmp_path):
+    """Start a fresh interpreter."""
+
+    def start(*argv, **environment):
+        jobs.append(spawn_python(argv, tmp_path / f"job_{len(jobs)}.log", environment))
+        return jobs[-1]
+
+    return start
