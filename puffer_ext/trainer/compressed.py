@@ -71,6 +71,7 @@ class PuffeRL(stock.PuffeRL):
             device=config["device"],
             offload=config["cpu_offload"],
             decode=config["decode"],
+            agents=vecenv.num_agents,
         )
         self._ranks = Ranks()
         self._progress = Progress(self._ranks.size)
@@ -125,7 +126,7 @@ class PuffeRL(stock.PuffeRL):
             if self.stop_signal:
                 raise StopRequested
             step = vecenv.recv()
-            store.prefetch(step[0])
+            store.prefetch(step[0], step[5])  # the observations and their agents
             return step
 
         def send(actions: Any) -> None:

@@ -17,7 +17,7 @@ def checked_sizes(config: Mapping[str, Any], agents: int, agents_per_batch: int)
             f"The envs step {agents_per_batch} of their {agents} agents at a time, which leaves "
             "some over. Make vec.num_envs a multiple of vec.batch_size."
         )
-    batch, horizon = _batch_and_horizon(config, agents)
+    batch, horizon = batch_and_horizon(config, agents)
     _check_minibatch(config, batch, horizon)
     if _number(config, "total_timesteps") < batch:
         raise UsageError(
@@ -35,7 +35,7 @@ def checked_sizes(config: Mapping[str, Any], agents: int, agents_per_batch: int)
     return {"batch_size": batch, "bptt_horizon": horizon}
 
 
-def _batch_and_horizon(config: Mapping[str, Any], agents: int) -> tuple[int, int]:
+def batch_and_horizon(config: Mapping[str, Any], agents: int) -> tuple[int, int]:
     if config["batch_size"] == "auto":
         if config["bptt_horizon"] == "auto":
             raise UsageError(

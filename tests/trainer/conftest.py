@@ -18,9 +18,11 @@ def warm(tmp_path_factory):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     data_dir = tmp_path_factory.mktemp("warm")
-    trainer = build(toy_args({"train.data-dir": data_dir, "train.optimizer": "muon"}))
-    advance(trainer, 1)
-    trainer.release()
+    for method in ("auto", "none", "rle"):
+        settings = {"train.optimizer": "muon", "train.compression": method}
+        trainer = build(toy_args(settings, {"train.data-dir": data_dir}))
+        advance(trainer, 2)
+        trainer.release()
     yield
     torch.set_num_threads(threads)
 

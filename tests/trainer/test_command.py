@@ -15,7 +15,7 @@ def test_an_ocean_env_trains_quietly_and_leaves_only_its_run(python, tmp_path):
     job = python("-m", "puffer_ext.pufferl", "train", "puffer_breakout", *argv)
     assert job.finish() == 0, job.output
     (run_dir,) = run_dirs()
-    lines = job.output.splitlines()
+    lines = [line for line in job.output.splitlines() if "compiling kernels" not in line]
     expected = ("Training puffer_breakout", "epoch ", "Final evaluation", "The env", "Saved")
     assert all(line.startswith(expected) for line in lines), job.output
     assert "epoch 4/4" in lines[-2]

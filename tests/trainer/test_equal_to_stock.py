@@ -102,8 +102,9 @@ def test_every_kind_of_method_gives_stock_weights(method):
     assert ours == theirs
 
 
-def test_cpu_offload_gives_stock_weights():
-    ours, theirs = both_trainers("uint8", "serial", cpu_offload=True)
+@pytest.mark.parametrize("setting", [{"cpu_offload": True}, {"precision": "bfloat16"}])
+def test_other_settings_give_stock_weights(setting):
+    ours, theirs = both_trainers("uint8", "serial", **setting)
     assert ours == theirs
 
 

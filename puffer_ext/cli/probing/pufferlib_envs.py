@@ -11,7 +11,7 @@ from puffer_ext.cli.probing.samples import MOST_BYTES, MOST_SECONDS, Replay, Rol
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer.config import load_config
 from puffer_ext.trainer.envs import load_env
-from puffer_ext.trainer.sizes import _batch_and_horizon as batch_and_horizon
+from puffer_ext.trainer.sizes import batch_and_horizon
 from puffer_ext.trainer.vec_sizes import serial_size
 
 _SEGMENTS = 1024
