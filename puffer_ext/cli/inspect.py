@@ -2,11 +2,11 @@
 
 import argparse
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.files.report import inspect_path
 
 _LABELS = {
     "raw_bytes": "observations, dense",
@@ -27,6 +27,10 @@ def main(argv: list[str]) -> int:
         raise UsageError(
             f"{args.path} does not exist. Give a saved buffer or a recording's folder."
         )
+
+    # Importing Gymnasium loads its plug-ins, whose complaints say nothing about this file.
+    with warnings.catch_warnings(record=True):
+        from puffer_ext.files.report import inspect_path
 
     report = inspect_path(args.path)
     print(json.dumps(report, indent=2) if args.json else _as_table(report))

@@ -1,0 +1,80 @@
+"""Recordings of PufferLib's real vecenvs, against logs that the envs keep themselves."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from puffer_ext import vector
+from puffer_ext.files import Recording, recorder
+from puffer_ext.trainer.recording import record
+from puffer_ext.trainer.upstream import pufferlib
+from sb3_bridge import CompressedReplayBuffer
+from tests.files.support import joined
+from tests.recording.envs import Native, Party, Solo, assert_equal_to_log
+
+WORKERS = {"backend": "Multiprocessing", "overwork": True}
+LAYOUTS = {
+    "serial": {"backend": "Serial", "num_envs": 3},
+    "two-blocks": WORKERS | {"num_envs": 4, "num_workers": 2, "batch_size": 2},
+    "all-workers": WORKERS | {"num_envs": 2, "num_workers": 2, "batch_size": 2},
+}
+
+
+@pytest.fixture
+def play(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_SHARD_STEPS", 7)
+
+    def play(env, layout, make=vector.make, **env_kwargs):
+        vecenv = make(env, env_kwargs={"log": tmp_path, **env_kwargs}, **layout)
+        with closing(record(vecenv, tmp_path / "recording")) as vecenv:
+            vecenv.action_space.seed(0)
+            vecenv.async_reset(0)
+            for _ in range(60):
+                vecenv.recv()
+                vecenv.send(vecenv.action_space.sample())
+        recording = Recording(tmp_path / "recording")
+        assert_equal_to_log(recording, tmp_path, vecenv.num_agents)
+        return recording
+
+    return play
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("env", [Solo, Party, Native])
+def test_recorded_transitions_equal_the_envs_own_log(play, env, layout):
+    recording = play(env, LAYOUTS[layout])
+    assert recording.final_observations == (env is not Native)
+    every = joined(recording.batches(every_step=True))
+    assert every.truncations.any()
+    assert every.masks.all() == (env is not Party)
+    assert every.acted.all() == (env is Native)
+
+
+def test_batches_whose_workers_change(play):
+    pool = {"num_envs": 3, "num_workers": 3, "batch_size": 2, "zero_copy": False, "overwork": True}
+    layout = pool | {"backend": pufferlib.vector.Multiprocessing}
+    rows = joined(play(Native, layout, make=pufferlib.vector.make).batches(every_step=True))
+    assert np.bincount(rows.agents).tolist() == [39] * 6
+
+
+def test_continuous_actions_of_a_bare_native_env(play):
+    assert play(Native, {}, continuous=True).action_space.shape == (2,)
+
+
+@pytest.mark.parametrize("env", [Solo, Party, Native])
+def test_an_sb3_buffer_holds_only_true_transitions(play, env, tmp_path):
+    recording = play(env, LAYOUTS["serial"])
+    buffer = CompressedReplayBuffer.from_recording(tmp_path / "recording", device="cpu")
+    assert buffer.size() == len(recording)
+    np.random.seed(0)
+    batch = buffer.sample(5000)
+    before, after = batch.observations.numpy(), batch.next_observations.numpy()
+    _, episode, step = before.T
+    ended, by_truncation = step == episode % 5, episode % 3 == 0
+    assert (step <= episode % 5).all()
+    assert (batch.dones.numpy()[:, 0] == (ended & ~by_truncation)).all()
+    assert (batch.rewards.numpy() == 10 * (step[:, None] + 1) - 7 * batch.actions.numpy()).all()
+    assert (ended & by_truncation).any() == (env is not Native)
+    shown = ~ended | (env is not Native)
+    assert (after[shown] - before[shown] == [0, 0, 1]).all()
