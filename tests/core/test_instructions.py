@@ -11,7 +11,7 @@ from puffer_ext.codec import simd
 
 
 def assembly(instruction, arguments, triple, cpu):
-    """Compile one instruction. `arguments` has an "a" for each array and an "i" for each integer."""
+    """Compile one instruction. In `arguments`, "a" is an array and "i" an integer."""
     module = ir.Module()
     module.triple = triple
     kinds = [simd.I8.as_pointer() if kind == "a" else simd.I64 for kind in arguments]
