@@ -100,7 +100,7 @@ class PuffeRL(stock.PuffeRL):
         self.vecenv = vecenv
         self.observations = observations
         if logger is None:
-            self.logger.run_id = self._ranks.share(self.logger.run_id)
+            self.logger.run_id = self._ranks.share(lambda: self.logger.run_id)
         self._built = True
         if sys.stdout.isatty():
             self.print_dashboard(clear=True)
@@ -217,12 +217,15 @@ class PuffeRL(stock.PuffeRL):
 
     def resume(self, run: StrPath) -> None:
         """Go on from the checkpoint in a run folder, or in this env's "latest", and save there."""
-        found = None
-        if self._ranks.rank == 0:
+
+        def find() -> tuple[Path, checkpoints.State]:
             run_dir = checkpoints.find_run(run, self.config["data_dir"], self.config["env"])
-            found = run_dir, checkpoints.read(run_dir)
-        run_dir, state = self._ranks.share(found)
-        snapshot.restore(self, state, self._ranks.rank, source=run_dir)
+            state = checkpoints.read(run_dir)
+            snapshot.check_match(self, state, source=run_dir)
+            return run_dir, state
+
+        run_dir, state = self._ranks.share(find)
+        snapshot.restore(self, state, self._ranks.rank)
         self._resumed_dir = run_dir
         self._saved_epoch, self._trained_steps = self.epoch, self.global_step
         self.last_log_time = time.time()

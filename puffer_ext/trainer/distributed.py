@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from puffer_ext.errors import UsageError
+from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.trainer.envs import MAX_SEED
 from puffer_ext.trainer.policies import check_device
 
@@ -42,12 +42,20 @@ class Ranks:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def share(self, value: T) -> T:
-        """Return rank 0's value."""
-        values = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(values, src=0, group=self._group)
-        return values[0]
+    def share(self, find: Callable[[], T]) -> T:
+        """Call `find` on rank 0. Every rank gets its result, or its complaint about the input."""
+        if self.size == 1:
+            return find()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [find()]
+            except (UsageError, DamagedDataError, OSError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, src=0, group=self._group)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
 
 
 def under_torchrun() -> bool:

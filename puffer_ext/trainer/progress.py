@@ -115,8 +115,8 @@ def _describe(memory: Stats) -> str:
 
 def _plain_line(job: Any, stats: Mapping[str, float], memory: Stats) -> str:
     parts = [
-        f"epoch {job.epoch}/{int(job.total_epochs)}",
-        f"steps {job.global_step:,}",
+        f"epoch {job.epoch}",
+        f"steps {job.global_step:,} ({job.global_step / job.config['total_timesteps']:.0%})",
         f"SPS {job.sps:,.0f}",
     ]
     names = [name for name in _PLAIN_LINE_STATS if name in stats] or list(stats)[:3]

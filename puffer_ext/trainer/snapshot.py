@@ -59,8 +59,8 @@ def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
     }
 
 
-def restore(trainer: Any, state: State, rank: int, source: object) -> None:
-    """Put a trainer in a captured state, or raise UsageError with the trainer unchanged."""
+def check_match(trainer: Any, state: State, source: object) -> None:
+    """Raise UsageError unless the trainer is set up as the one whose state was captured."""
     policy = unwrapped(trainer.uncompiled_policy)
     differences = _differences(state["settings"], _plain(trainer.settings))
     differences = differences or _weight_differences(state["model_state_dict"], policy.state_dict())
@@ -70,6 +70,9 @@ def restore(trainer: Any, state: State, rank: int, source: object) -> None:
             "or start a new run from its weights with --load-model-path."
         )
 
+
+def restore(trainer: Any, state: State, rank: int) -> None:
+    policy = unwrapped(trainer.uncompiled_policy)
     policy.load_state_dict(state["model_state_dict"])
     for parameter, gradient in zip(policy.parameters(), state["gradients"], strict=True):
         parameter.grad = None if gradient is None else gradient.to(parameter.device)

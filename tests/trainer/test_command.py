@@ -18,7 +18,7 @@ def test_an_ocean_env_trains_quietly_and_leaves_only_its_run(python, tmp_path):
     lines = [line for line in job.output.splitlines() if "compiling kernels" not in line]
     expected = ("Training puffer_breakout", "epoch ", "Final evaluation", "The env", "Saved")
     assert all(line.startswith(expected) for line in lines), job.output
-    assert "epoch 4/4" in lines[-2]
+    assert "epoch 4 | " in lines[-2]
     assert "483.3 kB dense" in lines[-2]
     assert lines[-1] == f"Saved the weights to {run_dir}.pt"
     assert bits(load(f"{run_dir}.pt")) == bits(load(run_dir / "model_000004.pt"))

@@ -3,16 +3,16 @@
 import re
 import signal
 import socket
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import torch
 
 from puffer_ext.errors import UsageError
+from puffer_ext.files.recording import read_info, shard_paths
 from puffer_ext.trainer import distributed
 from tests.trainer.support import (
-    BATCH,
-    ENDLESS,
     TOY,
     WORKERS,
     bits,
@@ -20,6 +20,7 @@ from tests.trainer.support import (
     load,
     run_dirs,
     saved_epoch,
+    spawn_python,
 )
 
 DEADLINE = 30
@@ -28,14 +29,10 @@ ONE_NODE = ("--standalone", "--nproc-per-node=2")
 MASKED = {"env.masked": True, "train.checkpoint-interval": 3}
 
 
-@pytest.fixture
-def torchrun(python):
-    def start(launcher, *groups, **environment):
-        command = ["-m", "puffer_ext.pufferl", "train", "tally", *flags(TOY, WORKERS, *groups)]
-        launch = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launcher]
-        return python(*launch, *command, **environment)
-
-    return start
+def launch(launcher, *groups):
+    torchrun = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1", *launcher]
+    settings = flags(TOY, WORKERS, MASKED, *groups)
+    return [*torchrun, "-m", "puffer_ext.pufferl", "train", "tally", *settings]
 
 
 def final_weights(*jobs):
@@ -53,54 +50,60 @@ def rank_process(job, rank):
     return next(p for p in job.process.children() if p.environ().get("RANK") == str(rank))
 
 
-def test_ranks_agree_whatever_the_method_the_pace_or_the_layout(torchrun, tmp_path, monkeypatch):
-    def enter(name):
-        (tmp_path / name).mkdir()
-        monkeypatch.chdir(tmp_path / name)
+@pytest.fixture(scope="module")
+def uncompressed_weights(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("uncompressed")):
+        argv = launch(ONE_NODE, {"train.compression": "none"})
+        job = spawn_python(argv, Path("job.log").absolute(), {})
+        try:
+            return final_weights(job)
+        finally:
+            job.kill()
 
-    enter("dense")
-    expected = final_weights(torchrun(ONE_NODE, MASKED, {"train.compression": "none"}))
 
-    enter("slow rank")
-    job = torchrun(ONE_NODE, MASKED, {"record": "recording"}, TOY_DELAY_1="0.02")
-    assert final_weights(job) == expected
+def test_a_slow_rank_changes_nothing_and_rank_0_reports_for_both(python, uncompressed_weights):
+    job = python(*launch(ONE_NODE, {"record": "recording"}), TOY_DELAY_1="0.02")
+    assert final_weights(job) == uncompressed_weights
     assert job.output.count("Training tally") == job.output.count("Saved the weights") == 1
     last_line = re.findall(r"epoch .*", job.output)[-1]
-    assert f"steps {9 * (64 + 32)} " in last_line
+    assert f"steps {9 * (64 + 32) + 4} " in last_line  # nothing is masked before the first step
+    assert "score 0.500" in last_line  # each rank reports its own number
     assert "102.4 kB dense" in last_line
     assert sorted(path.name for path in run_dirs()[0].iterdir()) == [
         *(f"model_00000{epoch}.pt" for epoch in (3, 6, 8)),
         "trainer_state.pt",
     ]
-    assert list(Path("recording").iterdir())
+    assert {read_info(path).source.rank for path in shard_paths(Path("recording"))} == {0, 1}
 
-    enter("two nodes")
+
+def test_two_launchers(python, uncompressed_weights):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     nodes = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    jobs = [torchrun([*nodes, f"--node-rank={node}"], MASKED) for node in (0, 1)]
-    assert final_weights(*jobs) == expected
+    jobs = [python(*launch([*nodes, f"--node-rank={node}"])) for node in (0, 1)]
+    assert final_weights(*jobs) == uncompressed_weights
     assert "epoch" not in jobs[1].output
 
-    enter("interrupted")
-    job = torchrun(ONE_NODE, MASKED, TOY_DELAY_0="0.05")
-    job.wait_until(lambda: saved_epoch() > 0)
-    rank_process(job, 1).send_signal(signal.SIGINT)
-    assert job.finish(DEADLINE) != 0
-    assert f"Stopped by SIGINT and saved epoch {saved_epoch()}" in job.output
-    assert final_weights(torchrun(ONE_NODE, MASKED, {"resume": "latest"})) == expected
 
-
-def test_a_killed_rank_ends_the_job_and_the_last_checkpoint_resumes(torchrun):
-    job = torchrun(ONE_NODE, ENDLESS, {"train.checkpoint-interval": 1})
+def test_a_job_that_is_killed_and_then_interrupted_ends_as_if_unbroken(
+    python, uncompressed_weights
+):
+    every_epoch, resume = {"train.checkpoint-interval": 1}, {"resume": "latest"}
+    job = python(*launch(ONE_NODE, every_epoch), TOY_DELAY_0="0.2")
     job.wait_until(lambda: saved_epoch() > 0)
     rank_process(job, 1).kill()
     assert job.finish(DEADLINE) != 0
     assert "SIGKILL" in job.output
-    epoch = saved_epoch()
-    further = {"resume": "latest", "train.total-timesteps": (epoch + 2) * BATCH}
-    final_weights(torchrun(ONE_NODE, further))
-    assert saved_epoch() == epoch + 2
+
+    killed_at = saved_epoch()
+    job = python(*launch(ONE_NODE, resume, {"train.checkpoint-interval": 99}), TOY_DELAY_0="0.2")
+    job.wait_until(lambda: "steps" in job.output)
+    rank_process(job, 1).send_signal(signal.SIGINT)
+    assert job.finish(DEADLINE) != 0
+    assert f"Stopped by SIGINT and saved epoch {saved_epoch()}" in job.output
+    assert killed_at < saved_epoch() < 8
+
+    assert final_weights(python(*launch(ONE_NODE, resume))) == uncompressed_weights
 
 
 @pytest.fixture

@@ -218,8 +218,8 @@ def test_a_file_gets_plain_lines_and_not_one_for_every_log(capsys):
         trainer.last_log_time = 0
         advance(trainer, 1)
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split(" | ")[0] for line in lines] == ["epoch 1/6", "epoch 6/6"]
-    assert "steps 384 | " in lines[-1]
+    assert [line.split(" | ")[0] for line in lines] == ["epoch 1", "epoch 6"]
+    assert "steps 384 (100%) | " in lines[-1]
     assert "| score 0." in lines[-1]
     assert "observations 51.2 kB dense" in lines[-1]
     assert lines[-1].isascii() and lines[-1].isprintable()

@@ -49,7 +49,7 @@ class Tally(pufferlib.PufferEnv):
         if self.tick == 0:
             self.observations[:, :-1] = 0
             if not self.silent:
-                infos = [{"score": self.rewards.mean(), "rank": rank(), "[/odd]": 1, "word": "hi"}]
+                infos = [{"score": rank(), "[/odd]": 1, "word": "hi"}]
         return self.observations, self.rewards, self.terminals, self.truncations, infos
 
     def close(self):
