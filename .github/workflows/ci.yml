@@ -34,3 +34,5 @@ jobs:
           .venv/bin/pip install --no-deps --no-compile --constraint constraints.txt \
             --index-url https://download.pytorch.org/whl/cpu torch
       - run: bash .ci/run
+        env:
+          WHEEL_SETUP: "1"

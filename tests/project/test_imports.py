@@ -116,7 +116,7 @@ import sb3_bridge, sb3_bridge.compressed, sb3_bridge.training_utils.atari
 after = state()
 for key in before:
     assert after[key] == before[key], [item for item in after[key] if item not in before[key]]
-assert "pufferlib" not in sys.modules
+assert not {"pufferlib", "sb3_contrib"} & set(sys.modules)
 """
 
 
