@@ -50,7 +50,7 @@ def kernel_options(width: int, interpreted: bool) -> tuple[dict[str, int], dict[
     span = min(_MOST_SPAN, _power_of_two(blocks))
     words = 8 * min(_BLOCK_LINES, _power_of_two(lines))
     # A GPU hides latency with many small programs. The interpreter's cost is by the program.
-    jobs, tasks = (max(4, 64 // span), 64) if interpreted else (1, 64 // words)
+    jobs, tasks = (16, 256) if interpreted else (1, 64 // words)
     return (
         shared | {"JOBS": jobs, "SPAN": span, "num_warps": max(1, span // 8)},
         shared | {"TASKS": tasks, "WORDS": words, "num_warps": 4},

@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import numpy as np
+
+from puffer_ext.device import TensorSegments
+
+ROOT = Path(__file__).parents[2]
+
+
+def drifting(steps, agents, width, rates=(0.05,), seed=0):
+    """(steps, agents, width) bytes. Each row changes a share of them that is drawn from `rates`."""
+    random = np.random.default_rng(seed)
+    series = random.integers(0, 256, (steps, agents, width), np.uint8)
+    for step in range(1, steps):
+        kept = random.random((agents, width)) >= random.choice(rates, (agents, 1))
+        series[step][kept] = series[step - 1][kept]
+    return series
+
+
+def write(store, series):
+    for step, observations in enumerate(series):
+        store[0 : len(observations), step] = observations
+
+
+def segments_of(series, method="delta", **options):
+    """A store that decodes with the kernels, holding (steps, agents, *obs)."""
+    steps, agents, *shape = series.shape
+    options = {"decode": "device"} | options
+    store = TensorSegments(agents, steps, shape, series.dtype, method, **options)
+    write(store, series)
+    return store
+
+
+def assert_same(tensor, array):
+    assert (tensor.numpy().dtype, tuple(tensor.shape)) == (array.dtype, array.shape)
+    assert tensor.is_contiguous()
+    assert tensor.numpy().tobytes() == array.tobytes()
+
+
+def assert_reads(store, series, index):
+    assert_same(store[index], series.swapaxes(0, 1)[np.asarray(index)])
