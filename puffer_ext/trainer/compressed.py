@@ -108,6 +108,7 @@ class PuffeRL(stock.PuffeRL):
     def evaluate(self) -> dict[str, list[Any]]:
         """Collect one batch of experience, and return the envs' stats since the last log."""
         self._failed = True
+        random_state = snapshot.random_state(self.config["device"])
         if self._ranks.size == 1:
             self._roll_out()
             stop = self.stop_signal
@@ -116,6 +117,8 @@ class PuffeRL(stock.PuffeRL):
         self._failed = False
         if stop:
             self.stop_signal = stop
+            # The rollout is dropped, so the checkpoint must not depend on how far it got.
+            snapshot.restore_random(random_state, self.config["device"])
             raise StopRequested
         return self.stats
 

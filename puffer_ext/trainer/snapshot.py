@@ -55,7 +55,7 @@ def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
         "gradients": [parameter.grad for parameter in policy.parameters()],
         "optimizer_state_dict": _plain(trainer.optimizer.state_dict()),
         "scheduler_state_dict": _plain(trainer.scheduler.state_dict()),
-        "random_states": random_states,
+        "random_states": _plain(random_states),
     }
 
 
@@ -82,20 +82,20 @@ def restore(trainer: Any, state: State, rank: int) -> None:
     trainer.global_step = trainer.last_log_step = state["global_step"]
     trainer.start_time = time.time() - state["uptime"]
     if rank < len(state["random_states"]):  # after a failure only rank 0's is saved
-        _restore_random(state["random_states"][rank], trainer.config["device"])
+        restore_random(state["random_states"][rank], trainer.config["device"])
 
 
 def random_state(device: str | int) -> State:
     on_gpu = torch.device(device).type == "cuda"
     return {
         "python": random.getstate(),
-        "numpy": _plain(np.random.get_state(legacy=False)),
+        "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(torch.device(device)) if on_gpu else None,
     }
 
 
-def _restore_random(state: State, device: str | int) -> None:
+def restore_random(state: State, device: str | int) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])

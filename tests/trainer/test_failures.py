@@ -68,8 +68,10 @@ def signal_at_call(owner, name, call, number):
     return arm
 
 
-def test_a_signal_in_an_update_lets_it_finish_so_the_run_ends_as_if_unbroken(train_command):
-    first = train_command(before=signal_at_call(toys.Policy, "forward", 5, signal.SIGTERM))
+# In the third update, which must finish, and in the fourth rollout, which is dropped.
+@pytest.mark.parametrize("moment", [(toys.Policy, "forward", 5), (toys.Tally, "step", 28)])
+def test_a_run_that_had_a_signal_ends_as_if_unbroken(train_command, moment):
+    first = train_command(before=signal_at_call(*moment, signal.SIGTERM))
     assert first.finish() == 143
     assert saved_epoch() == 3
     assert train_command({"resume": "latest"}).finish() == train_command().finish() == 0
