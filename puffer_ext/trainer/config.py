@@ -16,7 +16,7 @@ from puffer_ext.trainer.config_files import (
 )
 from puffer_ext.trainer.config_flags import HELP_FLAGS, check_leftovers, flag, scan_flags
 from puffer_ext.trainer.config_values import KEYWORD_SECTIONS, OPTIONS, RANGE_KEYS, parse_value
-from puffer_ext.trainer.vec_sizes import cores_per_rank
+from puffer_ext.trainer.vec_sizes import cores_per_rank, serial_size
 
 Settings = dict[str, Any]  # by dotted name
 
@@ -50,8 +50,9 @@ def load_config(env_name: str, argv: Sequence[str] | None = None) -> dict[str, A
     settings["config"] = str(path.absolute()) if path else None
     settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
     check_leftovers(env_name, settings, leftovers)
-    if "vec.seed" in given:
-        print("vec.seed has no effect in PufferLib; train.seed seeds the envs.", file=sys.stderr)
+    if path and not from_file:
+        print(f"{path} holds no settings.", file=sys.stderr)
+    _note_surprises(settings, given)
     return _nest(settings | {"train.env": env_name})
 
 
@@ -171,6 +172,19 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
         if not keys & given.keys():
             fitted = {other: value for other, value in fitted.items() if other not in keys}
     return fitted
+
+
+def _note_surprises(settings: Settings, given: Settings) -> None:
+    """Say where upstream's rules, which are kept, set aside a value that the user gave."""
+    if "vec.seed" in given:
+        print("vec.seed has no effect in PufferLib; train.seed seeds the envs.", file=sys.stderr)
+    envs = given.get("vec.num_envs", 1)
+    if settings["vec.backend"] == "Serial" and settings["vec.batch_size"] == "auto" and envs > 1:
+        print(
+            f"The Serial backend runs one batch of envs, here {serial_size(envs, 'auto')}. "
+            f"For all {envs}, set vec.batch_size to {envs}.",
+            file=sys.stderr,
+        )
 
 
 def _nest(settings: Settings) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -121,14 +122,22 @@ class Viewer:
             return True
         if not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
             return False
+        ours, theirs = socket.socketpair()
         child = os.fork()
         if child == 0:
             try:
+                ours.close()
                 faulthandler.disable()
                 for stream in (1, 2):
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
                 self._draw(show=True)
-                os._exit(0)
+                theirs.send(b"y")
+                theirs.recv(1)  # Xvfb restarts when its last window closes, so wait for ours
             finally:
-                os._exit(1)
-        return os.waitpid(child, 0)[1] == 0
+                os._exit(0)
+        theirs.close()
+        with ours:
+            if opens := bool(ours.recv(1)):
+                self._draw(show=True)
+        os.waitpid(child, 0)
+        return opens

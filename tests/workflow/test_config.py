@@ -12,7 +12,7 @@ from puffer_ext.trainer.upstream import pufferlib, stock
 
 CLEAN = """\
 [base]
-tag = café 100% #1
+tag = "café 100% #1"
 [env]
 frameskip = 2
 [train]
@@ -20,7 +20,7 @@ total_timesteps = 1000000
 learning_rate = 0.5
 compile = False
 optimizer = adam
-""".replace("café 100% #1", '"café 100% #1"')
+"""
 
 
 def breakout(*flags):
@@ -140,6 +140,19 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(form):
     clean = from_file(CLEAN)
     assert (clean["tag"], clean["train"]["total_timesteps"]) == ("café 100% #1", 1_000_000)
     assert repr(from_file(SAVED_FORMS[form])) == repr(clean)
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        ("", "my.ini holds no settings"),
+        ("[vec]\nseed = 1", "vec.seed has no effect"),
+        ("[vec]\nbackend = Serial\nnum_envs = 6", "here 3. For all 6, set vec.batch_size"),
+    ],
+)
+def test_a_config_that_does_less_than_it_seems_to_gets_a_note(content, note, capsys):
+    from_file(content)
+    assert note in capsys.readouterr().err
 
 
 def test_a_list_may_span_lines():

@@ -88,8 +88,10 @@ def test_text_is_shown_when_asked_for(capsys):
     assert "step 4" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("display", ["", "not-a-display"])
 @pytest.mark.parametrize("flags", [["--render-mode", "raylib"], ["--save-frames", "3"]])
-def test_ocean_with_no_display_refuses_to_draw_instead_of_crashing(flags, command):
+def test_ocean_with_no_display_refuses_to_draw(flags, display, command, monkeypatch):
+    monkeypatch.setenv("DISPLAY", display)
     status, _, errors = command("eval", "puffer_squared", *flags)
     assert status == 2
     assert "xvfb-run" in errors
