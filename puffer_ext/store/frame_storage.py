@@ -99,10 +99,10 @@ class CodedFrames:
         # written costs nothing, and running out now leaves the ring as it was.
         self.slots.reserve(stop)
         self.groups.reserve(self.counters.item(g.GROUP_TOP) + 2 * frames)
-        arena = self.pages.arena(2 * frames, 2 * frames * (width + 1))
+        self.pages.reserve(2 * frames, 2 * frames * (width + 1))
         sealed = np.empty(frames, np.int64) if self.sealing else _NO_GROUPS
         count = frame_writer.add(
-            arena,
+            self.pages.arena(),
             self.groups.array,
             self.counters,
             self.streams,
@@ -120,7 +120,6 @@ class CodedFrames:
         )
         self.used_slots = max(self.used_slots, stop)
         if count and self.stage:
-            del arena  # a view would make the arena grow by copying
             self._make_packets(self.stage, np.unique(sealed[:count]))
 
     def _make_packets(self, stage: Stage, ids: np.ndarray) -> None:

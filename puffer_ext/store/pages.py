@@ -38,6 +38,7 @@ class Pages:
         self._data = Region(np.uint8)
         self._links = Region(np.int32)
         self._counters = np.array([-1, 0, page_bytes], np.int64)
+        self._room = 0  # in pages
         self._high_water = 0
 
     @property
@@ -49,19 +50,20 @@ class Pages:
     def held_bytes(self) -> int:
         return max(self._high_water, self.used_bytes)
 
-    def arena(self, pushes: int = 0, size: int = 0) -> Arena:
-        """The arena, with room for that many pushes of `size` bytes in all."""
+    def reserve(self, pushes: int, size: int) -> None:
+        """Make room for that many pushes of `size` bytes in all."""
         pages = self._counters.item(_TOP) + pushes + size // self.page_bytes
-        if pages > len(self._links.array):
+        if pages > self._room:
             if pages > _MOST_PAGES:
                 raise MemoryError(f"a store has at most {_MOST_PAGES:,} pages")
-            pages = min(_MOST_PAGES, pages + pages // 16)
             self._data.reserve(pages * self.page_bytes)
             self._links.reserve(pages)
-        links = self._links.array
-        if len(links) * self.page_bytes > len(self._data.array):
-            self._data.reserve(len(links) * self.page_bytes)
-        return self._data.array, links, self._counters
+            fitting = len(self._data.array) // self.page_bytes
+            self._room = min(fitting, len(self._links.array), _MOST_PAGES)
+
+    def arena(self) -> Arena:
+        """For one kernel call. While a view of it is kept, it can grow only by copying."""
+        return self._data.array, self._links.array, self._counters
 
     def clear(self) -> None:
         """Take every page back. The owner empties its chains."""
@@ -82,7 +84,8 @@ class Pages:
         self, chains: np.ndarray, ids: np.ndarray, old: np.ndarray, data: Bytes, new: np.ndarray
     ) -> None:
         """Swap the first `old` bytes of those chains for `new` bytes each, end to end in `data`."""
-        _replace(self.arena(len(ids), len(data)), chains, ids, old, data, new)
+        self.reserve(len(ids), len(data))
+        _replace(self.arena(), chains, ids, old, data, new)
 
     def drop(self, chains: np.ndarray, ids: np.ndarray) -> None:
         nothing = np.zeros(len(ids), np.int64)

@@ -109,7 +109,7 @@ class CodedSegments:
 
     def _append(self, first: int, count: int, batch: np.ndarray) -> None:
         width = self._width
-        arena = self._pages.arena(count, count * (width + 1))
+        self._pages.reserve(count, count * (width + 1))
         limit = auto.record_limit(width, self.stage is not None)
         deltas: list[int] = []
 
@@ -118,7 +118,7 @@ class CodedSegments:
             record, work = records.record_buffer(width), records.scratch(width)
             deltas.append(
                 segment_kernels.append_step(
-                    arena,
+                    self._pages.arena(),
                     self._chains,
                     self._newest.array,
                     part,
