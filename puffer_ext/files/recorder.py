@@ -63,7 +63,16 @@ class BlockRecorder:
             self._open_shard(observations)
         else:
             step, arrays = self._steps, self._arrays
-            self._observations[step + 1] = observations
+            try:
+                self._observations[step + 1] = observations
+            except BaseException:
+                # The ring may be half written. A gap is reported; a false shard might not be.
+                self._first_step, self._steps, self._listening = (
+                    self._first_step + step + 1,
+                    0,
+                    None,
+                )
+                raise
             arrays["rewards"][step] = rewards
             arrays["terminals"][step] = terminals
             arrays["truncations"][step] = truncations
@@ -109,5 +118,4 @@ class BlockRecorder:
         shard = Shard(self._source, span, self._ring, arrays)
         with atomic_write(self._directory / shard.file_name()) as file:
             shard.write(file)
-        self._first_step += self._steps
-        self._steps = 0
+        self._first_step, self._steps = self._first_step + self._steps, 0

@@ -67,7 +67,7 @@ class Recording:
     def _batches(self, batch_size: int, skip: int, every_step: bool) -> Iterator[Transitions]:
         for path, info in self._shards:
             rows = info.span.steps * info.span.agents if every_step else info.transitions
-            if skip < rows:
+            if skip < rows or not skip:  # A shard that claims no rows is checked too.
                 with container.opened(path) as file:
                     shard = Shard.read(file)
                     yield from _shard_batches(shard, batch_size, skip, every_step)

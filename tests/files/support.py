@@ -11,7 +11,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.files import container
-from puffer_ext.trainer.recording import record
+from puffer_ext.files.vecenv import record
 from sb3_bridge import (
     CompressedDictReplayBuffer,
     CompressedHerReplayBuffer,

@@ -14,7 +14,8 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording
 from puffer_ext.files.atomic import atomic_write
 from puffer_ext.files.report import inspect_path
-from puffer_ext.trainer.recording import record
+from puffer_ext.files.vecenv import record
+from puffer_ext.store import FrameRing
 from tests.files.support import (
     FORK,
     Counter,
@@ -115,6 +116,38 @@ def test_a_recording_survives_a_full_disk_and_can_go_on(tmp_path, short_shards):
     assert vecenv.closed
     rows = joined(Recording(tmp_path).batches(every_step=True))
     assert np.unique(rows.steps).tolist() == list(range(40))
+    assert_counter_rows(rows)
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def run_out_of_memory():
+    raise MemoryError
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "steps"),
+    [(press_ctrl_c, KeyboardInterrupt, 26), (run_out_of_memory, MemoryError, 20)],
+)
+def test_a_fault_inside_a_write_leaves_no_false_shard(
+    fault, error, steps, tmp_path, short_shards, monkeypatch
+):
+    vecenv, write = record(Counter(), tmp_path), FrameRing.write
+    vecenv.reset()
+    step_counter(vecenv, 25)
+    monkeypatch.setattr(FrameRing, "write", lambda *args: fault() or write(*args))
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(error):
+            step_counter(vecenv, 1)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    vecenv.close()
+    rows = joined(Recording(tmp_path).batches(every_step=True))
+    assert len(rows.steps) == 3 * steps
     assert_counter_rows(rows)
 
 

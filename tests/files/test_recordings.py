@@ -9,7 +9,7 @@ from gymnasium import spaces
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import Recording, recorder
 from puffer_ext.files.recording import shard_paths
-from puffer_ext.trainer.recording import record
+from puffer_ext.files.vecenv import record
 from sb3_bridge import CompressedNStepReplayBuffer, CompressedReplayBuffer
 from sb3_bridge.persistence import recordings
 from tests.files.support import (
@@ -18,8 +18,10 @@ from tests.files.support import (
     assert_counter_rows,
     joined,
     load,
+    read_contents,
     record_counter,
     step_counter,
+    write_contents,
 )
 
 pytestmark = pytest.mark.usefixtures("short_shards")
@@ -123,6 +125,15 @@ def test_a_damaged_shard_is_named(folder):
     path.write_bytes(raw)
     with pytest.raises(DamagedDataError, match=f"{path.name} is damaged: .*checksum"):
         CompressedReplayBuffer.from_recording(folder)
+
+
+def test_a_shard_that_denies_its_transitions_is_not_passed_over(folder):
+    path = shard_paths(folder)[1]
+    contents = read_contents(path)
+    contents.meta["transitions"] = 0
+    write_contents(path, contents)
+    with pytest.raises(DamagedDataError, match="claims 0 transitions but holds 54"):
+        list(Recording(folder).batches())
 
 
 def test_wrong_paths_and_arguments_are_named(folder, tmp_path):
