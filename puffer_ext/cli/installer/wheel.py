@@ -72,7 +72,7 @@ def build(steps: Steps, architectures: str, folder: Path, scratch: Path) -> Path
         source = _unpack(_fetch(steps, scratch), scratch)
         _prepare(source, cuda=bool(architectures))
         tools = scratch / "tools"
-        options = ["--no-deps", "--no-compile", "--no-user", "--target", tools]
+        options = ["--no-deps", "--no-compile", "--no-user", f"--target={tools}"]
         steps.run(
             "Fetching the build tools",
             pip("install", *options, *BUILD_TOOLS),

@@ -87,7 +87,8 @@ def _play(env: VecEnv) -> tuple[list[list[np.ndarray]], list[list[np.ndarray]]]:
     env.action_space.seed(0)
     obs = [part.copy() for part in _parts(env.reset())]
     steps = min(_STEPS, MOST_BYTES // max(1, 2 * sum(part.nbytes for part in obs)))
-    before, after = [], []
+    before: list[list[np.ndarray]] = []
+    after = []
     deadline = monotonic() + MOST_SECONDS
     while len(before) < _LEAST_STEPS or (len(before) < steps and monotonic() < deadline):
         following, _, (done,), (info,) = env.step([env.action_space.sample()])  # type: ignore[arg-type]
