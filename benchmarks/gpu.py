@@ -91,9 +91,10 @@ def measure_segments(
 def measure_loop(steps: np.ndarray, minibatch: int, device: torch.device, repeats: int) -> Figures:
     horizon, agents, *shape = steps.shape
     dtype = torch.from_numpy(steps).dtype
+    # Ours goes first, so that workspaces which torch allocates once count against it.
     makers = {
-        "dense": lambda: torch.zeros((agents, horizon, *shape), dtype=dtype, device=device),
         "device": lambda: new_segments(steps, device, decode="device"),
+        "dense": lambda: torch.zeros((agents, horizon, *shape), dtype=dtype, device=device),
     }
     figures, loops = {}, {}
     for name, make in makers.items():

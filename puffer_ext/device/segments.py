@@ -125,7 +125,7 @@ class TensorSegments:
             and index.dtype in (torch.int64, torch.int32)
         )
         picked = index if stays else positions(_on_host(index), len(self))
-        ids = picked.reshape(-1)
+        ids: Any = picked.reshape(-1)
         if not len(ids):
             return None
 
