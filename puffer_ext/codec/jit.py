@@ -17,6 +17,8 @@ from numba.core import event
 
 from puffer_ext.errors import UsageError
 
+config: Any = numba.config  # its settings are made at run time
+
 INT = types.int64
 BYTES = types.Array(types.uint8, 1, "C")
 INPUT = types.Array(types.uint8, 1, "C", readonly=True)
@@ -25,6 +27,7 @@ INTS = types.Array(types.int64, 1, "C")
 # Kernels allocate nothing, so they run without numba's reference counts, which are atomic and
 # would cost more than coding a small row.
 _OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
+_INLINE_OPTIONS = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
 _compiling = threading.RLock()
 
 
@@ -38,7 +41,7 @@ def _wants_wide_path() -> bool:
         raise UsageError(f"PUFFER_EXT_SIMD is {choice!r}. Set it to auto, wide or portable.")
     if choice != "auto":
         return choice == "wide"
-    return not numba.config.CPU_NAME and bool(binding.get_host_cpu_features().get("avx512vbmi2"))
+    return not config.CPU_NAME and bool(binding.get_host_cpu_features().get("avx512vbmi2"))
 
 
 # Whether bytes are packed 64 at a time (compress and expand instructions) or 8 at a time (table
@@ -48,7 +51,7 @@ WIDE = _wants_wide_path()
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(**_INLINE_OPTIONS)(function)
 
 
 class Kernel:
@@ -85,7 +88,7 @@ def kernel(*signature: types.Type) -> Callable[[Callable[..., Any]], Kernel]:
 @cache
 def _build_id() -> str:
     package = Path(__file__).parent.parent
-    digest = zlib.crc32(f"{WIDE} {numba.config.BOUNDSCHECK}".encode())
+    digest = zlib.crc32(f"{WIDE} {config.BOUNDSCHECK}".encode())
     for source in sorted([*package.glob("codec/*.py"), *package.glob("store/*.py")]):
         text = source.read_bytes()
         if b"codec.jit" in text:

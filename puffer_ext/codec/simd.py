@@ -8,11 +8,12 @@ that at run time. Words and masks are int64, and byte 0 of a word is its lowest 
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from puffer_ext.codec.jit import config
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 WORD = ir.VectorType(I8, 8)
@@ -29,7 +30,7 @@ class Emitter:
         self.ir = builder
 
     def address(self, array: Any, at: ir.Value, size: Any, pointee: ir.Type = I8) -> ir.Value:
-        if numba.config.BOUNDSCHECK:
+        if config.BOUNDSCHECK:
             length = self.ir.mul(array.nitems, array.itemsize)
             size = I64(size) if isinstance(size, int) else size
             for edge in (at, size, self.ir.add(at, size)):
@@ -69,7 +70,7 @@ def instruction(emit: Callable[..., Any]) -> Callable[..., Any]:
         return types.int64(types.StarArgTuple.from_types(kinds)), generate
 
     define.__name__ = emit.__name__
-    defined = intrinsic(define)
+    defined: Any = intrinsic(define)
     defined.emit = emit  # so that it can be compiled for other CPUs than this one
     return defined
 
