@@ -24,6 +24,13 @@ def test_the_scripts_learn(name, least, monkeypatch, capsys):
     assert mean_in(capsys.readouterr().out) > least
 
 
+def test_an_own_env_and_policy_train_from_the_command_line(command):
+    flags = ["--config", EXAMPLES / "puffer_gymnasium.ini", "--train.total-timesteps", 256]
+    assert command("train", "corridor", *flags, "--env.length", 9)[0] == 0
+    (path,) = Path("experiments").glob("*.pt")
+    assert torch.load(path)["body.weight"].shape == (32, 10)
+
+
 def test_continuous_actions_train_and_evaluate_from_the_command_line(command):
     flags = ["--config", EXAMPLES / "puffer_continuous.ini", "--vec.backend", "Serial"]
     assert command("train", "pendulum", *flags, "--train.total-timesteps", 512)[0] == 0

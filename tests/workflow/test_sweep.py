@@ -45,7 +45,7 @@ def saved_results():
 def quick_trials(monkeypatch):
     """Replace training by a formula, for the tests of the search around it."""
 
-    clock = itertools.count(1)
+    clock = itertools.count(1.0)
 
     def install(score):
         def run_trial(env_name, args):
