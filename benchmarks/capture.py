@@ -114,29 +114,48 @@ def atari_env(game: str, envs: int = 1, seed: int = 0) -> Any:
     return make_env(f"{game}NoFrameskip-v4", envs, DummyVecEnv, DEPTH, seed)
 
 
+def _lean_atari(game: str) -> Any:
+    """The frames that `atari_env` gives, in half the time: it draws only the screens it keeps."""
+    import gymnasium
+    from stable_baselines3.common.atari_wrappers import AtariWrapper, NoopResetEnv
+
+    class Skip(gymnasium.Wrapper):
+        def step(self, action: Any) -> Any:
+            ale = self.unwrapped.ale
+            for frame in range(4):
+                ale.act(actions[action])
+                if frame >= 2:
+                    ale.getScreenRGB(screens[frame - 2])
+                if ale.game_over():
+                    break
+            return np.maximum(*screens), 0.0, ale.game_over(), False, {}
+
+    env = gymnasium.make(f"ale_py:{game}NoFrameskip-v4")
+    actions = env.unwrapped.ale.getMinimalActionSet()
+    screens = np.zeros((2, *env.observation_space.shape), np.uint8)
+    return AtariWrapper(Skip(NoopResetEnv(env)), noop_max=0, frame_skip=1)
+
+
 def atari_play(game: str, steps: int, seed: int = 0, training_steps: int = 0) -> Play:
     """Under a random policy, or PPO after that many steps."""
     from stable_baselines3 import PPO
 
-    env = atari_env(game, seed=seed)
     model = None
     if training_steps:
-        model = PPO("CnnPolicy", env, n_steps=512, batch_size=128, n_epochs=2, seed=seed)
-        model.learn(training_steps)
-    random = np.random.default_rng(seed)
-    stack = env.reset()
+        settings = {"n_steps": 512, "batch_size": 128, "n_epochs": 2, "seed": seed}
+        model = PPO("CnnPolicy", atari_env(game, seed=seed), **settings).learn(training_steps)
+    env, random = _lean_atari(game), np.random.default_rng(seed)
+    stack = np.zeros((DEPTH, 84, 84), np.uint8)
+    stack[-1] = env.reset(seed=seed)[0][..., 0]
 
     def step() -> tuple[np.ndarray, Any]:
-        nonlocal stack
-        action = model.predict(stack)[0] if model else random.integers(env.action_space.n, size=1)
-        stack, _, dones, infos = env.step(action)
-        if dones[0]:
-            return infos[0]["terminal_observation"][-1], stack[0, -1]
-        return stack[0, -1], None
+        action = model.predict(stack)[0] if model else random.integers(env.action_space.n)
+        frame, _, done, *_ = env.step(action)
+        stack[:-1] = 0 if done else stack[1:]
+        stack[-1] = (env.reset()[0] if done else frame)[..., 0]
+        return frame[..., 0], stack[-1] if done else None
 
-    play = _play(stack[0, -1], step, steps)
-    env.close()
-    return play
+    return _play(stack[-1], step, steps)
 
 
 def atari(game: str, steps: int) -> tuple[np.ndarray, np.ndarray]:
