@@ -69,6 +69,8 @@ def train_on_stock_parts(trainer_class, env_name, args):
     seed(7)
     vecenv = stock.load_env(env_name, args)
     policy = stock.load_policy(args, vecenv)
+    if not hasattr(policy, "forward_eval"):  # snake's, which upstream only runs inside an LSTM
+        policy.forward_eval = policy.forward
     first = bits(policy.state_dict())
     if trainer_class is stock.PuffeRL:
         args["train"]["env"] = env_name
