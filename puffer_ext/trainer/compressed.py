@@ -54,6 +54,11 @@ class PuffeRL(stock.PuffeRL):
     and `close` in the same order. `global_step` is then the ranks' mean, the same on each.
     """
 
+    config: MutableMapping[str, Any]
+    global_step: int
+    stats: defaultdict[str, list[Any]]
+    utilization: Any
+
     def __init__(
         self, config: MutableMapping[str, Any], vecenv: Any, policy: Any, logger: Any = None
     ) -> None:
@@ -95,7 +100,7 @@ class PuffeRL(stock.PuffeRL):
         )
         super().__init__(config, sizeless, policy, logger)
         self.utilization.stop()
-        self.utilization: Any = BackgroundUtilization()
+        self.utilization = BackgroundUtilization()
         weakref.finalize(self, self.utilization.stop)
         self.vecenv = vecenv
         self.observations = observations
@@ -156,7 +161,7 @@ class PuffeRL(stock.PuffeRL):
         these figures, such as when to save or stop, the others decide too.
         """
         earlier = self.stats
-        self.stats: defaultdict[str, list[Any]] = defaultdict(list)
+        self.stats = defaultdict(list)
         self._roll_out()
         own = (self.global_step, summarize(self.stats), self.observations.stats(), self.stop_signal)
         steps, summaries, memory, signals = zip(*self._ranks.gather(own), strict=True)
