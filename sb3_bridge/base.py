@@ -35,6 +35,26 @@ class _TensorColumn:
         return self._reader.read(self._column, index, self._device)
 
 
+class _PairedColumn(_TensorColumn):
+    """One of obs and next_obs, which are about to be read at the same index, in either order."""
+
+    __slots__ = ("_waiting",)
+
+    def __init__(
+        self, column: Any, reader: TensorReader, device: torch.device, waiting: dict[Any, Any]
+    ) -> None:
+        super().__init__(column, reader, device)
+        self._waiting = waiting
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        column, ring = self._column, self._column.ring
+        rows, envs, pair = self._waiting.pop(ring, (None, None, None))
+        if rows is not index[0] or envs is not index[1]:
+            pair = self._reader.read_pair(ring, column.slots(index) - column.column * ring.envs)
+            self._waiting[ring] = index[0], index[1], pair
+        return pair[column.column] if pair else super().__getitem__(index)
+
+
 class CompressedBuffer(BaseBuffer):
     """The base of every compressed buffer. It precedes a stock class, whose logic stays in use.
 
@@ -121,20 +141,28 @@ class CompressedBuffer(BaseBuffer):
                 label = name if key is None else f"{name}[{key!r}]"
                 raise UsageError(_shape_message(label, tuple(shape), accepted[0]))
 
-    def _reading_tensors(self) -> Self:
+    def _reading_tensors(self, paired: bool = False) -> Self:
         """Return a shallow twin whose observation arrays give tensors on the buffer's device.
 
         Stock sampling code, run on the twin, gets batches that were decoded where they are needed
         and that `to_torch` does not copy again. The buffer itself goes on giving NumPy arrays.
+        `paired` says that obs and next_obs will be read at the same index.
         """
         twin = self._twin()
-        reader, device = self._reader, self.device
+        reader, device, waiting = self._reader, self.device, dict[Any, Any]()
+        paired = paired and len(self._array_names) == 2 and str(device) == "cpu"
+
+        def wrap(column: Any) -> _TensorColumn:
+            if paired and column.ring.coded:
+                return _PairedColumn(column, reader, device, waiting)
+            return _TensorColumn(column, reader, device)
+
         for name in self._array_names:
             source = twin.__dict__[name]
             twin.__dict__[name] = (
-                {key: _TensorColumn(column, reader, device) for key, column in source.items()}
+                {key: wrap(column) for key, column in source.items()}
                 if isinstance(source, dict)
-                else _TensorColumn(source, reader, device)
+                else wrap(source)
             )
         return twin
 

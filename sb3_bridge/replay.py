@@ -17,6 +17,8 @@ from sb3_bridge.base import CompressedBuffer
 from sb3_bridge.options import take_options
 from sb3_bridge.persistence import Persistent
 
+_DUMMY = np.empty(0)
+
 
 def _hollow(space: spaces.Space) -> spaces.Space:
     """Return a space for which a stock constructor allocates no observation memory."""
@@ -83,14 +85,26 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
             self._array_names = ("observations", "next_observations")
         self._attach(self._new_rings())
 
-    def add(self, obs: Any, next_obs: Any, *args: Any, **kwargs: Any) -> None:
+    def add(self, obs: Any, next_obs: Any, action: np.ndarray, *args: Any, **kwargs: Any) -> None:
         self._check_batch("obs", obs)
         self._check_batch("next_obs", next_obs)
-        super().add(obs, next_obs, *args, **kwargs)
+        if self.optimize_memory_usage or type(self.observation_space) is not spaces.Box:
+            super().add(obs, next_obs, action, *args, **kwargs)
+            return
+        # Stock copies both observations before it stores them, which costs as much as coding them.
+        # So they go straight to the ring, and stock stores the rest, and two dummies in a dict.
+        action.reshape(self.n_envs, self.action_dim)  # stock's first check, before any write
+        self.rings[None].write_pair(self.pos, obs, next_obs)
+        columns = self.observations, self.next_observations
+        self.observations = self.next_observations = {}
+        try:
+            super().add(_DUMMY, _DUMMY, action, *args, **kwargs)
+        finally:
+            self.observations, self.next_observations = columns
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         # VecNormalize works on NumPy arrays.
-        source: Any = self._reading_tensors() if env is None else self._twin()
+        source: Any = self._reading_tensors(self.n_steps == 1) if env is None else self._twin()
         if self.n_steps == 1:
             return self._converted(super(ReplayMixin, source)._get_samples(batch_inds, env))
         if None in self.rings:
@@ -152,5 +166,5 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
     def _get_real_samples(
         self, batch_indices: np.ndarray, env_indices: np.ndarray, env: VecNormalize | None = None
     ) -> DictReplayBufferSamples:
-        source = self._reading_tensors() if env is None else self
+        source = self._reading_tensors(paired=True) if env is None else self
         return HerReplayBuffer._get_real_samples(source, batch_indices, env_indices, env)

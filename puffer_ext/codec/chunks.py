@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 
 from puffer_ext.codec import records, simd
-from puffer_ext.codec.jit import BYTES, INPUT, INT, INTS, kernel, table
+from puffer_ext.codec.jit import BYTES, INPUT, INT, INTS, inline, kernel, table
 from puffer_ext.codec.records import DAMAGED, PADDING, Bytes
 from puffer_ext.codec.stages import Stage
 from puffer_ext.errors import DamagedDataError
@@ -37,8 +37,8 @@ class Packed:
 
     def decode(self, out: Bytes) -> None:
         """Fill `out`, a flat array of whole rows."""
-        row = aligned_empty(self.width)
-        failed = _decode(self.data, self.jobs, self.width, out, row, records.scratch(self.width))
+        row, _, work = records.workspace(self.width)
+        failed = _decode(self.data, self.jobs, self.width, out, row, work)
         if failed >= 0:
             start, end = self.jobs[failed, [START, END]]
             raise DamagedDataError(
@@ -71,18 +71,12 @@ class Packed:
         )
 
 
-def aligned_empty(size: int) -> Bytes:
-    """Bytes aligned as torch aligns its own: BLAS may round differently on other addresses."""
-    block = np.empty(size + 64, np.uint8)
-    start = -block.__array_interface__["data"][0] % 64
-    return block[start : start + size]
-
-
 def count_records(data: Bytes, spans: np.ndarray, width: int) -> np.ndarray:
     """The number of records in each (start, end) span of padded data; -1 for a damaged one."""
     counts = np.empty(len(spans), np.int64)
     spans = np.ascontiguousarray(spans, np.int64)
-    _count(data, spans, width, counts, np.empty(width, np.uint8), records.scratch(width))
+    row, _, work = records.workspace(width)
+    _count(data, spans, width, counts, row, work)
     return counts
 
 
@@ -90,7 +84,14 @@ def delta_bytes(series: np.ndarray) -> int:
     """The size of the records for (rows, width) bytes, the newest row being the base."""
     width = series.shape[1]
     flat = np.ascontiguousarray(series).reshape(-1)
-    return _measure(flat, width, records.record_buffer(width), records.scratch(width))
+    _, record, work = records.workspace(width)
+    return _measure(flat, width, record, work)
+
+
+@inline
+def _same_chunk(jobs: np.ndarray, one: int, other: int) -> bool:
+    same_records = jobs[one, START] == jobs[other, START] and jobs[one, END] == jobs[other, END]
+    return same_records and jobs[one, BASE] == jobs[other, BASE]
 
 
 @kernel(INPUT, table(types.int64), INT, BYTES, BYTES, BYTES)
@@ -98,26 +99,38 @@ def _decode(data: Bytes, jobs: np.ndarray, width: int, out: Bytes, row: Bytes, w
     """Returns the first job that is damaged, or -1."""
     size = len(data) - PADDING
     rows = len(out) // width
+    ahead = width * (1 + 1024 // width)  # rows go out backwards, which hardware does not foresee
+    # `row` holds row `reached` of the series of job `last`, whose next record is at `at`.
+    last = reached = at = -1
     for j in range(len(jobs)):
-        base, at, end = jobs[j, BASE], jobs[j, START], jobs[j, END]
+        base, start, end = jobs[j, BASE], jobs[j, START], jobs[j, END]
         skip, count, dest = jobs[j, SKIP], jobs[j, COUNT], jobs[j, DEST]
-        if not (0 <= at <= end <= size and 0 <= skip <= end - at and 0 <= dest < rows):
+        if not (0 <= start <= end <= size and 0 <= skip <= end - start and 0 <= dest < rows):
             return j
-        if not 0 <= count <= dest + 1:
+        if not (0 <= count <= dest + 1 and (base == ZEROS or 0 <= base <= size - width)):
             return j
-        if base == ZEROS:
-            simd.fill_zeros(row, 0, width)
-        elif 0 <= base <= size - width:
-            simd.copy(row, 0, data, base, width)
-        else:
-            return j
-        for i in range(skip + count):
-            if i:
+        # Overlapping stacks ask for much the same rows. A job that starts no earlier in the same
+        # chunk goes on from the last one, and copies the rows that they share from the output.
+        if not (last >= 0 and _same_chunk(jobs, j, last) and skip >= jobs[last, SKIP]):
+            last, reached, at = -1, 0, start
+            if base == ZEROS:
+                simd.fill_zeros(row, 0, width)
+            else:
+                simd.copy(row, 0, data, base, width)
+        for i in range(skip, skip + count):
+            to = (dest + skip - i) * width
+            if i < reached:
+                shared = (jobs[last, DEST] + jobs[last, SKIP] - i) * width
+                records.copy_row(out, to, out, shared, width, to - ahead)
+                continue
+            while reached < i:
                 at = records.apply(data, at, end, row, width, work)
+                reached += 1
                 if at == DAMAGED:
                     return j
-            if i >= skip:
-                simd.copy(out, (dest + skip - i) * width, row, 0, width)
+            records.copy_row(out, to, row, 0, width, to - ahead)
+        if count and skip + count > reached:
+            last = j
     return -1
 
 

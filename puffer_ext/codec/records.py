@@ -16,6 +16,11 @@ Bits count from the lowest, and every section is in the row's order. The length 
 number of bits set in the one before it, so a prefix sum finds any byte.
 """
 
+import ctypes
+from functools import lru_cache
+from threading import get_ident
+from typing import NamedTuple
+
 import numpy as np
 
 from puffer_ext.codec import simd
@@ -29,6 +34,7 @@ MAX_WIDTH = 1 << 28
 # Records are read and written a vector at a time, so their buffers end with this much to spare.
 PADDING = 64
 DAMAGED = -1
+_READ_AHEAD = 2048
 
 _bits = (np.arange(256)[:, None] >> np.arange(8)) & 1
 
@@ -43,19 +49,38 @@ _RANKS = _words(np.cumsum(_bits, axis=1) - _bits)
 _SELECT = _words(_bits * 255)
 
 
-def scratch(width: int) -> Bytes:
-    """Working memory for coding rows of this width. One thread uses it at a time."""
-    return np.empty(48 * (width // LINE + 16), np.uint8)
+class Workspace(NamedTuple):
+    """Working memory for coding rows of one width."""
+
+    row: Bytes
+    record: Bytes  # room for `encode` to write any record
+    work: Bytes
 
 
-def record_buffer(width: int) -> Bytes:
-    """Room for `encode` to write any record."""
-    return np.empty(width + 10 * (width // LINE + 1) + 2 * PADDING, np.uint8)
+def workspace(width: int) -> Workspace:
+    """This thread's, for one kernel call. A few small ones are kept and shared by all stores."""
+    return _kept_workspace(width, get_ident()) if width <= 1 << 16 else _new_workspace(width, 0)
+
+
+def _new_workspace(width: int, _thread: int) -> Workspace:
+    lines = width // LINE + 1
+    sizes = width, width + 10 * lines + 2 * PADDING, 48 * (lines + 15)
+    return Workspace(*map(aligned_empty, sizes))
+
+
+_kept_workspace = lru_cache(maxsize=32)(_new_workspace)
+
+
+def aligned_empty(size: int) -> Bytes:
+    """Bytes aligned as torch aligns its own: BLAS may round differently on other addresses."""
+    block = np.empty(size + 64, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % 64
+    return block[start : start + size]
 
 
 @inline
 def _layout(width: int) -> tuple[int, int, int]:
-    """Lines in a row, and where the scratch lists masks and words. It lists lines first."""
+    """Lines in a row, and where `work` lists masks and words. It lists lines first."""
     lines = (width + LINE - 1) >> 6
     return lines, 8 * (lines + 12), 16 * (lines + 12)
 
@@ -73,10 +98,15 @@ def encode(
     last = width - LINE
     changed = 0
     for line in range(lines - 1):
+        # The CPU's own prefetcher loses the thread while a record is being packed.
+        simd.prefetch(row, at + line * LINE + _READ_AHEAD)
+        simd.prefetch(base, base_at + line * LINE + _READ_AHEAD)
         mask = simd.differing_bytes(row, at + line * LINE, base, base_at + line * LINE)
         simd.store_word(work, 8 * changed, line)
         simd.store_word(work, masks + 8 * changed, mask)
         changed += mask != 0
+    simd.prefetch(row, at + last + _READ_AHEAD)
+    simd.prefetch(base, base_at + last + _READ_AHEAD)
     mask = simd.differing_bytes(row, at + last, base, base_at + last)
     mask &= -1 << (lines * LINE - width)
     simd.store_word(work, 8 * changed, lines - 1)
@@ -84,7 +114,8 @@ def encode(
     changed += mask != 0
 
     word_masks = (lines >> 3) + 1
-    for zeroed in range(0, word_masks, 8):
+    simd.store_word(out, 0, 0)  # apart, since the loop becomes a call that most rows can skip
+    for zeroed in range(8, word_masks, 8):
         simd.store_word(out, zeroed, 0)
     byte_masks = word_masks + changed
     word_count = 0
@@ -200,6 +231,23 @@ def apply(data: Bytes, at: int, end: int, row: Bytes, width: int, work: Bytes) -
             if at > end:
                 return DAMAGED
     return at
+
+
+@inline
+def copy_row(out: Bytes, to: int, source: Bytes, at: int, size: int, upcoming: int) -> None:
+    """Copy `size` bytes, and start fetching as many at `upcoming` in `out`, for a later row."""
+    if size >= LINE:
+        for start in range(0, size - LINE, LINE):
+            simd.prefetch(out, upcoming + start)
+            simd.copy_line(out, to + start, source, at + start)
+        simd.copy_line(out, to + size - LINE, source, at + size - LINE)
+    elif size >= 8:
+        for start in range(0, size - 8, 8):
+            simd.store_word(out, to + start, simd.load_word(source, at + start))
+        simd.store_word(out, to + size - 8, simd.load_word(source, at + size - 8))
+    else:
+        simd.copy(out, to, source, at, size)
+    simd.prefetch(out, upcoming + size - 1)
 
 
 @inline

@@ -1,4 +1,4 @@
-"""Every raw pointer and vector instruction in the project, as portable LLVM IR.
+"""Every raw pointer and vector instruction in the project, as LLVM IR.
 
 Memory is named by a contiguous array and an offset in bytes. The precondition of each function is
 that the bytes it touches, given in its docstring, lie inside the array. NUMBA_BOUNDSCHECK=1 checks
@@ -28,6 +28,7 @@ class Emitter:
     def __init__(self, context: Any, builder: ir.IRBuilder) -> None:
         self.context = context
         self.ir = builder
+        self.triple, _, self.features = context.codegen().magic_tuple()
 
     def address(self, array: Any, at: ir.Value, size: Any, pointee: ir.Type = I8) -> ir.Value:
         if config.BOUNDSCHECK:
@@ -70,9 +71,7 @@ def instruction(emit: Callable[..., Any]) -> Callable[..., Any]:
         return types.int64(types.StarArgTuple.from_types(kinds)), generate
 
     define.__name__ = emit.__name__
-    defined: Any = intrinsic(define)
-    defined.emit = emit  # so that it can be compiled for other CPUs than this one
-    return defined
+    return intrinsic(define)
 
 
 @instruction
@@ -159,23 +158,22 @@ def expand_line(e: Emitter, target: Any, to: Any, source: Any, at: Any, mask: An
 @instruction
 def shuffle(e: Emitter, word: Any, order: Any) -> Any:
     """Byte i of the result is byte order[i] of `word`. Each byte of `order` is below 8."""
-    # Spelled lane by lane over 16 lanes, which LLVM folds into one pshufb or tbl.
     pair, lanes = ir.VectorType(I64, 2), ir.VectorType(I8, 16)
     source, picks = (
         e.ir.bitcast(e.ir.insert_element(pair(None), value, I32(0)), lanes)
         for value in (word, order)
     )
-    result = lanes(None)
-    for lane in map(I32, range(16)):
-        byte = e.ir.extract_element(source, e.ir.extract_element(picks, lane))
-        result = e.ir.insert_element(result, byte, lane)
-    # The empty asm keeps the upper lanes alive; LLVM would not see the shuffle in half of them.
-    result = e.ir.asm(ir.FunctionType(lanes, [lanes]), "", _vector_register(e), [result], False)
+    # LLVM has no portable form of this, and does not rebuild it from single lanes.
+    if "+ssse3" in e.features:
+        result = e.call("llvm.x86.ssse3.pshuf.b.128", lanes, source, picks)
+    elif e.triple.startswith(("aarch64", "arm64")):
+        result = e.call("llvm.aarch64.neon.tbl1.v16i8", lanes, source, picks)
+    else:
+        result = lanes(None)
+        for lane in map(I32, range(8)):
+            byte = e.ir.extract_element(source, e.ir.extract_element(picks, lane))
+            result = e.ir.insert_element(result, byte, lane)
     return e.ir.extract_element(e.ir.bitcast(result, pair), I32(0))
-
-
-def _vector_register(e: Emitter) -> str:
-    return "=x,0" if e.ir.module.triple.startswith("x86") else "=w,0"
 
 
 @instruction

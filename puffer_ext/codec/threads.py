@@ -12,6 +12,9 @@ _BYTES_A_THREAD = 1 << 20
 
 def spread(work: Callable[[int, int], None], items: int, item_bytes: int, most_bytes: int) -> None:
     """Call `work(start, stop)` on ranges that cover `items`, each of about `most_bytes` at most."""
+    if items and items * item_bytes < 2 * _BYTES_A_THREAD:
+        work(0, items)
+        return
     threads = min(_thread_count(), items, items * item_bytes // _BYTES_A_THREAD) or 1
     step = max(1, min(-(-items // threads), most_bytes // max(1, item_bytes)))
     # Threads take ranges as they go, so a core that is busy elsewhere delays only one of them.

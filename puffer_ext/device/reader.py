@@ -46,6 +46,14 @@ class TensorReader:
                 self._copies.pop(view.ring, None)
         return torch.from_numpy(view[index]).to(device)
 
+    def read_pair(self, ring: FrameRing, slots: np.ndarray) -> tuple[torch.Tensor, ...] | None:
+        """obs and next_obs on the CPU, from the slots of obs, where that beats two reads."""
+        # The two are halves of one block, and the second must be aligned like the first.
+        if self.decode == "device" or slots.size * ring.row_type.size % 64:
+            return None
+        both = ring.read(np.add.outer((0, ring.envs), slots), paired=True)
+        return torch.from_numpy(both[0]), torch.from_numpy(both[1])
+
     def stats(self) -> Stats:
         """What is held beside the rings: pinned buffers, and rollouts' copies with their jobs."""
         if self._decoder is None:

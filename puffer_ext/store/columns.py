@@ -1,6 +1,7 @@
 """Array stand-ins over a ring, with the index forms that Stable-Baselines3 uses."""
 
 import math
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,6 +52,11 @@ class RingColumn(RingView):
             raise IndexError(
                 f"Compressed observations are read whole, as [rows, envs], not as [{index!r}]."
             )
+        if type(rows) is type(envs) is np.ndarray and rows.dtype.kind == envs.dtype.kind == "i":
+            ring = self.ring
+            with suppress(ValueError):  # negative or out of range, which the general way sorts out
+                sizes = ring.rows, ring.columns, ring.envs
+                return np.asarray(np.ravel_multi_index((rows, self.column, envs), sizes))
         picked_rows = positions(rows, self.ring.rows)
         picked_envs = positions(slice(self.ring.envs) if _is_all(envs) else envs, self.ring.envs)
         if isinstance(rows, slice) or isinstance(envs, slice):

@@ -6,7 +6,7 @@ Slots are numbered in the order in which they are written, so slot s belongs to 
 import numpy as np
 
 from puffer_ext.codec import Packed, records
-from puffer_ext.codec.chunks import JOB_COLUMNS
+from puffer_ext.codec.chunks import JOB_COLUMNS, SKIP, START
 from puffer_ext.codec.stages import Stage
 from puffer_ext.store import auto, frame_reader, frame_writer
 from puffer_ext.store import groups as g
@@ -16,6 +16,8 @@ from puffer_ext.store.rows import decode_batch, take, widened
 from puffer_ext.store.stacks import Stack
 
 _NO_GROUPS = np.empty(0, np.int64)
+_NO_BYTES = np.empty(0, np.uint8)
+_RESERVED_BYTES = 1 << 20  # of frames, so that small writes need not each reserve
 
 
 class DenseFrames:
@@ -43,6 +45,7 @@ class DenseFrames:
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         self.rows.reserve(1)
+        slots = slots.ravel()
         out = take(self.rows.array, slots)
         if len(slots) and slots.max() >= self.used_slots:
             out[slots >= self.used_slots] = 0
@@ -68,6 +71,7 @@ class CodedFrames:
         self.used_slots = 0
         self.pages = Pages(min(4096, max(192, self.width // 64)))
         self._touched_index = 0
+        self._reserved_frames = 0
 
     @property
     def held_bytes(self) -> int:
@@ -93,13 +97,18 @@ class CodedFrames:
         self.counters[[g.GROUP_TOP, g.FREE_GROUP]] = 1, 0
 
     def write(self, slot: int, rows: np.ndarray) -> None:
+        self.add(slot, widened(rows), _NO_BYTES, self.stack)
+
+    def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Stack) -> None:
+        """Write two flat batches, whose rows `order.split` would put in frame order."""
         width, depth = self.width, self.stack.frames
-        frames, stop = len(rows) * depth, slot + len(rows)
-        # At worst every frame seals a group and makes an anchor. Memory that is reserved but not
-        # written costs nothing, and running out now leaves the ring as it was.
-        self.slots.reserve(stop)
-        self.groups.reserve(self.counters.item(g.GROUP_TOP) + 2 * frames)
-        self.pages.reserve(2 * frames, 2 * frames * (width + 1))
+        frames = (len(first) + len(second)) // width
+        stop = slot + frames // depth
+        if stop > len(self.slots.array):
+            self.slots.reserve(stop)
+        if frames > self._reserved_frames:
+            self._reserve(max(frames, _RESERVED_BYTES // width))
+        self._reserved_frames -= frames
         sealed = np.empty(frames, np.int64) if self.sealing else _NO_GROUPS
         count = frame_writer.add(
             self.pages.arena(),
@@ -109,31 +118,48 @@ class CodedFrames:
             self.latest,
             self.slots.array,
             slot,
-            widened(self.stack.split(rows)),
             depth,
             width,
             auto.record_limit(width, self.sealing),
-            np.empty(width, np.uint8),
-            records.record_buffer(width),
-            records.scratch(width),
+            order.pixels,
+            order.frames,
+            first,
+            second,
+            np.empty(self.size, np.uint8) if order.pixels > 1 else _NO_BYTES,
+            *records.workspace(width),
             sealed,
         )
-        self.used_slots = max(self.used_slots, stop)
+        if stop > self.used_slots:
+            self.used_slots = stop
         if count and self.stage:
             self._make_packets(self.stage, np.unique(sealed[:count]))
 
+    def _reserve(self, frames: int) -> None:
+        # At worst every frame seals a group and makes an anchor. Memory that is reserved but not
+        # written costs nothing, and running out now leaves the ring as it was.
+        self.groups.reserve(self.counters.item(g.GROUP_TOP) + 2 * frames)
+        self.pages.reserve(2 * frames, 2 * frames * (self.width + 1))
+        self._reserved_frames = frames
+
     def _make_packets(self, stage: Stage, ids: np.ndarray) -> None:
+        self._reserved_frames = 0  # a packet may be a little larger than its records
         groups = self.groups.array
         ids = ids[groups[ids, g.KIND] == g.SEALED]  # the same write may have freed some
         self.pages.seal(stage, groups, ids, self.pages.sizes(groups[ids]))
         groups[ids, g.KIND] = g.STAGED
 
     def read(self, slots: np.ndarray) -> np.ndarray:
-        depth = self.stack.frames
-        frames = decode_batch(
-            lambda start, stop: self.pack(slots[start:stop]), len(slots), depth, self.size // depth
-        )
-        return self.stack.join(frames.reshape(len(slots), self.size))
+        """(slots.size, size) bytes. Slots that share frames belong in one column of a 2-D array."""
+        depth, lanes = self.stack.frames, slots if slots.ndim == 2 else slots[None]
+
+        def pack(start: int, stop: int) -> Packed:
+            packed = self.pack(lanes[:, start:stop].ravel())
+            jobs = packed.jobs  # in this order, the decoder goes through each chunk once
+            jobs[:] = jobs.take(np.lexsort((jobs[:, SKIP], jobs[:, START])), axis=0)
+            return packed
+
+        frames = decode_batch(pack, lanes.shape[1], depth, self.size // depth, len(lanes))
+        return self.stack.join(frames.reshape(slots.size, self.size))
 
     def pack(self, slots: np.ndarray) -> Packed:
         width, depth = self.width, self.stack.frames

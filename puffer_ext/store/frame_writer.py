@@ -4,6 +4,7 @@ import numpy as np
 
 from puffer_ext.codec import records, simd
 from puffer_ext.codec.jit import BYTES, INPUT, INT, INTS, inline, kernel
+from puffer_ext.codec.planes import split_row
 from puffer_ext.codec.records import LINE, Bytes
 from puffer_ext.store import groups as g
 from puffer_ext.store import pages
@@ -73,7 +74,7 @@ def _seal(
 
 
 @kernel(
-    ARENA, CHAINS, INTS, g.STREAMS, BYTES, g.SLOTS, INT, INPUT, INT, INT, INT, *[BYTES] * 3, INTS
+    ARENA, CHAINS, INTS, g.STREAMS, BYTES, g.SLOTS, *[INT] * 6, INPUT, INPUT, *[BYTES] * 4, INTS
 )
 def add(
     arena: Arena,
@@ -83,26 +84,37 @@ def add(
     latest: Bytes,
     slots: np.ndarray,
     first_slot: int,
-    batch: Bytes,
     depth: int,
     width: int,
     limit: int,
+    pixels: int,
+    channels: int,
+    first: Bytes,
+    second: Bytes,
+    planes: Bytes,
     frame: Bytes,
     record: Bytes,
     work: Bytes,
     sealed: np.ndarray,
 ) -> int:
-    """Write observations, env by env and step by step, to the slots from `first_slot` on.
+    """Write the observations in `first` and then `second` to the slots from `first_slot` on.
 
-    `latest` is each env's latest observation. Lists the groups that it seals in `sealed`, as far as
-    that has room, and returns how many it listed.
+    Unless `pixels` is 1, their channels are interleaved, and each goes through `planes`. `latest`
+    is each env's latest observation. Lists the groups that it seals in `sealed`, as far as that has
+    room, and returns how many it listed.
     """
     size = depth * width
     older = size - width
     listed = 0
     env = 0
-    for i in range(len(batch) // size):
-        stream, at, own = streams[env], i * size, env * size
+    for i in range((len(first) + len(second)) // size):
+        batch, at = first, i * size
+        if at >= len(first):
+            batch, at = second, at - len(first)
+        if pixels > 1:
+            split_row(batch, at, pixels, channels, size, planes)
+            batch, at = planes, 0
+        stream, own = streams[env], env * size
         newest = latest[own + older : own + size]
         group, frames = stream[g.OPEN_GROUP], stream[g.DEPTH]
         if not records.same(batch, at, latest, own, size):

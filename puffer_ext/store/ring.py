@@ -16,6 +16,7 @@ from puffer_ext.store.indexing import position
 from puffer_ext.store.memory import out_of_memory
 from puffer_ext.store.ring_planner import Planner
 from puffer_ext.store.rows import RowType, require_positive
+from puffer_ext.store.stacks import FLAT, Stack
 from puffer_ext.store.stats import Stats, make_stats
 
 MOST_SLOTS = 1 << 48
@@ -49,6 +50,7 @@ class FrameRing:
         self.shape, self.dtype = self.row_type.shape, self.row_type.dtype
         self.planner = Planner(self.method, self.row_type, self.rows, self.columns, self.envs)
         self.changes = 0  # grows with every write and clear, so a copy can tell that it is stale
+        self._batch_shape = (self.envs, *self.shape)
         self._seconds = 0.0
 
     @property
@@ -64,6 +66,33 @@ class FrameRing:
         data = self.row_type.to_bytes(self.row_type.batch(value, self.envs))
         self._write((row * self.columns + column) * self.envs, data)
         self._seconds += perf_counter() - began
+
+    def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
+        """Write both columns of a row: in one kernel call and with no copy, where that can be."""
+        began = perf_counter()
+        row, order = position(row, self.rows), self._memory_order(obs)
+        coded = order and order == self._memory_order(next_obs) and self.planner.unwatched(2)
+        if not (order and coded and (order is FLAT or coded.stack.pixels == 1)):
+            self.write(row, 0, obs)
+            self.write(row, 1, next_obs)
+            return
+        slot = 2 * row * self.envs
+        first, second = obs.ravel("K").view(np.uint8), next_obs.ravel("K").view(np.uint8)
+        self.changes += 1
+        try:
+            coded.add(slot, first, second, coded.stack if order is FLAT else order)
+        except MemoryError as error:
+            raise self._out_of_memory(error) from None
+        self.planner.count(slot, 2)
+        self._seconds += perf_counter() - began
+
+    def _memory_order(self, value: Any) -> Stack | None:
+        """How a batch's bytes lie, if it needs no cast and they lie in a way the kernel takes."""
+        if type(value) is not np.ndarray or value.shape != self._batch_shape:
+            return None
+        if value.dtype != self.dtype:
+            return None
+        return FLAT if value.flags.c_contiguous else self.row_type.interleaving(value)
 
     def write_rows(self, start: int, *columns: np.ndarray) -> None:
         """Write many rows at once, from one (count, envs, *shape) array a column."""
@@ -90,14 +119,20 @@ class FrameRing:
         try:
             self.planner.write(slot, data)
         except MemoryError as error:
-            shape = (self.rows, self.envs, *self.shape)
-            dense = self.rows * self.columns * self.envs * self.row_type.size
-            raise out_of_memory(error, shape, dense, self.planner.storage.held_bytes) from None
+            raise self._out_of_memory(error) from None
 
-    def read(self, slots: np.ndarray) -> np.ndarray:
-        """The observations in those slots. Slot (row * columns + column) * envs + env is one."""
+    def _out_of_memory(self, error: MemoryError) -> MemoryError:
+        dense = self.rows * self.columns * self.envs * self.row_type.size
+        shape = (self.rows, *self._batch_shape)
+        return out_of_memory(error, shape, dense, self.planner.storage.held_bytes)
+
+    def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+        """The observations in those slots. Slot (row * columns + column) * envs + env is one.
+
+        `paired` says that they are (2, count), obs above next_obs, which decode faster together.
+        """
         began = perf_counter()
-        data = self.planner.storage.read(slots.ravel())
+        data = self.planner.storage.read(slots if paired else slots.ravel())
         self._seconds += perf_counter() - began
         return self.row_type.from_bytes(data, slots.shape)
 

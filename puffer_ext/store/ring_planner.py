@@ -54,9 +54,18 @@ class Planner:
             if count > self._envs and self._next_look >= 0:
                 count = min(count, (self._next_look - self._writes) * self._envs)
             self.storage.write(slot, rows[:count])
-            self._writes += count // self._envs
-            self._next_slot = slot = slot + count
-            rows = rows[count:]
+            self.count(slot, count // self._envs)
+            slot, rows = slot + count, rows[count:]
+
+    def unwatched(self, writes: int) -> CodedFrames | None:
+        """The storage, if that many writes may go straight to its kernel. `count` them after."""
+        storage = self.storage
+        direct = self._row.size >= LINE and self._writes + writes <= self._next_look
+        return storage if direct and isinstance(storage, CodedFrames) else None
+
+    def count(self, slot: int, writes: int) -> None:
+        self._writes += writes
+        self._next_slot = slot + writes * self._envs
 
     def clear(self) -> None:
         self.peak_bytes = max(self.peak_bytes, self.storage.held_bytes)

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from puffer_ext.codec import Packed
-from puffer_ext.codec.chunks import aligned_empty
-from puffer_ext.codec.planes import to_planes
-from puffer_ext.codec.records import LINE, MAX_WIDTH
+from puffer_ext.codec.chunks import DEST
+from puffer_ext.codec.records import LINE, MAX_WIDTH, aligned_empty
 from puffer_ext.codec.threads import spread
 from puffer_ext.errors import UsageError
+from puffer_ext.store.stacks import Stack
 
 # Batches are decoded in parts of this size, so that a part's compressed bytes stay in the cache.
 _PART_BYTES = 1 << 22
@@ -32,6 +32,7 @@ class RowType:
                 f"An observation of shape {self.shape} takes {self.size:,} bytes. "
                 f"Use observations of at most {MAX_WIDTH:,} bytes."
             )
+        self._channels_last = Stack(math.prod(self.shape[:1]), math.prod(self.shape[1:]))
 
     def batch(self, value: Any, count: int) -> np.ndarray:
         """`value` as (count, *shape), cast and broadcast as NumPy's assignment does."""
@@ -42,15 +43,18 @@ class RowType:
         converted[...] = value
         return converted
 
+    def interleaving(self, batch: np.ndarray) -> Stack | None:
+        """For images that a view made channel-first: how their channels lie in memory."""
+        if batch.ndim == 4 and batch.transpose(0, 2, 3, 1).flags.c_contiguous:
+            return self._channels_last
+        return None
+
     def to_bytes(self, batch: np.ndarray) -> np.ndarray:
         """(count, size) bytes."""
-        if batch.ndim == 4 and not batch.flags.c_contiguous:
-            # Images that were made channel-first by a view; NumPy would copy them far more slowly.
-            in_memory = batch.transpose(0, 2, 3, 1)
-            if in_memory.flags.c_contiguous:
-                channels, height, width = self.shape
-                return to_planes(self.to_bytes(in_memory), height * width, channels)
-        return np.ascontiguousarray(batch).reshape(-1).view(np.uint8).reshape(len(batch), self.size)
+        # NumPy would copy a transposed view far more slowly.
+        order = None if batch.flags.c_contiguous else self.interleaving(batch)
+        rows = batch.ravel("K" if order else "C").view(np.uint8).reshape(len(batch), self.size)
+        return order.split(rows) if order else rows
 
     def from_bytes(self, data: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
         return data.reshape(-1).view(self.dtype).reshape(leading + self.shape)
@@ -66,21 +70,27 @@ def widened(rows: np.ndarray) -> np.ndarray:
 
 
 def decode_batch(
-    pack: Callable[[int, int], Packed], items: int, rows: int, size: int
+    pack: Callable[[int, int], Packed], items: int, rows: int, size: int, lanes: int = 1
 ) -> np.ndarray:
-    """(items, rows, size) bytes, where `pack(start, stop)` gives the chunks of those items."""
+    """(lanes * items, rows, size) bytes, lane after lane.
+
+    `pack(start, stop)` gives the chunks of those items of every lane, also lane after lane.
+    """
     width = max(size, LINE)
-    item_bytes = rows * width
-    out = aligned_empty(items * item_bytes)
+    out = aligned_empty(lanes * items * rows * width)
 
     def decode(start: int, stop: int) -> None:
-        pack(start, stop).decode(out[start * item_bytes : stop * item_bytes])
+        packed = pack(start, stop)
+        if lanes > 1 and stop - start < items:
+            dest, lane_rows = packed.jobs[:, DEST], (stop - start) * rows
+            dest += dest // lane_rows * (items * rows - lane_rows)
+        packed.decode(out[start * rows * width :])
 
-    spread(decode, items, item_bytes, _PART_BYTES)
-    decoded = out.reshape(items, rows, width)
+    spread(decode, items, lanes * rows * width, _PART_BYTES)
+    decoded = out.reshape(lanes * items, rows, width)
     if width == size:
         return decoded
-    narrow = aligned_empty(items * rows * size).reshape(items, rows, size)
+    narrow = aligned_empty(len(decoded) * rows * size).reshape(len(decoded), rows, size)
     narrow[...] = decoded[..., :size]
     return narrow
 

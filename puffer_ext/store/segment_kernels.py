@@ -39,6 +39,15 @@ def append_step(
     return total
 
 
+@kernel(BYTES, INT, INT, INPUT, INT)
+def scatter(out: Bytes, to: int, stride: int, rows: Bytes, size: int) -> None:
+    """Copy rows to `to`, `to + stride` and so on."""
+    ahead = stride * (1 + 512 // max(size, 64))
+    for at in range(0, len(rows), size):
+        records.copy_row(out, to, rows, at, size, to + ahead)
+        to += stride
+
+
 @kernel(ARENA, CHAINS, BYTES, INTS, table(types.int64), INT, BYTES)
 def gather(
     arena: Arena,

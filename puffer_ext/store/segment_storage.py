@@ -36,7 +36,9 @@ def bounded_page_bytes(horizon: int, size: int) -> int | None:
 class DenseSegments:
     def __init__(self, segments: int, horizon: int, size: int) -> None:
         require_memory(segments * horizon * size)
-        self._data = np.zeros((segments, horizon, size), np.uint8)
+        self._data = records.aligned_empty(segments * horizon * size).reshape(
+            segments, horizon, size
+        )
         self.held_bytes = self._data.nbytes
 
     def clear(self) -> None:
@@ -45,15 +47,14 @@ class DenseSegments:
     def write(self, first: int, step: int, rows: np.ndarray) -> None:
         if not rows.size:
             return
-        # As one item a row, NumPy copies in a single strided loop.
-        item = np.dtype((np.void, rows.shape[1]))
-        target = self._data[first : first + len(rows), step].view(item)
-        source = rows.view(item)
+        _, horizon, size = self._data.shape
+        flat = self._data.reshape(-1)
 
         def copy(start: int, stop: int) -> None:
-            target[start:stop] = source[start:stop]
+            to = ((first + start) * horizon + step) * size
+            segment_kernels.scatter(flat, to, horizon * size, rows[start:stop].reshape(-1), size)
 
-        spread(copy, len(rows), item.itemsize, _WRITE_PART_BYTES)
+        spread(copy, len(rows), size, _WRITE_PART_BYTES)
 
     def read(self, ids: np.ndarray, steps: np.ndarray) -> np.ndarray:
         out = take(self._data, ids)
@@ -115,7 +116,7 @@ class CodedSegments:
 
         def append(start: int, stop: int) -> None:
             part = batch[start * width : stop * width]
-            record, work = records.record_buffer(width), records.scratch(width)
+            _, record, work = records.workspace(width)
             deltas.append(
                 segment_kernels.append_step(
                     self._pages.arena(),

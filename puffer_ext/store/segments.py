@@ -1,5 +1,6 @@
 """The stand-in for a rollout's (segments, horizon, *obs) array."""
 
+import sys
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
@@ -56,7 +57,8 @@ class SegmentStore(StandIn):
         step = position(index[1], self._horizon)
         rows = self._row.to_bytes(self._row.batch(value, stop - first))
         steps = self._steps[first:stop]
-        if step and (steps != step).any():
+        # Compared as bytes, since a ufunc costs a tenth of the whole write of narrow rows.
+        if step and steps.tobytes() != step.to_bytes(steps.itemsize, sys.byteorder) * len(steps):
             wrong = int(np.argmax(steps != step))
             raise IndexError(
                 f"Segment {first + wrong} holds {steps[wrong]} steps, so step {step} cannot be "
@@ -68,7 +70,7 @@ class SegmentStore(StandIn):
             self._storage.write(first, step, rows)
         except MemoryError as error:
             raise self._out_of_memory(error, self._held_bytes()) from None
-        steps[:] = step + 1
+        steps.fill(step + 1)
         # A rollout that needs zstd to fit cannot wait for the next one to get it.
         if self._adapts and step % 16 == 2 and len(rows):
             self._add_stage_if_it_helps(rows[:4])

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from puffer_ext.codec.planes import to_planes
 from puffer_ext.codec.records import LINE
-from puffer_ext.store.rows import RowType
+
+if TYPE_CHECKING:
+    from puffer_ext.store.rows import RowType
 
 MOST_FRAMES = 32
 
@@ -37,7 +40,7 @@ class Stack:
 FLAT = Stack()
 
 
-def possible_stacks(row: RowType) -> list[Stack]:
+def possible_stacks(row: "RowType") -> list[Stack]:
     """Stacks along the first and the last axis, the deepest first."""
     shape = [size for size in row.shape if size > 1] or [1]
     axes = {1: shape[0], math.prod(shape[:-1]): shape[-1]}  # pixels: length of the axis
@@ -49,7 +52,7 @@ def possible_stacks(row: RowType) -> list[Stack]:
     ]
 
 
-def find_stack(row: RowType, before: np.ndarray, after: np.ndarray) -> Stack | None:
+def find_stack(row: "RowType", before: np.ndarray, after: np.ndarray) -> Stack | None:
     """The stack that slid by one frame between two observations, given as bytes."""
     for stack in possible_stacks(row):
         shape = stack.pixels, stack.frames, -1

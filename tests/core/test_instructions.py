@@ -1,41 +1,36 @@
-"""The portable IR must still become the instructions that it was written for, on any host."""
+"""The kernels must still become the instructions that they were written for, on any x86 host."""
 
-from types import SimpleNamespace
+import os
+import subprocess
+import sys
 
-import numba
 import pytest
-from llvmlite import binding, ir
-from numba.core.registry import cpu_target
 
-from puffer_ext.codec import simd
-
-
-def assembly(instruction, arguments, triple, cpu):
-    """Compile one instruction. In `arguments`, "a" is an array and "i" an integer."""
-    module = ir.Module()
-    module.triple = triple
-    kinds = [simd.I8.as_pointer() if kind == "a" else simd.I64 for kind in arguments]
-    function = ir.Function(module, ir.FunctionType(simd.I64, kinds), "probe")
-    builder = ir.IRBuilder(function.append_basic_block())
-    values = [
-        SimpleNamespace(data=value) if kind == "a" else value
-        for kind, value in zip(arguments, function.args, strict=True)
-    ]
-    result = instruction.emit(simd.Emitter(cpu_target.target_context, builder), *values)
-    builder.ret(simd.I64(0) if result is None else result)
-    machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3)
-    return machine.emit_assembly(binding.parse_assembly(str(module)))
+ASSEMBLY = """
+import numba
+from puffer_ext.codec import chunks, jit
+for kernel in (chunks._measure, chunks._count):
+    compiled = numba.njit(**jit._OPTIONS)(kernel._function)
+    compiled.compile(kernel._signature)
+    print(compiled.inspect_asm(compiled.signatures[0]))
+"""
+AVX2 = "+ssse3,+avx2,+popcnt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("instruction", "arguments", "cpu", "expected"),
+    ("path", "cpu", "features", "expected"),
     [
-        (simd.shuffle, "ii", "haswell", "vpshufb"),
-        (simd.differing_bytes, "aiai", "haswell", "vpmovmskb"),
-        (simd.compress_line, "aiaii", "icelake-server", "vpcompressb"),
-        (simd.expand_line, "aiaii", "icelake-server", "vpexpandb"),
+        ("portable", "haswell", AVX2, ["vpshufb", "vpmovmskb"]),
+        ("wide", "icelake-server", f"{AVX2},+avx512vbmi2", ["vpcompressb", "vpexpandb"]),
     ],
 )
-def test_vector_instructions_are_used(instruction, arguments, cpu, expected, monkeypatch):
-    monkeypatch.setattr(numba.config, "BOUNDSCHECK", None)
-    assert expected in assembly(instruction, arguments, "x86_64-unknown-linux-gnu", cpu)
+def test_vector_instructions_are_used(path, cpu, features, expected):
+    settings = {"PUFFER_EXT_SIMD": path, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    run = subprocess.run(
+        [sys.executable, "-c", ASSEMBLY],
+        env={**os.environ, **settings},
+        capture_output=True,
+        text=True,
+    )
+    assert [name for name in expected if name in run.stdout] == expected, run.stderr

@@ -12,6 +12,8 @@ from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.store import FrameRing
 from tests.core.reference import METHODS, assert_same, coarse_noise, drifting
 
+WRITES = ["columns", "pairs", "bulk"]
+
 
 def stacked(frames, depth, axis):
     """(steps, envs, *frame) to the stack that ends at each step, with zeros before the first."""
@@ -29,8 +31,7 @@ def replay(series, method="auto", rows=None):
 
 def extend(ring, series, start=0):
     for t in range(len(series) - 1):
-        for column in (0, 1):
-            ring.column(column)[(start + t) % ring.rows] = series[t + column]
+        ring.write_pair((start + t) % ring.rows, series[t], series[t + 1])
     live = np.arange(len(series) - 1)[-ring.rows :]
     for column in (0, 1):
         assert_same(ring.column(column)[(start + live) % ring.rows], series[live + column])
@@ -61,16 +62,21 @@ class RingAgainstArray(RuleBasedStateMachine):
         kept = np.delete(self.stack, np.arange(self.frame.shape[self.axis]), self.axis)
         self.stack = np.concatenate([kept, self.frame], axis=self.axis)
 
-    @rule(steps=st.integers(1, 70), change=st.sampled_from([0, 0.02, 1]), bulk=st.booleans())
-    def play(self, steps, change, bulk):
-        ring, first = self.ring, self.row
+    @rule(
+        steps=st.integers(1, 70), change=st.sampled_from([0, 0.02, 1]), how=st.sampled_from(WRITES)
+    )
+    def play(self, steps, change, how):
+        ring, first, bulk = self.ring, self.row, how == "bulk"
+        paired = how == "pairs" and ring.columns == 2
         for _ in range(min(steps, ring.rows - first) if bulk else steps):
             for column in range(ring.columns):
                 if column == ring.columns - 1:
                     self.slide(change)
                 self.dense[column, self.row] = self.stack
-                if not bulk:
+                if not (bulk or paired):
                     ring.column(column)[self.row] = self.stack
+            if paired:
+                ring.write_pair(self.row, *self.dense[:, self.row])
             self.row = (self.row + 1) % ring.rows
         if bulk:
             ring.write_rows(first, *self.dense[:, first : first + steps])
@@ -99,6 +105,10 @@ class RingAgainstArray(RuleBasedStateMachine):
         self.ring.check()
         for column, dense in enumerate(self.dense):
             assert_same(self.ring.column(column)[: self.ring.rows], dense)
+        if self.ring.columns == 2:
+            rows = self.random.integers(self.ring.rows, size=20)
+            slots = np.stack([self.ring.column(column).slots((rows, 0)) for column in (0, 1)])
+            assert_same(self.ring.read(slots, paired=True), self.dense[:, rows, 0])
 
 
 TestRingAgainstArray = RingAgainstArray.TestCase
@@ -123,6 +133,13 @@ def test_a_stack_of_noise_costs_about_one_frame_a_step(method, frame, depth, axi
     series = stacked(frames, depth, axis)
     ring = replay(series.transpose(0, 1, 4, 2, 3) if transposed else series, method)
     assert ring.stats()["held_bytes"] < 1.15 * frames.nbytes
+
+
+def test_a_large_read_of_pairs_is_split_and_put_together_again():
+    series = stacked(drifting(0, 401, (1, 1, 7000), 0.01), 4, 2)
+    ring, rows = replay(series), np.random.default_rng(0).integers(400, size=300)
+    both = ring.read(np.stack([2 * rows, 2 * rows + 1]), paired=True)
+    assert_same(both, np.stack([series[rows, 0], series[rows + 1, 0]]))
 
 
 def test_a_reset_does_not_pay_for_its_blank_frames():

@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from puffer_ext.device import TensorReader
+from puffer_ext.store import FrameRing
 from sb3_bridge import (
     CompressedDictReplayBuffer,
     CompressedHerReplayBuffer,
@@ -188,18 +188,20 @@ def test_hindsight_replay_equals_stock_before_and_after_pickling(strategy, metho
     assert_same_samples(ours, stock)
 
 
-def test_batches_go_from_the_reader_to_the_caller_with_no_second_copy(monkeypatch):
-    read, batches = TensorReader.read, []
+@pytest.mark.parametrize("method", ["delta", "none"])
+def test_batches_go_from_the_ring_to_the_caller_with_no_second_copy(method, monkeypatch):
+    read, batches = FrameRing.read, []
 
-    def noting_read(*args):
-        batches.append(read(*args))
+    def noting_read(*args, **kwargs):
+        batches.append(read(*args, **kwargs))
         return batches[-1]
 
-    monkeypatch.setattr(TensorReader, "read", noting_read)
-    ours, _ = replay_pair(IMAGE, method="delta")
+    ours, _ = replay_pair(IMAGE, method=method)
     play([ours], Drift(IMAGE, 1), 5)
+    monkeypatch.setattr(FrameRing, "read", noting_read)
     samples = ours.sample(4)
-    assert {id(samples.observations), id(samples.next_observations)} == set(map(id, batches))
+    for tensor in (samples.observations, samples.next_observations):
+        assert any(np.shares_memory(tensor.numpy(), batch) for batch in batches)
 
 
 def test_batches_are_aligned_as_stock_aligns_them(method):
