@@ -18,7 +18,7 @@ from benchmarks.datasets import ROOT
 from benchmarks.measure import Row, Size, Tables, interleaved, process_bytes, seconds, speedups
 from sb3_bridge import with_compression
 
-_ROUNDS = 21
+_ROUNDS = 12
 _DQN_STEPS = 256
 
 
@@ -63,7 +63,7 @@ class _TimedObservations:
 @contextmanager
 def _puffer(env: str, agents: int, side: str, clock: Clock) -> Iterator[Callable[[], None]]:
     from puffer_ext import pufferl
-    from puffer_ext.trainer.recording import record
+    from puffer_ext.files.vecenv import record
     from puffer_ext.trainer.upstream import stock
 
     args = ocean_config(env, agents)
@@ -129,7 +129,6 @@ def _race(job: str, baseline: str, side: str) -> tuple[Row, dict[str, float]]:
     with ExitStack() as stack, redirect_stdout(StringIO()):
         rounds = {name: stack.enter_context(JOBS[job](name, clocks[name])) for name in clocks}
         for name, train in rounds.items():
-            train()
             train()
             clocks[name].seconds = 0
         turns = {name: partial(seconds, train) for name, train in rounds.items()}
@@ -210,6 +209,6 @@ def run(size: Size) -> Tables:
 
 if __name__ == "__main__":
     with JOBS[sys.argv[1]](sys.argv[2], Clock()) as one_round:
-        for _ in range(_ROUNDS if sys.argv[1].startswith("DQN") else 2):
+        for _ in range(4 if sys.argv[1].startswith("DQN") else 2):
             one_round()
     print(process_bytes("VmHWM"))

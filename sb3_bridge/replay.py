@@ -96,8 +96,8 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         action.reshape(self.n_envs, self.action_dim)  # stock's first check, before any write
         self.rings[None].write_pair(self.pos, obs, next_obs)
         columns = self.observations, self.next_observations
-        self.observations = self.next_observations = {}
         try:
+            self.observations = self.next_observations = {}
             super().add(_DUMMY, _DUMMY, action, *args, **kwargs)
         finally:
             self.observations, self.next_observations = columns

@@ -5,6 +5,9 @@ from hypothesis import HealthCheck, settings
 # Triton reads this when it is first imported, which torch.optim may do in any test.
 os.environ["TRITON_INTERPRET"] = "1"
 
+# Tests run side by side, and torch's idle threads would spin on each other's cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 # Seeded and quick by default. PUFFER_EXT_FUZZ=N draws N fresh examples for each property instead.
 _examples = os.environ.get("PUFFER_EXT_FUZZ")
 settings.register_profile(

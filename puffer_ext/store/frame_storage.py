@@ -109,6 +109,8 @@ class CodedFrames:
         if frames > self._reserved_frames:
             self._reserve(max(frames, _RESERVED_BYTES // width))
         self._reserved_frames -= frames
+        if stop > self.used_slots:  # now, as a Ctrl-C is raised as soon as the kernel returns
+            self.used_slots = stop
         sealed = np.empty(frames, np.int64) if self.sealing else _NO_GROUPS
         count = frame_writer.add(
             self.pages.arena(),
@@ -129,8 +131,6 @@ class CodedFrames:
             *records.workspace(width),
             sealed,
         )
-        if stop > self.used_slots:
-            self.used_slots = stop
         if count and self.stage:
             self._make_packets(self.stage, np.unique(sealed[:count]))
 
@@ -145,8 +145,7 @@ class CodedFrames:
         self._reserved_frames = 0  # a packet may be a little larger than its records
         groups = self.groups.array
         ids = ids[groups[ids, g.KIND] == g.SEALED]  # the same write may have freed some
-        self.pages.seal(stage, groups, ids, self.pages.sizes(groups[ids]))
-        groups[ids, g.KIND] = g.STAGED
+        self.pages.seal(stage, groups, ids, self.pages.sizes(groups[ids]), (g.KIND, g.STAGED))
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         """(slots.size, size) bytes. Slots that share frames belong in one column of a 2-D array."""

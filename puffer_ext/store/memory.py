@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -25,24 +26,25 @@ class Region:
         self._item_shape = item_shape
         self.item_bytes = self._dtype.itemsize * math.prod(item_shape)
         self._map = mmap.mmap(-1, mmap.PAGESIZE, **_PRIVATE)
-        self._expose(0)
+        self._items = 0
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        values = np.frombuffer(self._map, self._dtype, self._items * math.prod(self._item_shape))
+        return values.reshape(self._items, *self._item_shape)
 
     def reserve(self, items: int) -> None:
-        had = len(self.array)
+        had = self._items
         if items <= had:
             return
-        roomy = max(items, had + had // 4, (1 << 16) // max(1, self.item_bytes))
         require_memory((items - had) * self.item_bytes)
-        del self.array
-        try:
-            for size in (roomy, items):
-                with contextlib.suppress(OSError, OverflowError):
-                    self._grow(max(size * self.item_bytes, len(self._map)))
-                    had = size
-                    return
-            raise MemoryError(f"could not grow to {size_text(items * self.item_bytes)}")
-        finally:
-            self._expose(had)
+        vars(self).pop("array", None)  # a mapping cannot be resized under a view
+        for size in (max(items, had + had // 4, (1 << 16) // max(1, self.item_bytes)), items):
+            with contextlib.suppress(OSError, OverflowError):
+                self._grow(max(size * self.item_bytes, len(self._map)))
+                self._items = size
+                return
+        raise MemoryError(f"could not grow to {size_text(items * self.item_bytes)}")
 
     def _grow(self, size: int) -> None:
         try:
@@ -51,10 +53,6 @@ class Region:
             larger = mmap.mmap(-1, size, **_PRIVATE)
             larger.write(self._map)
             self._map = larger
-
-    def _expose(self, items: int) -> None:
-        values = np.frombuffer(self._map, self._dtype, items * math.prod(self._item_shape))
-        self.array = values.reshape(items, *self._item_shape)
 
 
 def require_memory(size: int) -> None:

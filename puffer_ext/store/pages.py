@@ -12,7 +12,7 @@ import numpy as np
 from numba import types
 
 from puffer_ext.codec import simd
-from puffer_ext.codec.jit import BYTES, INPUT, INTS, inline, kernel, table
+from puffer_ext.codec.jit import BYTES, INPUT, INT, INTS, inline, kernel, table
 from puffer_ext.codec.records import PADDING, Bytes
 from puffer_ext.codec.stages import Stage
 from puffer_ext.store.memory import Region
@@ -30,6 +30,9 @@ _MOST_PAGES = 2**31 - 1
 Arena = tuple[Any, Any, Any]
 ARENA = types.Tuple([BYTES, types.Array(types.int32, 1, "C"), INTS])
 CHAINS = table(types.int32)
+# A column of the owner's table and a value for it, set with the bytes so no Ctrl-C comes between.
+Mark = tuple[int, int]
+_NO_MARK = (-1, 0)
 
 
 class Pages:
@@ -81,23 +84,36 @@ class Pages:
         return out
 
     def replace(
-        self, chains: np.ndarray, ids: np.ndarray, old: np.ndarray, data: Bytes, new: np.ndarray
+        self,
+        chains: np.ndarray,
+        ids: np.ndarray,
+        old: np.ndarray,
+        data: Bytes,
+        new: np.ndarray,
+        mark: Mark = _NO_MARK,
     ) -> None:
         """Swap the first `old` bytes of those chains for `new` bytes each, end to end in `data`."""
         self.reserve(len(ids), len(data))
-        _replace(self.arena(), chains, ids, old, data, new)
+        _replace(self.arena(), chains, ids, old, data, new, *mark)
 
     def drop(self, chains: np.ndarray, ids: np.ndarray) -> None:
         nothing = np.zeros(len(ids), np.int64)
         self.replace(chains, ids, self.sizes(chains[ids]), np.empty(0, np.uint8), nothing)
 
-    def seal(self, stage: Stage, chains: np.ndarray, ids: np.ndarray, sizes: np.ndarray) -> None:
+    def seal(
+        self,
+        stage: Stage,
+        chains: np.ndarray,
+        ids: np.ndarray,
+        sizes: np.ndarray,
+        mark: Mark = _NO_MARK,
+    ) -> None:
         """Turn the first `sizes` bytes of each of those chains into a packet."""
         data = self.read(chains, ids, sizes).data
         ends = [0, *np.cumsum(sizes).tolist()]
         packets = [stage.seal(data[start:end]) for start, end in pairwise(ends)]
         new = np.array([len(packet) for packet in packets], np.int64)
-        self.replace(chains, ids, sizes, np.frombuffer(b"".join(packets), np.uint8), new)
+        self.replace(chains, ids, sizes, np.frombuffer(b"".join(packets), np.uint8), new, mark)
 
     def check(self, chains: np.ndarray) -> None:
         """Assert that every page is in exactly one chain, or free."""
@@ -193,12 +209,21 @@ def _read(arena: Arena, chains: np.ndarray, ids: np.ndarray, sizes: np.ndarray, 
         to += sizes[i]
 
 
-@kernel(ARENA, CHAINS, INTS, INTS, INPUT, INTS)
+@kernel(ARENA, CHAINS, INTS, INTS, INPUT, INTS, INT, INT)
 def _replace(
-    arena: Arena, chains: np.ndarray, ids: np.ndarray, old: np.ndarray, data: Bytes, new: np.ndarray
+    arena: Arena,
+    chains: np.ndarray,
+    ids: np.ndarray,
+    old: np.ndarray,
+    data: Bytes,
+    new: np.ndarray,
+    column: int,
+    value: int,
 ) -> None:
     at = 0
     for i in range(len(ids)):
         drop(arena, chains, ids[i], old[i])
         push(arena, chains, ids[i], data, at, new[i])
         at += new[i]
+        if column >= 0:
+            chains[ids[i], column] = value

@@ -94,8 +94,9 @@ class Planner:
         elif self._adapts:
             self._choose_stage(storage, incoming)
             # For a moment both are held, which must still fit in what dense storage may take.
-            early = 2.1 * storage.used_slots <= self._rows * self._columns * self._envs
-            if early and self._wasteful(storage):
+            both = storage.held_bytes + storage.used_slots * self._row.size
+            dense = self._rows * self._columns * self._envs * self._row.size
+            if both <= dense and self._wasteful(storage):
                 self._move_to(DenseFrames(self._row.size))
 
     def _better_stack(self, storage: CodedFrames, incoming: np.ndarray) -> Stack | None:

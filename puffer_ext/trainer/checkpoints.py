@@ -106,7 +106,7 @@ def claim_run_id(data_dir: StrPath, run_id: str) -> str:
 
 
 def _latest(data_dir: StrPath, env_name: str) -> tuple[Path, State]:
-    paths = Path(data_dir).resolve().glob(f"*/{STATE_NAME}")
+    paths = Path(data_dir).expanduser().resolve().glob(f"*/{STATE_NAME}")
     others = set()
     for path in sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path), reverse=True):
         try:

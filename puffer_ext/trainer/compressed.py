@@ -206,7 +206,7 @@ class PuffeRL(stock.PuffeRL):
     @property
     def run_dir(self) -> Path:
         """The folder that checkpoints go to."""
-        return self._resumed_dir or Path(self.config["data_dir"], self.logger.run_id)
+        return self._resumed_dir or Path(self.config["data_dir"], self.logger.run_id).expanduser()
 
     def save_checkpoint(self) -> str | None:
         """Save this epoch unless it is saved, and on rank 0 return the model file's path."""

@@ -15,7 +15,13 @@ from puffer_ext.trainer.config_files import (
     upstream_settings,
 )
 from puffer_ext.trainer.config_flags import HELP_FLAGS, check_leftovers, flag, scan_flags
-from puffer_ext.trainer.config_values import KEYWORD_SECTIONS, OPTIONS, RANGE_KEYS, parse_value
+from puffer_ext.trainer.config_values import (
+    CHOICES,
+    KEYWORD_SECTIONS,
+    OPTIONS,
+    RANGE_KEYS,
+    parse_value,
+)
 from puffer_ext.trainer.vec_sizes import cores_per_rank, serial_size
 
 Settings = dict[str, Any]  # by dotted name
@@ -158,6 +164,12 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
     if fitted["train.device"] == "cuda" and not torch.cuda.is_available():
         fitted["train.device"] = "cpu"
 
+    # Some of upstream's own files have these two slips.
+    methods = {method.lower(): method for method in CHOICES["sweep.method"]}
+    fitted["sweep.method"] = methods.get(fitted["sweep.method"].lower(), fitted["sweep.method"])
+    if "sweep.train.batch_size.min" in fitted:
+        fitted.setdefault("sweep.train.batch_size.distribution", "uniform_pow2")
+
     envs = (defaults | given)["vec.num_envs"]
     batch, workers = fitted["vec.batch_size"], fitted["vec.num_workers"]
     if batch != "auto" and (envs % batch or "vec.num_workers" in given):
@@ -167,7 +179,9 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
         fitted["vec.num_workers"] = "auto"
 
     # A sweep leaves a value that the user gave alone, unless the user gave its range too.
-    for name in given:
+    # Nor can the number of envs vary under a split of them that the user gave.
+    split = {given.get(name, "auto") for name in ("vec.batch_size", "vec.num_workers")}
+    for name in [*given, *["vec.num_envs"] * (split != {"auto"})]:
         keys = {f"sweep.{name}.{key}" for key in RANGE_KEYS}
         if not keys & given.keys():
             fitted = {other: value for other, value in fitted.items() if other not in keys}

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError
+from puffer_ext.files.vecenv import record
 from puffer_ext.trainer.config import load_config
 from puffer_ext.trainer.config_values import OPTIONS
 from puffer_ext.trainer.envs import load_env
 from puffer_ext.trainer.eval_render import Viewer
 from puffer_ext.trainer.eval_scores import EpisodeTally, LogTally, Score
 from puffer_ext.trainer.policies import check_device, load_policy, prepare_policy
-from puffer_ext.trainer.recording import record
 from puffer_ext.trainer.upstream import pufferlib
 
 _EPISODES_PER_COPY = 4

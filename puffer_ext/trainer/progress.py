@@ -48,9 +48,9 @@ class Progress:
         self._next_line = 0.0
 
     def logs(self, trainer: Any, memory: Stats) -> dict[str, Any]:
-        """Return upstream's log entry plus `memory/*`. Like upstream, this averages `stats`."""
+        """Return upstream's log entry plus `memory/*`."""
         silent = stock.NoLogger(trainer.config)
-        logs = _stock_logs(self._whole_job(trainer, logger=silent))
+        logs = _stock_logs(self._whole_job(trainer, logger=silent, stats=dict(trainer.stats)))
         return logs | {f"memory/{name}": value for name, value in memory.items()}
 
     def due(self) -> bool:

@@ -1,5 +1,6 @@
 """A whole training run: build what the caller left out, train, evaluate, save and clean up."""
 
+import os
 import shlex
 import sys
 from collections.abc import Mapping
@@ -10,14 +11,14 @@ from signal import Signals
 from typing import Any
 
 from puffer_ext.errors import UsageError
-from puffer_ext.trainer import checkpoints, distributed
+from puffer_ext.files.vecenv import record
+from puffer_ext.trainer import checkpoints, distributed, snapshot
 from puffer_ext.trainer.compressed import PuffeRL, checked_config
 from puffer_ext.trainer.config import load_config
 from puffer_ext.trainer.envs import load_env, seed_everything
 from puffer_ext.trainer.policies import load_policy
-from puffer_ext.trainer.recording import record
 from puffer_ext.trainer.shutdown import StopRequested, deferred_signals, signal_exit
-from puffer_ext.trainer.upstream import pufferlib, stock
+from puffer_ext.trainer.upstream import stock
 
 Logs = list[dict[str, Any]]
 
@@ -60,8 +61,7 @@ def train(
             trainer = PuffeRL(args["train"], vecenv, policy, logger)
             unowned.pop_all()
             cleanup.callback(trainer.release)
-            for section in ("env", "policy", "rnn"):
-                trainer.settings.update(pufferlib.unroll_nested_dict({section: args[section]}))
+            trainer.settings.update(snapshot.keyword_settings(args))
             if args.get("resume"):
                 trainer.resume(args["resume"])
             if rank == 0:
@@ -75,6 +75,7 @@ def train(
 
 def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[str, Any]:
     config = {**args["train"], "env": env_name}
+    config["data_dir"] = os.path.expanduser(config["data_dir"])
     config["seed"] = distributed.rank_seed(config["seed"], rank)
     config["device"] = distributed.rank_device(config["device"])
     own = {"env": {}, "policy": {}, "rnn": {}, **args, "train": config}

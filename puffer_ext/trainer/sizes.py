@@ -6,8 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from puffer_ext.errors import UsageError, suggestion
-
-_CHOICES = {"optimizer": ("adam", "muon"), "precision": ("float32", "bfloat16")}
+from puffer_ext.trainer.config_values import CHOICES
 
 
 def checked_sizes(config: Mapping[str, Any], agents: int, agents_per_batch: int) -> dict[str, int]:
@@ -26,8 +25,8 @@ def checked_sizes(config: Mapping[str, Any], agents: int, agents_per_batch: int)
         )
     _count(config, "checkpoint_interval")
     _count(config, "final_eval_epochs", least=0)
-    for key, choices in _CHOICES.items():
-        if config[key] not in choices:
+    for key in ("optimizer", "precision"):
+        if config[key] not in (choices := CHOICES[f"train.{key}"]):
             raise UsageError(
                 f"train.{key} is {config[key]!r}, but must be {' or '.join(choices)}."
                 + suggestion(str(config[key]), choices)

@@ -11,6 +11,7 @@ import torch
 
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer.checkpoints import State, model_name
+from puffer_ext.trainer.config_values import KEYWORD_SECTIONS
 from puffer_ext.trainer.distributed import unwrapped
 
 # These say where, how fast or how long a run goes, and not what it learns, so a resume may differ.
@@ -38,6 +39,12 @@ def fixed_settings(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
     return {"env": settings.pop("train.env"), "ranks": ranks, **settings}
 
 
+def keyword_settings(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keyword arguments of the env and the policy, which only `train` knows."""
+    given = {f"{name}.{key}": args[name][key] for name in KEYWORD_SECTIONS for key in args[name]}
+    return {"keywords": given}
+
+
 def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
     """Return a checkpoint's content. It has the keys of upstream's `trainer_state.pt` too."""
     policy = unwrapped(trainer.uncompiled_policy)
@@ -62,7 +69,12 @@ def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
 def check_match(trainer: Any, state: State, source: object) -> None:
     """Raise UsageError unless the trainer is set up as the one whose state was captured."""
     policy = unwrapped(trainer.uncompiled_policy)
-    differences = _differences(state["settings"], _plain(trainer.settings))
+    saved, current = dict(state["settings"]), _plain(trainer.settings)
+    old, new = saved.pop("keywords", None), current.pop("keywords", None)
+    if old is not None and new is not None:  # these have no defaults, so absence is a difference
+        unset = dict.fromkeys([*old, *new], "unset")
+        saved, current = saved | unset | old, current | unset | new
+    differences = _differences(saved, current)
     differences = differences or _weight_differences(state["model_state_dict"], policy.state_dict())
     if differences:
         raise UsageError(

@@ -1,6 +1,9 @@
 import copy
 import json
 import pickle
+import sys
+from contextlib import suppress
+from itertools import count
 
 import numpy as np
 import pytest
@@ -180,6 +183,48 @@ def test_auto_stays_within_five_percent_of_dense_on_unrelated_noise(size, rows, 
         ring.write_rows(0, *noise)
     assert_same(ring.column(0)[:rows], noise[0])
     assert ring.stats()["peak_bytes"] <= 1.05 * noise.nbytes
+
+
+def test_auto_counts_the_last_rollouts_pages_before_it_moves_to_dense():
+    series = np.zeros((400, 2, 100), np.uint8)
+    ring = FrameRing(400, 2, (100,), np.uint8)
+    for seed in range(3):
+        series[..., :70] = drifting(seed, 400, (2, 70), 1)
+        ring.clear()
+        ring.write_rows(0, series)
+    assert ring.stats()["peak_bytes"] <= 1.05 * series.nbytes
+
+
+def interrupt_after(lines):
+    """A trace function that presses Ctrl-C at that line of the store's Python code."""
+    seen = count()
+
+    def trace(frame, event, _):
+        if "puffer_ext" in frame.f_code.co_filename:
+            if event == "line" and next(seen) == lines:
+                raise KeyboardInterrupt
+            return trace
+        return None
+
+    return trace
+
+
+@pytest.mark.parametrize("method", ["auto", "zstd1"])
+def test_ctrl_c_at_any_line_leaves_a_ring_that_saves_and_goes_on(method):
+    series = stacked(coarse_noise(0, 9, (2, 1, 4096)), 2, 2)
+    replay(series, method, 20)  # so that no import or compile is cut short
+    for lines in range(0, 1500, 3):
+        ring, previous = FrameRing(20, 2, series.shape[2:], np.uint8, method, 2), sys.gettrace()
+        with suppress(KeyboardInterrupt):
+            try:
+                sys.settrace(interrupt_after(lines))
+                for t in range(8):
+                    ring.write_pair(t, series[t], series[t + 1])
+            finally:
+                sys.settrace(previous)
+        pickle.loads(pickle.dumps(ring)).check()
+        ring.clear()
+        extend(ring, series[:4])
 
 
 def test_auto_uses_zstd_where_time_does_not_help():

@@ -180,7 +180,8 @@ def test_size_and_memory_follow_what_is_stored_not_the_capacity(route, tmp_path)
     route(buffer, tmp_path)  # Whatever is loaded or compiled once is not the buffer's.
     before = resident_bytes()
     loaded = route(buffer, tmp_path)
-    assert resident_bytes() - before < 16e6
+    # SB3's own arrays take 20 bytes a row, and are resident if calloc reuses freed memory.
+    assert resident_bytes() - before < 20e6 + 4e6
     assert len(pickle.dumps(buffer)) < 400e3
     assert all(path.stat().st_size < 400e3 for path in tmp_path.iterdir())
     assert_same(loaded, buffer)

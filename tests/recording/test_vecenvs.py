@@ -7,7 +7,7 @@ import pytest
 
 from puffer_ext import vector
 from puffer_ext.files import Recording, recorder
-from puffer_ext.trainer.recording import record
+from puffer_ext.files.vecenv import record
 from puffer_ext.trainer.upstream import pufferlib
 from sb3_bridge import CompressedReplayBuffer
 from tests.files.support import joined

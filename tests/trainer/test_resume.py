@@ -96,6 +96,31 @@ def test_resuming_a_finished_run_changes_no_weights():
     assert run_dirs() == [run_dir]
 
 
+def test_a_policy_of_another_shape_is_named():
+    run_dir = stopped_run().run_dir
+    trainer = build(toy_args({"policy.hidden-size": 5}))
+    with pytest.raises(UsageError, match=r"body.weight was \(4, 200\) and is now \(5, 200\)"):
+        trainer.resume(run_dir)
+    trainer.release()
+
+
+def test_a_data_dir_may_start_at_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    at_home = {"train.data-dir": "~/runs"}
+    pufferl.train("tally", toy_args(at_home))
+    pufferl.train("tally", toy_args(at_home, {"resume": "latest"}))
+    assert len(list(tmp_path.glob("home/runs/*/trainer_state.pt"))) == 1
+    assert not (tmp_path / "~").exists()
+
+
+def test_logging_between_rollouts_leaves_their_stats_usable():
+    trainer = build(toy_args())
+    trainer.evaluate()["wins"].extend([1.0, 3.0])
+    assert trainer.mean_and_log()["environment/wins"] == 2
+    assert trainer.evaluate()["wins"] == [1.0, 3.0]
+    trainer.release()
+
+
 def test_a_moved_run_goes_on_where_it_lies_under_another_method():
     moved = shutil.move(stopped_run().run_dir, "my run [1].v2")
     pufferl.train("tally", toy_args({"resume": moved, "train.compression": "zstd3"}))
@@ -108,8 +133,9 @@ def test_a_moved_run_goes_on_where_it_lies_under_another_method():
     [
         ("tally", {"train.gamma": 0.5}, "train.gamma was 0.995 and is now 0.5"),
         ("tally", MUON, "train.optimizer was 'adam' and is now 'muon'"),
-        ("tally", {"env.num-agents": 16}, "env.num_agents was 8 and is now 16"),
-        ("tally", {"policy.hidden-size": 5}, r"body.weight was \(4, 200\) and is now \(5, 200\)"),
+        ("tally", {"env.num-agents": 16}, r"env\.num_agents was 8 and is now 16"),
+        ("tally", {"env.masked": True}, r"env\.masked was 'unset' and is now True"),
+        ("tally", {"policy.hidden-size": 5}, r"policy\.hidden_size was 'unset' and is now 5"),
         ("other", {}, "env was 'tally' and is now 'other'"),
         ("tally", {"load-model-path": "latest"}, "Give only one"),
         ("tally", {"resume": "nowhere"}, "no checkpoint to resume in nowhere"),

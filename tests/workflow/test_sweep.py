@@ -9,6 +9,7 @@ import pytest
 from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer import sweep as sweep_module
+from puffer_ext.trainer.sweep_search import Search
 from puffer_ext.trainer.sweep_trial import TrialError
 from tests.workflow.toys import ROOT, toy_flags
 
@@ -157,3 +158,11 @@ def test_a_range_that_cannot_work_is_named_before_any_trial(bounds, message):
     with pytest.raises(UsageError, match=rf"\[sweep.env.pay\].*{message}"):
         pufferl.sweep(sweep_args(**bounds), "toy")
     assert not Path("experiments").exists()
+
+
+@pytest.mark.parametrize(
+    ("env", "flags", "sweeps_envs"),
+    [("puffer_cartpole", [], True), ("puffer_breakout", ["--vec.num-workers", "1"], False)],
+)
+def test_upstreams_own_ranges_can_be_searched(env, flags, sweeps_envs):
+    assert ("vec.num_envs" in Search(pufferl.load_config(env, flags)).suggest()) == sweeps_envs
