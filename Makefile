@@ -32,11 +32,14 @@ setup: .venv/.setup
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.venv/.setup: pyproject.toml constraints.txt
+.venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing torch and puffer-ext (a minute or two)"
 	$(INSTALL) --editable .
 	@$(COMPILE)
+	@touch $@
+
+.venv/.setup: .venv/.base
 	$(BIN)/puffer-ext setup --constraint constraints.txt
 	@$(COMPILE)
 	$(BIN)/puffer-ext link

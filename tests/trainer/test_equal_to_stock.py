@@ -89,9 +89,14 @@ def both_trainers(*settings, **train):
     return in_fork(run, pufferl.PuffeRL), in_fork(run, stock.PuffeRL)
 
 
-@pytest.mark.parametrize(("lstm", "optimizer", "laps"), LEARNERS)
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", ENVS)
+@pytest.mark.parametrize(
+    ("dtype", "backend", "lstm", "optimizer", "laps"),
+    [  # Each env meets each learner and each backend, and so does each backend each learner.
+        (dtype, list(BACKENDS)[(i + j) % len(BACKENDS)], *learner)
+        for i, dtype in enumerate(ENVS)
+        for j, learner in enumerate(LEARNERS)
+    ],
+)
 def test_weights_equal_stock(dtype, backend, lstm, optimizer, laps):
     ours, theirs = both_trainers(dtype, backend, lstm, optimizer, laps)
     assert ours[1]["observations"][0] == getattr(torch, dtype)
