@@ -14,6 +14,7 @@ import numba
 from llvmlite import binding
 from numba import types
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 from puffer_ext.errors import UsageError
 
@@ -54,6 +55,23 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(**_INLINE_OPTIONS)(function)
 
 
+def out_of_line(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for a large one that is called from several places."""
+    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function)
+
+
+class _QuickCache(FunctionCache):
+    """Loads machine code without first importing all that numba can compile, which takes longer
+    than everything else at start-up. Kernels call nothing that those imports provide.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return self._load_overload(sig, target_context)
+        except (AttributeError, OSError):  # another release of numba, or a file that is in use
+            return super().load_overload(sig, target_context)
+
+
 class Kernel:
     """A function that Python calls, compiled for one signature when it is first needed."""
 
@@ -73,7 +91,7 @@ class Kernel:
                 self._function.__qualname__ = f"{self._function.__name__}_{_build_id()}"
                 dispatcher = numba.njit(**_OPTIONS)(self._function)
                 with contextlib.suppress(RuntimeError):  # no folder that can be written
-                    dispatcher.enable_caching()
+                    dispatcher._cache = _QuickCache(self._function)
                 with event.install_listener("numba:compile", _NOTICE):
                     dispatcher.compile(self._signature)
                 dispatcher.disable_compile()

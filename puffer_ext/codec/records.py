@@ -16,11 +16,6 @@ Bits count from the lowest, and every section is in the row's order. The length 
 number of bits set in the one before it, so a prefix sum finds any byte.
 """
 
-import ctypes
-from functools import lru_cache
-from threading import get_ident
-from typing import NamedTuple
-
 import numpy as np
 
 from puffer_ext.codec import simd
@@ -47,35 +42,6 @@ def _words(lanes: np.ndarray) -> np.ndarray:
 _PLACES = _words(np.argsort(1 - _bits, axis=1, kind="stable"))
 _RANKS = _words(np.cumsum(_bits, axis=1) - _bits)
 _SELECT = _words(_bits * 255)
-
-
-class Workspace(NamedTuple):
-    """Working memory for coding rows of one width."""
-
-    row: Bytes
-    record: Bytes  # room for `encode` to write any record
-    work: Bytes
-
-
-def workspace(width: int) -> Workspace:
-    """This thread's, for one kernel call. A few small ones are kept and shared by all stores."""
-    return _kept_workspace(width, get_ident()) if width <= 1 << 16 else _new_workspace(width, 0)
-
-
-def _new_workspace(width: int, _thread: int) -> Workspace:
-    lines = width // LINE + 1
-    sizes = width, width + 10 * lines + 2 * PADDING, 48 * (lines + 15)
-    return Workspace(*map(aligned_empty, sizes))
-
-
-_kept_workspace = lru_cache(maxsize=32)(_new_workspace)
-
-
-def aligned_empty(size: int) -> Bytes:
-    """Bytes aligned as torch aligns its own: BLAS may round differently on other addresses."""
-    block = np.empty(size + 64, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % 64
-    return block[start : start + size]
 
 
 @inline

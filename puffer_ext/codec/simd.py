@@ -216,3 +216,36 @@ def compare_swap(e: Emitter, array: Any, at: Any, expected: Any, value: Any) -> 
     """Atomically sets 8 aligned bytes if they hold `expected`, and returns what they held."""
     outcome = e.ir.cmpxchg(e.address(array, at, 8, I64), expected, value, "monotonic")
     return e.ir.extract_value(outcome, 0)
+
+
+def on_each_thread(function: Any) -> Callable[..., Any]:
+    """Make `launch(address, threads, arguments)`, which calls `function(*arguments)` on each.
+
+    The address is that of GOMP_parallel. `function` must not raise.
+    """
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        address, threads, arguments = values
+        compiled = function.overloads[tuple(signature.args[2])]
+        context.add_linking_libs([compiled.library])
+        frame = cgutils.alloca_once_value(builder, arguments)
+        module, nothing = builder.module, ir.VoidType()
+        entry = ir.Function(
+            module, ir.FunctionType(nothing, [frame.type]), module.get_unique_name("thread_entry")
+        )
+        entry.linkage = "internal"
+        inside = ir.IRBuilder(entry.append_basic_block())
+        unpacked = cgutils.unpack_tuple(inside, inside.load(entry.args[0]))
+        context.call_internal_no_propagate(inside, compiled.fndesc, compiled.signature, unpacked)
+        inside.ret_void()
+        launcher = ir.FunctionType(nothing, [entry.type, frame.type, I32, I32]).as_pointer()
+        builder.call(
+            builder.inttoptr(address, launcher), [entry, frame, builder.trunc(threads, I32), I32(0)]
+        )
+        return I64(0)
+
+    def launch(_: Any, address: types.Type, threads: types.Type, arguments: Any) -> Any:
+        function.compile(tuple(arguments))
+        return types.int64(types.int64, types.int64, arguments), generate
+
+    return intrinsic(launch)

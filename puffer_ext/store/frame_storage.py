@@ -8,11 +8,13 @@ import numpy as np
 from puffer_ext.codec import Packed, records
 from puffer_ext.codec.chunks import JOB_COLUMNS, SKIP, START
 from puffer_ext.codec.stages import Stage
+from puffer_ext.codec.workspace import workspace
 from puffer_ext.store import auto, frame_reader, frame_writer
 from puffer_ext.store import groups as g
+from puffer_ext.store.dense import take
 from puffer_ext.store.memory import Region, require_memory
 from puffer_ext.store.pages import Pages
-from puffer_ext.store.rows import decode_batch, take, widened
+from puffer_ext.store.rows import decode_batch, widened
 from puffer_ext.store.stacks import Stack
 
 _NO_GROUPS = np.empty(0, np.int64)
@@ -128,7 +130,7 @@ class CodedFrames:
             first,
             second,
             np.empty(self.size, np.uint8) if order.pixels > 1 else _NO_BYTES,
-            *records.workspace(width),
+            workspace(width),
             sealed,
         )
         if count and self.stage:

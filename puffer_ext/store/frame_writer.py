@@ -6,6 +6,7 @@ from puffer_ext.codec import records, simd
 from puffer_ext.codec.jit import BYTES, INPUT, INT, INTS, inline, kernel
 from puffer_ext.codec.planes import split_row
 from puffer_ext.codec.records import LINE, Bytes
+from puffer_ext.codec.workspace import RECORD, ROW, WORK, WORKSPACE
 from puffer_ext.store import groups as g
 from puffer_ext.store import pages
 from puffer_ext.store.pages import ARENA, CHAINS, Arena
@@ -74,7 +75,7 @@ def _seal(
 
 
 @kernel(
-    ARENA, CHAINS, INTS, g.STREAMS, BYTES, g.SLOTS, *[INT] * 6, INPUT, INPUT, *[BYTES] * 4, INTS
+    ARENA, CHAINS, INTS, g.STREAMS, BYTES, g.SLOTS, *[INT] * 6, INPUT, INPUT, BYTES, WORKSPACE, INTS
 )
 def add(
     arena: Arena,
@@ -92,9 +93,7 @@ def add(
     first: Bytes,
     second: Bytes,
     planes: Bytes,
-    frame: Bytes,
-    record: Bytes,
-    work: Bytes,
+    space: np.ndarray,
     sealed: np.ndarray,
 ) -> int:
     """Write the observations in `first` and then `second` to the slots from `first_slot` on.
@@ -103,6 +102,7 @@ def add(
     is each env's latest observation. Lists the groups that it seals in `sealed`, as far as that has
     room, and returns how many it listed.
     """
+    frame, record, work = space[0, ROW], space[0, RECORD], space[0, WORK]
     size = depth * width
     older = size - width
     listed = 0

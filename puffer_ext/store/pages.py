@@ -23,7 +23,8 @@ PAGES = 2
 CHAIN_COLUMNS = 3
 LINK_BYTES = 4
 
-_FREE, _TOP, _PAGE_BYTES = range(3)
+# The page size is read for every row, so it lies in another cache line than what threads change.
+_FREE, _TOP, _PAGE_BYTES = 0, 1, 17
 _MOST_PAGES = 2**31 - 1
 
 # The arena as kernels see it: its bytes, the page after each page, and the counters above.
@@ -40,7 +41,8 @@ class Pages:
         self.page_bytes = page_bytes
         self._data = Region(np.uint8)
         self._links = Region(np.int32)
-        self._counters = np.array([-1, 0, page_bytes], np.int64)
+        self._counters = np.zeros(_PAGE_BYTES + 1, np.int64)
+        self._counters[[_FREE, _PAGE_BYTES]] = -1, page_bytes
         self._room = 0  # in pages
         self._high_water = 0
 
@@ -71,7 +73,7 @@ class Pages:
     def clear(self) -> None:
         """Take every page back. The owner empties its chains."""
         self._high_water = self.held_bytes
-        self._counters[:_PAGE_BYTES] = -1, 0
+        self._counters[: _TOP + 1] = -1, 0
 
     def sizes(self, chains: np.ndarray) -> np.ndarray:
         return chains[..., PAGES].astype(np.int64) * self.page_bytes - chains[..., ROOM]

@@ -9,13 +9,13 @@ from numpy.typing import DTypeLike
 
 from puffer_ext.codec import Packed
 from puffer_ext.codec.chunks import DEST
-from puffer_ext.codec.records import LINE, MAX_WIDTH, aligned_empty
-from puffer_ext.codec.threads import spread
+from puffer_ext.codec.records import LINE, MAX_WIDTH
+from puffer_ext.codec.workspace import aligned_empty
 from puffer_ext.errors import UsageError
 from puffer_ext.store.stacks import Stack
 
 # Batches are decoded in parts of this size, so that a part's compressed bytes stay in the cache.
-_PART_BYTES = 1 << 22
+_PART_BYTES = 1 << 24
 
 
 class RowType:
@@ -79,32 +79,20 @@ def decode_batch(
     width = max(size, LINE)
     out = aligned_empty(lanes * items * rows * width)
 
-    def decode(start: int, stop: int) -> None:
+    step = max(1, _PART_BYTES // max(1, lanes * rows * width))
+    for start in range(0, items, step):
+        stop = min(start + step, items)
         packed = pack(start, stop)
         if lanes > 1 and stop - start < items:
             dest, lane_rows = packed.jobs[:, DEST], (stop - start) * rows
             dest += dest // lane_rows * (items * rows - lane_rows)
         packed.decode(out[start * rows * width :])
-
-    spread(decode, items, lanes * rows * width, _PART_BYTES)
     decoded = out.reshape(lanes * items, rows, width)
     if width == size:
         return decoded
     narrow = aligned_empty(len(decoded) * rows * size).reshape(len(decoded), rows, size)
     narrow[...] = decoded[..., :size]
     return narrow
-
-
-def take(source: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """`source[ids]` for bytes and ids that are in range."""
-    item_bytes = math.prod(source.shape[1:])
-    out = aligned_empty(len(ids) * item_bytes).reshape(len(ids), *source.shape[1:])
-
-    def copy(start: int, stop: int) -> None:
-        source.take(ids[start:stop], axis=0, out=out[start:stop], mode="clip")
-
-    spread(copy, len(ids), item_bytes, _PART_BYTES)
-    return out
 
 
 def require_positive(**sizes: int) -> None:

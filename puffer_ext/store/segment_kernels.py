@@ -7,14 +7,19 @@ from puffer_ext.codec import records, simd
 from puffer_ext.codec.chunks import BASE, END, START
 from puffer_ext.codec.jit import BYTES, INPUT, INT, INTS, kernel, table
 from puffer_ext.codec.records import Bytes
+from puffer_ext.codec.teams import TEAM, Team, teamwork
+from puffer_ext.codec.workspace import RECORD, WORK, WORKSPACE
 from puffer_ext.store import pages
 from puffer_ext.store.pages import ARENA, CHAINS, Arena
 
 _AHEAD = 4
 
 
-@kernel(ARENA, CHAINS, BYTES, INPUT, INT, INT, INT, BYTES, BYTES)
-def append_step(
+@teamwork
+def _append_rows(
+    start: int,
+    stop: int,
+    seat: int,
     arena: Arena,
     chains: np.ndarray,
     newest: Bytes,
@@ -22,15 +27,13 @@ def append_step(
     first: int,
     width: int,
     limit: int,
-    record: Bytes,
-    work: Bytes,
+    space: np.ndarray,
 ) -> int:
-    """Add a row to each segment from `first` on. Returns the bytes that deltas would take."""
-    count = len(batch) // width
+    record, work = space[seat, RECORD], space[seat, WORK]
     total = 0
-    for i in range(count):
+    for i in range(start, stop):
         at, new_at = (first + i) * width, i * width
-        if i + _AHEAD < count:
+        if i + _AHEAD < stop:
             simd.prefetch(arena[0], pages.front_of(arena, chains, first + i + _AHEAD) - 8)
         size, delta, changed = records.encode(newest, at, batch, new_at, width, limit, record, work)
         records.adopt(newest, at, batch, new_at, width, changed, work)
@@ -39,13 +42,21 @@ def append_step(
     return total
 
 
-@kernel(BYTES, INT, INT, INPUT, INT)
-def scatter(out: Bytes, to: int, stride: int, rows: Bytes, size: int) -> None:
-    """Copy rows to `to`, `to + stride` and so on."""
-    ahead = stride * (1 + 512 // max(size, 64))
-    for at in range(0, len(rows), size):
-        records.copy_row(out, to, rows, at, size, to + ahead)
-        to += stride
+@kernel(TEAM, ARENA, CHAINS, BYTES, INPUT, INT, INT, INT, WORKSPACE)
+def append_step(
+    team: Team,
+    arena: Arena,
+    chains: np.ndarray,
+    newest: Bytes,
+    batch: Bytes,
+    first: int,
+    width: int,
+    limit: int,
+    space: np.ndarray,
+) -> int:
+    """Add a row to each segment from `first` on. Returns the bytes that deltas would take."""
+    arguments = arena, chains, newest, batch, first, width, limit, space
+    return _append_rows(team, len(batch) // width, arguments)
 
 
 @kernel(ARENA, CHAINS, BYTES, INTS, table(types.int64), INT, BYTES)

@@ -7,15 +7,16 @@ import numpy as np
 from puffer_ext.codec import Packed, records
 from puffer_ext.codec.chunks import BASE, COUNT, DEST, END, JOB_COLUMNS, START, ZEROS
 from puffer_ext.codec.stages import Stage
-from puffer_ext.codec.threads import spread
-from puffer_ext.store import auto, segment_kernels
+from puffer_ext.codec.teams import THREADS, team_for
+from puffer_ext.codec.workspace import aligned_empty, workspace
+from puffer_ext.store import auto, dense, segment_kernels
 from puffer_ext.store.memory import Region, require_memory
 from puffer_ext.store.pages import CHAIN_COLUMNS, LINK_BYTES, Pages
-from puffer_ext.store.rows import decode_batch, take, widened
+from puffer_ext.store.rows import decode_batch, widened
 
 # A segment's open records are sealed once there are this many bytes of them, and when it is full.
 _PACKET_BYTES = 1024
-_WRITE_PART_BYTES = 1 << 24
+_SEALED_AT_ONCE_BYTES = 1 << 24
 
 
 def bounded_page_bytes(horizon: int, size: int) -> int | None:
@@ -36,28 +37,19 @@ def bounded_page_bytes(horizon: int, size: int) -> int | None:
 class DenseSegments:
     def __init__(self, segments: int, horizon: int, size: int) -> None:
         require_memory(segments * horizon * size)
-        self._data = records.aligned_empty(segments * horizon * size).reshape(
-            segments, horizon, size
-        )
+        self._flat = aligned_empty(segments * horizon * size)
+        self._data = self._flat.reshape(segments, horizon, size)
         self.held_bytes = self._data.nbytes
 
     def clear(self) -> None:
         pass
 
     def write(self, first: int, step: int, rows: np.ndarray) -> None:
-        if not rows.size:
-            return
         _, horizon, size = self._data.shape
-        flat = self._data.reshape(-1)
-
-        def copy(start: int, stop: int) -> None:
-            to = ((first + start) * horizon + step) * size
-            segment_kernels.scatter(flat, to, horizon * size, rows[start:stop].reshape(-1), size)
-
-        spread(copy, len(rows), size, _WRITE_PART_BYTES)
+        dense.scatter(self._flat, (first * horizon + step) * size, horizon * size, rows)
 
     def read(self, ids: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        out = take(self._data, ids)
+        out = dense.take(self._data, ids)
         horizon = out.shape[1]
         if (steps < horizon).any():
             out[np.arange(horizon) >= steps[:, None]] = 0
@@ -112,27 +104,18 @@ class CodedSegments:
         width = self._width
         self._pages.reserve(count, count * (width + 1))
         limit = auto.record_limit(width, self.stage is not None)
-        deltas: list[int] = []
-
-        def append(start: int, stop: int) -> None:
-            part = batch[start * width : stop * width]
-            _, record, work = records.workspace(width)
-            deltas.append(
-                segment_kernels.append_step(
-                    self._pages.arena(),
-                    self._chains,
-                    self._newest.array,
-                    part,
-                    first + start,
-                    width,
-                    limit,
-                    record,
-                    work,
-                )
-            )
-
-        spread(append, count, width, _WRITE_PART_BYTES)
-        self._delta_bytes += sum(deltas)
+        team = team_for(len(batch))
+        self._delta_bytes += segment_kernels.append_step(
+            team,
+            self._pages.arena(),
+            self._chains,
+            self._newest.array,
+            batch,
+            first,
+            width,
+            limit,
+            workspace(width, team.item(THREADS)),
+        )
         self._deltas += count
 
     def _seal(self, stage: Stage, first: int, count: int, least: int) -> None:
@@ -141,7 +124,7 @@ class CodedSegments:
         block = slice(first, first + count)
         unsealed = self._pages.sizes(self._chains[block]) - self._sealed[block]
         due = np.flatnonzero(unsealed >= least)
-        parts = 1 + int(unsealed[due].sum()) // _WRITE_PART_BYTES
+        parts = 1 + int(unsealed[due].sum()) // _SEALED_AT_ONCE_BYTES
         for part in np.array_split(due, parts) if len(due) else ():
             ids = first + part
             self._pages.seal(stage, self._chains, ids, unsealed[part])

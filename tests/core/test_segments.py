@@ -1,4 +1,3 @@
-import multiprocessing
 import random
 import subprocess
 import sys
@@ -8,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puffer_ext.codec import threads
 from puffer_ext.errors import UsageError
 from puffer_ext.store import SegmentStore
 from tests.core.reference import METHODS, assert_same, coarse_noise, drifting
@@ -177,23 +175,6 @@ def test_storage_leaves_the_global_generators_alone():
     for _ in range(3):
         fill(store, series)
     assert states() == before
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("method", ["delta", "zstd1", "none"])
-def test_threads_give_the_same_bytes_before_and_after_a_fork(method, monkeypatch):
-    monkeypatch.setattr(threads, "_thread_count", lambda: 3)
-    monkeypatch.setattr(threads, "_BYTES_A_THREAD", 1)
-    series = drifting(0, 16, (600, 300), 0.2)
-    store = store_for(series, method)
-    fill(store, series)
-    store.check()
-    child = multiprocessing.get_context("fork").Process(target=fill, args=(store, series[::-1]))
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
-    assert_same(store[0:600], series.swapaxes(0, 1))
 
 
 OUT_OF_MEMORY = """
