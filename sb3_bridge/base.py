@@ -60,19 +60,18 @@ class CompressedBuffer(BaseBuffer):
 
     Attributes:
         options: the compression settings.
-        rings: the storage, one ring for each part of the observation.
     """
 
     stock_class: ClassVar[type[BaseBuffer]]
     options: Options
-    rings: dict[Key, FrameRing]
+    _rings: dict[Key, FrameRing]  # one for each part of the observation
     observations: Any
     _array_names: tuple[str, ...] = ("observations",)
     """The stock attributes that the rings' columns replace, in column order."""
 
     def stats(self) -> Stats:
         """Return the sizes of the observations. Actions, rewards and flags are not counted."""
-        return sum_stats([*(ring.stats() for ring in self.rings.values()), self._reader.stats()])
+        return sum_stats([*(ring.stats() for ring in self._rings.values()), self._reader.stats()])
 
     def to_torch(self, array: Any, copy: bool = True) -> Any:
         if isinstance(array, torch.Tensor):  # Just decoded on the device, and not shared.
@@ -117,7 +116,7 @@ class CompressedBuffer(BaseBuffer):
 
     def _attach(self, rings: dict[Key, FrameRing]) -> None:
         """Make `rings` the storage, with their columns where stock keeps its arrays."""
-        self.rings = rings
+        self._rings = rings
         for number, name in enumerate(self._array_names):
             columns = {key: ring.column(number) for key, ring in rings.items()}
             setattr(self, name, columns.get(None, columns))
@@ -135,7 +134,9 @@ class CompressedBuffer(BaseBuffer):
                 part = batch[key]
             else:
                 found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
-                raise UsageError(f"{name} must be a dict with keys {list(self.rings)}: got {found}")
+                raise UsageError(
+                    f"{name} must be a dict with keys {list(self._rings)}: got {found}"
+                )
             shape = part.shape if type(part) is np.ndarray else np.shape(part)
             if shape not in accepted:
                 label = name if key is None else f"{name}[{key!r}]"

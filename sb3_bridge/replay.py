@@ -15,7 +15,7 @@ from stable_baselines3.her import HerReplayBuffer
 from puffer_ext.errors import UsageError
 from sb3_bridge.base import CompressedBuffer
 from sb3_bridge.options import take_options
-from sb3_bridge.persistence import Persistent
+from sb3_bridge.persistence import Persistent, register
 
 _DUMMY = np.empty(0)
 
@@ -94,7 +94,7 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         # Stock copies both observations before it stores them, which costs as much as coding them.
         # So they go straight to the ring, and stock stores the rest, and two dummies in a dict.
         action.reshape(self.n_envs, self.action_dim)  # stock's first check, before any write
-        self.rings[None].write_pair(self.pos, obs, next_obs)
+        self._rings[None].write_pair(self.pos, obs, next_obs)
         columns = self.observations, self.next_observations
         try:
             self.observations = self.next_observations = {}
@@ -107,7 +107,7 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         source: Any = self._reading_tensors(self.n_steps == 1) if env is None else self._twin()
         if self.n_steps == 1:
             return self._converted(super(ReplayMixin, source)._get_samples(batch_inds, env))
-        if None in self.rings:
+        if None in self._rings:
             return self._converted(NStepReplayBuffer._get_samples(source, batch_inds, env))
         source.observations = _AllKeys(source.observations)
         source.next_observations = _AllKeys(source.next_observations)
@@ -168,3 +168,11 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
     ) -> DictReplayBufferSamples:
         source = self._reading_tensors(paired=True) if env is None else self
         return HerReplayBuffer._get_real_samples(source, batch_indices, env_indices, env)
+
+
+register(
+    CompressedReplayBuffer,
+    CompressedDictReplayBuffer,
+    CompressedNStepReplayBuffer,
+    CompressedHerReplayBuffer,
+)

@@ -34,9 +34,9 @@ class RolloutMixin(CompressedBuffer, RolloutBuffer):
             self.obs_shape = shape
         # As with stock, a change of buffer_size or n_envs takes effect at the next reset.
         if self._ring_size == (self.buffer_size, self.n_envs):
-            for ring in self.rings.values():
+            for ring in self._rings.values():
                 ring.clear()
-            self._attach(self.rings)
+            self._attach(self._rings)
         else:
             self._attach(self._new_rings())
             self._ring_size = (self.buffer_size, self.n_envs)

@@ -7,12 +7,10 @@ script stays PufferLib's file, and falls back to upstream's entry once puffer-ex
 import argparse
 import importlib
 import importlib.metadata
-import os
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
+from puffer_ext.atomic import atomic_write
 from puffer_ext.cli import main as cli
 from puffer_ext.errors import UsageError
 
@@ -70,11 +68,12 @@ def set_linked(linked: bool) -> bool:
             "Use `puffer-ext` in place of `puffer`, or run `puffer-ext setup --rebuild`."
         )
     try:
-        _rewrite(script, text.replace(old, new))
+        with atomic_write(script) as file:
+            file.write(text.replace(old, new))
     except OSError as error:
         raise UsageError(
-            f"Cannot rewrite {script} ({error.strerror}). Run this as its owner, or use "
-            "`puffer-ext` in place of `puffer`."
+            f"{error.strerror or error} Run this as its owner, or use `puffer-ext` in place of "
+            "`puffer`."
         ) from error
     return True
 
@@ -86,11 +85,3 @@ def _script() -> Path | None:
             if file.name == "puffer" and (path := Path(file.locate())).is_file():
                 return path.resolve()
     return None
-
-
-def _rewrite(script: Path, text: bytes) -> None:
-    with tempfile.TemporaryDirectory(dir=script.parent) as scratch:
-        draft = Path(scratch, script.name)
-        draft.write_bytes(text)
-        shutil.copymode(script, draft)
-        os.replace(draft, script)

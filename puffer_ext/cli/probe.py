@@ -95,7 +95,7 @@ def _capture(options: argparse.Namespace, flags: list[str]) -> Sample:
     gymnasium_envs = _import_quietly("puffer_ext.cli.probing.gymnasium_envs")
     if ":" in name:
         module, _, name = name.partition(":")
-        gymnasium_envs.import_module(module)
+        gymnasium_envs.import_named(module, name)
     ids = gymnasium_envs.registered()
     if name in ids:
         if flags:
@@ -109,7 +109,7 @@ def _capture(options: argparse.Namespace, flags: list[str]) -> Sample:
     atari = "" if find_spec("ale_py") else " Atari games need the `atari` extra."
     raise UsageError(
         f"Unknown env {name!r}.{suggestion(name, [*ids.values(), *others])}{atari} "
-        "Write an id that a module registers as module:Id."
+        "Write your own as module:Name, where Name is a class, a factory or a registered id."
     )
 
 

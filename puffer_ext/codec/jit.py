@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numba
@@ -28,8 +29,20 @@ INTS = types.Array(types.int64, 1, "C")
 # Kernels allocate nothing, so they run without numba's reference counts, which are atomic and
 # would cost more than coding a small row.
 _OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
-_INLINE_OPTIONS = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
+_INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True}
 _compiling = threading.RLock()
+
+
+class _Pause(threading.local):
+    seconds = 0.0
+
+
+_paused = _Pause()
+
+
+def clock() -> float:
+    """Seconds, on a clock that stands still while this thread compiles or loads a kernel."""
+    return perf_counter() - _paused.seconds
 
 
 def table(dtype: types.Type) -> types.Array:
@@ -52,12 +65,12 @@ WIDE = _wants_wide_path()
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call."""
-    return numba.njit(**_INLINE_OPTIONS)(function)
+    return numba.njit(**_INNER_OPTIONS, forceinline=True)(function)
 
 
 def out_of_line(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same for a large one that is called from several places."""
-    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function)
+    return numba.njit(**_INNER_OPTIONS)(function)
 
 
 class _QuickCache(FunctionCache):
@@ -84,6 +97,7 @@ class Kernel:
         return (self._compiled or self._compile())(*arguments)
 
     def _compile(self) -> Callable[..., Any]:
+        began = perf_counter()
         with _compiling:
             if self._compiled is None:
                 # numba names its cache files after the function and watches only that function's
@@ -96,7 +110,8 @@ class Kernel:
                     dispatcher.compile(self._signature)
                 dispatcher.disable_compile()
                 self._compiled = dispatcher
-            return self._compiled
+        _paused.seconds += perf_counter() - began
+        return self._compiled
 
 
 def kernel(*signature: types.Type) -> Callable[[Callable[..., Any]], Kernel]:

@@ -21,7 +21,6 @@ class Uploader:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.sent_bytes = 0
         self._backend = torch.get_device_module(device)
         self._buffers: list[_Buffer] = []  # the one that was used longest ago is first
 
@@ -46,7 +45,6 @@ class Uploader:
             staged.numpy()[:] = piece
             target[start : start + len(piece)].copy_(staged, non_blocking=True)
             buffer.copied.record(self._backend.current_stream(self.device))
-        self.sent_bytes += len(source)
 
     def _idle_buffer(self, size: int) -> _Buffer:
         buffers = self._buffers

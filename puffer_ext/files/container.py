@@ -18,9 +18,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
+from puffer_ext.atomic import StrPath
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks
-from puffer_ext.files.atomic import StrPath
 from puffer_ext.files.checks import Arrays, Json
 from puffer_ext.files.progress import progress
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from gymnasium import spaces
 
+from puffer_ext.atomic import atomic_write
 from puffer_ext.codec import Method
-from puffer_ext.files.atomic import atomic_write
 from puffer_ext.files.shard import Shard, Source, Span, step_layout
 from puffer_ext.store import FrameRing
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.files import checks, container
-from puffer_ext.files.atomic import StrPath
 from puffer_ext.files.shard import KIND, SUFFIX, Shard, ShardInfo, Source
 from puffer_ext.files.spaces import build_space
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from puffer_ext.atomic import PARTIAL_SUFFIX
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import buffer, container, shard
-from puffer_ext.files.atomic import PARTIAL_SUFFIX
 from puffer_ext.files.checks import Json
 from puffer_ext.files.progress import progress
 from puffer_ext.files.recording import find_gaps, find_shards, require_same_env

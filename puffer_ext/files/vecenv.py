@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from puffer_ext.atomic import StrPath
 from puffer_ext.codec import Method, parse_method
 from puffer_ext.errors import UsageError
-from puffer_ext.files.atomic import StrPath
 from puffer_ext.files.recorder import BlockRecorder
 from puffer_ext.files.recording import read_info, require_same_env, shard_paths
 from puffer_ext.files.shard import Source

@@ -1,13 +1,12 @@
 """The ring: observations of many envs by row, each frame held once."""
 
 from collections.abc import Sequence
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from puffer_ext.codec import Method, parse_method
+from puffer_ext.codec import Method, clock, parse_method
 from puffer_ext.errors import UsageError
 from puffer_ext.store import ring_state
 from puffer_ext.store.columns import RingColumn
@@ -62,14 +61,14 @@ class FrameRing:
         return RingColumn(self, position(index, self.columns))
 
     def write(self, row: int, column: int, value: Any) -> None:
-        began = perf_counter()
+        began = clock()
         data = self.row_type.to_bytes(self.row_type.batch(value, self.envs))
         self._write((row * self.columns + column) * self.envs, data)
-        self._seconds += perf_counter() - began
+        self._seconds += clock() - began
 
     def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
         """Write both columns of a row: in one kernel call and with no copy, where that can be."""
-        began = perf_counter()
+        began = clock()
         row, order = position(row, self.rows), self._memory_order(obs)
         coded = order and order == self._memory_order(next_obs) and self.planner.unwatched(2)
         if not (order and coded and (order is FLAT or coded.stack.pixels == 1)):
@@ -84,7 +83,7 @@ class FrameRing:
         except MemoryError as error:
             raise self._out_of_memory(error) from None
         self.planner.count(slot, 2)
-        self._seconds += perf_counter() - began
+        self._seconds += clock() - began
 
     def _memory_order(self, value: Any) -> Stack | None:
         """How a batch's bytes lie, if it needs no cast and they lie in a way the kernel takes."""
@@ -96,7 +95,7 @@ class FrameRing:
 
     def write_rows(self, start: int, *columns: np.ndarray) -> None:
         """Write many rows at once, from one (count, envs, *shape) array a column."""
-        began = perf_counter()
+        began = clock()
         count = len(columns[0])
         if [part.shape for part in columns] != [(count, self.envs, *self.shape)] * self.columns:
             raise ValueError(
@@ -112,7 +111,7 @@ class FrameRing:
             slots = len(block) * row_slots
             batch = self.row_type.batch(block.reshape(slots, *self.shape), slots)
             self._write((start + at) * row_slots, self.row_type.to_bytes(batch))
-        self._seconds += perf_counter() - began
+        self._seconds += clock() - began
 
     def _write(self, slot: int, data: np.ndarray) -> None:
         self.changes += 1
@@ -131,9 +130,9 @@ class FrameRing:
 
         `paired` says that they are (2, count), obs above next_obs, which decode faster together.
         """
-        began = perf_counter()
+        began = clock()
         data = self.planner.storage.read(slots if paired else slots.ravel())
-        self._seconds += perf_counter() - began
+        self._seconds += clock() - began
         return self.row_type.from_bytes(data, slots.shape)
 
     @property

@@ -108,7 +108,7 @@ class Planner:
             return None
         sampled = min(self._envs, _SAMPLED_ENVS)
         for before, after in zip(storage.latest_rows(sampled), incoming, strict=False):
-            if stack := find_stack(self._row, before, after):
+            if stack := find_stack(self._row.shape, before, after):
                 return stack if stack != storage.stack else None
         return FLAT if enough and slides < breaks / 8 and storage.stack != FLAT else None
 

@@ -78,7 +78,7 @@ def restore(
         return dense
 
     _require(meta["storage"] == "coded" and row.size > 0, f"its storage is {meta['storage']!r}")
-    stacks = [FLAT, *possible_stacks(row)]
+    stacks = [FLAT, *possible_stacks(row.shape, row.size)]
     stack = stacks[stacks.index(Stack(*meta["stack"]))]
     stage = None if meta["stage"] is None else parse_method(*meta["stage"]).stage
     streams = _array(arrays, "streams", np.int32, envs, g.STREAM_COLUMNS)

@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Sequence
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from puffer_ext.codec import Method, Packed, parse_method
+from puffer_ext.codec import Method, Packed, clock, parse_method
 from puffer_ext.codec.chunks import delta_bytes
 from puffer_ext.store import auto
 from puffer_ext.store.indexing import StandIn, position, positions, span
@@ -50,7 +49,7 @@ class SegmentStore(StandIn):
         self._allocate(self._adapts if is_auto else self.method.name != "none")
 
     def __setitem__(self, index: tuple[Any, Any], value: Any) -> None:
-        began = perf_counter()
+        began = clock()
         if not isinstance(index, tuple) or len(index) != 2:
             raise IndexError(f"Segments are written as [rows, t] = obs, not as [{index!r}].")
         first, stop = span(index[0], self._segments)
@@ -74,13 +73,13 @@ class SegmentStore(StandIn):
         # A rollout that needs zstd to fit cannot wait for the next one to get it.
         if self._adapts and step % 16 == 2 and len(rows):
             self._add_stage_if_it_helps(rows[:4])
-        self._seconds += perf_counter() - began
+        self._seconds += clock() - began
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        began = perf_counter()
+        began = clock()
         picked = positions(index, self._segments)
         data = self._storage.read(*self._with_steps(picked))
-        self._seconds += perf_counter() - began
+        self._seconds += clock() - began
         return self._row.from_bytes(data, (*picked.shape, self._horizon))
 
     def pack(self, index: Any) -> Packed | None:
@@ -94,9 +93,9 @@ class SegmentStore(StandIn):
 
     def clear(self) -> None:
         """Empty every segment, keeping the memory for the next rollout."""
-        began = perf_counter()
+        began = clock()
         self._start_over()
-        self._seconds += perf_counter() - began
+        self._seconds += clock() - began
 
     def stats(self) -> Stats:
         return make_stats(self._raw_bytes, self._held_bytes(), self._peak, self._seconds)

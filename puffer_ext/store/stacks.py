@@ -2,15 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from puffer_ext.codec.planes import to_planes
 from puffer_ext.codec.records import LINE
-
-if TYPE_CHECKING:
-    from puffer_ext.store.rows import RowType
 
 MOST_FRAMES = 32
 
@@ -40,23 +36,23 @@ class Stack:
 FLAT = Stack()
 
 
-def possible_stacks(row: "RowType") -> list[Stack]:
-    """Stacks along the first and the last axis, the deepest first."""
-    shape = [size for size in row.shape if size > 1] or [1]
-    axes = {1: shape[0], math.prod(shape[:-1]): shape[-1]}  # pixels: length of the axis
+def possible_stacks(shape: tuple[int, ...], size: int) -> list[Stack]:
+    """Stacks along the first and last axis of an observation of `size` bytes, the deepest first."""
+    long = [length for length in shape if length > 1] or [1]
+    axes = {1: long[0], math.prod(long[:-1]): long[-1]}  # pixels: length of the axis
     return [
         Stack(frames, pixels)
-        for frames in range(min(MOST_FRAMES, row.size // LINE), 1, -1)
+        for frames in range(min(MOST_FRAMES, size // LINE), 1, -1)
         for pixels, length in axes.items()
         if length % frames == 0
     ]
 
 
-def find_stack(row: "RowType", before: np.ndarray, after: np.ndarray) -> Stack | None:
+def find_stack(shape: tuple[int, ...], before: np.ndarray, after: np.ndarray) -> Stack | None:
     """The stack that slid by one frame between two observations, given as bytes."""
-    for stack in possible_stacks(row):
-        shape = stack.pixels, stack.frames, -1
-        old, new = before.reshape(shape), after.reshape(shape)
+    for stack in possible_stacks(shape, before.size):
+        axes = stack.pixels, stack.frames, -1
+        old, new = before.reshape(axes), after.reshape(axes)
         if not np.array_equal(old[:, -1], new[:, -2]):
             continue
         kept = new[:, :-1]

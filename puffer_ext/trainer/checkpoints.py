@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
+from puffer_ext.atomic import PARTIAL_SUFFIX, StrPath, atomic_write
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.files.atomic import PARTIAL_SUFFIX, StrPath, atomic_write
 
 FORMAT = "puffer-ext checkpoint"
 VERSION = 1

@@ -9,8 +9,8 @@ from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
 
+from puffer_ext.atomic import StrPath
 from puffer_ext.device import TensorSegments
-from puffer_ext.files.atomic import StrPath
 from puffer_ext.store import Stats, sum_stats
 from puffer_ext.trainer import checkpoints, snapshot
 from puffer_ext.trainer.config_values import OPTIONS
@@ -26,6 +26,7 @@ from puffer_ext.trainer.shutdown import (
 )
 from puffer_ext.trainer.sizes import checked_sizes
 from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.vec_workers import wait_for_batch
 
 # What a config from upstream's own `load_config` lacks.
 _DEFAULTS = {"env": "unnamed"} | {
@@ -85,8 +86,8 @@ class PuffeRL(stock.PuffeRL):
         self._saved_epoch: int | None = None
         self._resumed_dir: Path | None = None
         self._built = self._updating = self._failed = self._closed = False
-        self.stop_signal = 0
-        self.settings = snapshot.fixed_settings(config, self._ranks.size)
+        self._stop_signal = 0
+        self._settings = snapshot.fixed_settings(config, self._ranks.size)
 
         # Upstream builds a CUDA autocast context whatever the device, and torch remarks on it.
         warnings.filterwarnings(
@@ -116,12 +117,12 @@ class PuffeRL(stock.PuffeRL):
         random_state = snapshot.random_state(self.config["device"])
         if self._ranks.size == 1:
             self._roll_out()
-            stop = self.stop_signal
+            stop = self._stop_signal
         else:
             stop = self._roll_out_together()
         self._failed = False
         if stop:
-            self.stop_signal = stop
+            self._stop_signal = stop
             # The rollout is dropped, so the checkpoint must not depend on how far it got.
             snapshot.restore_random(random_state, self.config["device"])
             raise StopRequested
@@ -131,8 +132,9 @@ class PuffeRL(stock.PuffeRL):
         vecenv, config, store = self.vecenv, self.config, self.observations
 
         def recv() -> tuple[Any, ...]:
-            if self.stop_signal:
+            if self._stop_signal:
                 raise StopRequested
+            wait_for_batch(vecenv)
             step = vecenv.recv()
             store.prefetch(step[0], step[5])  # the observations and their agents
             return step
@@ -149,7 +151,7 @@ class PuffeRL(stock.PuffeRL):
             super().evaluate()
         except Exception:
             # A signal to the whole process group also ends the env workers. The weights are whole.
-            if not self.stop_signal:
+            if not self._stop_signal:
                 raise
         finally:
             self.vecenv, self.config = vecenv, config
@@ -163,7 +165,12 @@ class PuffeRL(stock.PuffeRL):
         earlier = self.stats
         self.stats = defaultdict(list)
         self._roll_out()
-        own = (self.global_step, summarize(self.stats), self.observations.stats(), self.stop_signal)
+        own = (
+            self.global_step,
+            summarize(self.stats),
+            self.observations.stats(),
+            self._stop_signal,
+        )
         steps, summaries, memory, signals = zip(*self._ranks.gather(own), strict=True)
         self.global_step = sum(steps) // len(steps)
         self.stats = earlier

@@ -20,6 +20,7 @@ from puffer_ext.trainer.config_values import (
     KEYWORD_SECTIONS,
     OPTIONS,
     RANGE_KEYS,
+    AtMost,
     parse_value,
 )
 from puffer_ext.trainer.vec_sizes import cores_per_rank, serial_size
@@ -84,7 +85,8 @@ def _last(entries: Iterable[Entry], name: str) -> str | None:
 def _env_defaults(env_name: str, entries: list[Entry]) -> Settings:
     # The user's own env takes nothing from a PufferLib env that happens to share its name.
     if _last(entries, "env_factory"):
-        return {"env_name": env_name}
+        minibatch = AtMost(upstream_settings()["train.minibatch_size"])
+        return {"env_name": env_name, "train.minibatch_size": minibatch}
     if env_name in upstream_envs():
         return upstream_settings(env_name)
     if env_name == "default":

@@ -71,6 +71,10 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 
 
+class AtMost(int):
+    """A default size that may shrink to fit. A number that the user puts in its place may not."""
+
+
 def literal(text: str) -> Any:
     """Read a value as upstream does: a Python literal, or else the text itself."""
     try:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from puffer_ext.atomic import atomic_write
 from puffer_ext.errors import UsageError
-from puffer_ext.files.atomic import atomic_write
 from puffer_ext.trainer.upstream import import_quietly, ocean_resources
 
 _NO_WINDOW = "no window can be opened here. With no screen, run the command under `xvfb-run`"

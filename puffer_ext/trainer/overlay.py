@@ -1,5 +1,6 @@
-"""Show upstream's code an object with a few attributes changed, leaving the object as it is."""
+"""Show upstream's code an object or its module with a few names changed, changing neither."""
 
+from types import FunctionType
 from typing import Any
 
 
@@ -12,3 +13,11 @@ class Overlay:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base, name)
+
+
+def rebound(function: Any, **changed: Any) -> Any:
+    """Return a copy of `function` that sees these values in place of its module's."""
+    names = function.__globals__ | changed
+    return FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )

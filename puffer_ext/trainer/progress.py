@@ -5,16 +5,15 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.filesize import decimal
 from rich.markup import escape
 
-from puffer_ext.store import Stats
-from puffer_ext.trainer.overlay import Overlay
+from puffer_ext.store import Stats, size_text
+from puffer_ext.trainer.overlay import Overlay, rebound
 from puffer_ext.trainer.upstream import stock
 
 PLAIN_LINE_SECONDS = 5
@@ -26,14 +25,10 @@ def _as_lone_process(function: Any) -> Any:
     """Return upstream's function, bound to names under which it runs no collective.
 
     Upstream sums over ranks whenever a rank's own clock says so, which crashes the job. We hand it
-    figures that are summed already. Its module is not changed.
+    figures that are summed already.
     """
-    names = {
-        **function.__globals__,
-        "dist_sum": lambda value, device: value,
-        "torch": Overlay(stock.torch, distributed=SimpleNamespace(is_initialized=lambda: False)),
-    }
-    return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+    lone = Overlay(stock.torch, distributed=SimpleNamespace(is_initialized=lambda: False))
+    return rebound(function, dist_sum=lambda value, device: value, torch=lone)
 
 
 _stock_logs = _as_lone_process(stock.PuffeRL.mean_and_log)
@@ -106,9 +101,9 @@ def pool(stats: defaultdict[str, list[Any]], summary: Mapping[str, tuple[float, 
 
 
 def _describe(memory: Stats) -> str:
-    dense = f"{decimal(memory['raw_bytes'])} dense"
+    dense = f"{size_text(memory['raw_bytes'])} dense"
     return (
-        f"{dense}, {decimal(memory['held_bytes'])} held, ratio {memory['ratio']:.1f}x, "
+        f"{dense}, {size_text(memory['held_bytes'])} held, ratio {memory['ratio']:.1f}x, "
         f"codec {memory['codec_seconds']:.2f} s"
     )
 

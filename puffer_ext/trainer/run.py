@@ -61,15 +61,15 @@ def train(
             trainer = PuffeRL(args["train"], vecenv, policy, logger)
             unowned.pop_all()
             cleanup.callback(trainer.release)
-            trainer.settings.update(snapshot.keyword_settings(args))
+            trainer._settings.update(snapshot.keyword_settings(args))
             if args.get("resume"):
                 trainer.resume(args["resume"])
             if rank == 0:
                 _open_run(trainer, args, own_logger=logger is not None)
                 cleanup.callback(_remove_if_empty, trainer.run_dir)
             logs = _run(trainer, rank)
-    if trainer.stop_signal:
-        raise signal_exit(trainer.stop_signal)
+    if trainer._stop_signal:
+        raise signal_exit(trainer._stop_signal)
     return logs
 
 
@@ -116,7 +116,7 @@ def _open_run(trainer: PuffeRL, args: Mapping[str, Any], own_logger: bool) -> No
 
 def _run(trainer: PuffeRL, rank: int) -> Logs:
     logs: Logs = []
-    with deferred_signals(partial(setattr, trainer, "stop_signal")):
+    with deferred_signals(partial(setattr, trainer, "_stop_signal")):
         with suppress(StopRequested):
             _learn(trainer, logs)
             _evaluate_finally(trainer, rank)
@@ -125,9 +125,9 @@ def _run(trainer: PuffeRL, rank: int) -> Logs:
             trainer.print_dashboard()
         model_path = trainer.close()
     if rank == 0:
-        if trainer.stop_signal:
+        if trainer._stop_signal:
             print(
-                f"Stopped by {Signals(trainer.stop_signal).name} and saved epoch {trainer.epoch}. "
+                f"Stopped by {Signals(trainer._stop_signal).name} and saved epoch {trainer.epoch}. "
                 f"To go on, add: --resume {shlex.quote(str(trainer.run_dir))}",
                 file=sys.stderr,
             )

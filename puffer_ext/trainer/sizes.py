@@ -6,18 +6,21 @@ from numbers import Integral, Real
 from typing import Any
 
 from puffer_ext.errors import UsageError, suggestion
-from puffer_ext.trainer.config_values import CHOICES
+from puffer_ext.trainer.config_values import CHOICES, AtMost
 
 
 def checked_sizes(config: Mapping[str, Any], agents: int, agents_per_batch: int) -> dict[str, int]:
-    """Return `batch_size` and `bptt_horizon` with "auto" worked out, or raise UsageError."""
+    """Return the sizes with "auto" and defaults worked out, or raise UsageError."""
     if agents % agents_per_batch:
         raise UsageError(
             f"The envs step {agents_per_batch} of their {agents} agents at a time, which leaves "
             "some over. Make vec.num_envs a multiple of vec.batch_size."
         )
     batch, horizon = batch_and_horizon(config, agents)
-    _check_minibatch(config, batch, horizon)
+    sizes = {"batch_size": batch, "bptt_horizon": horizon}
+    if isinstance(most := config["minibatch_size"], AtMost):
+        sizes["minibatch_size"] = max(1, min(most, batch) // horizon) * horizon
+    _check_minibatch({**config, **sizes}, batch, horizon)
     if _number(config, "total_timesteps") < batch:
         raise UsageError(
             f"train.total_timesteps is {config['total_timesteps']}, less than one batch. "
@@ -31,7 +34,7 @@ def checked_sizes(config: Mapping[str, Any], agents: int, agents_per_batch: int)
                 f"train.{key} is {config[key]!r}, but must be {' or '.join(choices)}."
                 + suggestion(str(config[key]), choices)
             )
-    return {"batch_size": batch, "bptt_horizon": horizon}
+    return sizes
 
 
 def batch_and_horizon(config: Mapping[str, Any], agents: int) -> tuple[int, int]:

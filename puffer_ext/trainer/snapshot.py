@@ -55,7 +55,7 @@ def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
         "global_step": steps,
         "agent_step": steps,
         "uptime": trainer.uptime,
-        "settings": _plain(trainer.settings),
+        "settings": _plain(trainer._settings),
         "model_name": model_name(trainer.epoch),
         "model_state_dict": policy.state_dict(),
         # Left over when an epoch's minibatches do not fill its last accumulated step.
@@ -69,7 +69,7 @@ def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
 def check_match(trainer: Any, state: State, source: object) -> None:
     """Raise UsageError unless the trainer is set up as the one whose state was captured."""
     policy = unwrapped(trainer.uncompiled_policy)
-    saved, current = dict(state["settings"]), _plain(trainer.settings)
+    saved, current = dict(state["settings"]), _plain(trainer._settings)
     old, new = saved.pop("keywords", None), current.pop("keywords", None)
     if old is not None and new is not None:  # these have no defaults, so absence is a difference
         unset = dict.fromkeys([*old, *new], "unset")

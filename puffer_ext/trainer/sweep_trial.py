@@ -15,8 +15,8 @@ from typing import Any
 import cloudpickle
 
 from puffer_ext.errors import UsageError
+from puffer_ext.trainer.processes import describe_exit, die_with
 from puffer_ext.trainer.run import Logs, train
-from puffer_ext.trainer.vec_workers import describe_exit, die_with
 
 
 class TrialError(Exception):

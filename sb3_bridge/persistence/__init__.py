@@ -2,5 +2,6 @@
 
 from sb3_bridge.persistence.mixin import Persistent
 from sb3_bridge.persistence.pickles import reading_pickle
+from sb3_bridge.persistence.variants import register
 
-__all__ = ["Persistent", "reading_pickle"]
+__all__ = ["Persistent", "reading_pickle", "register"]

@@ -6,8 +6,8 @@ import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
+from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.files import checks, container
-from puffer_ext.files.atomic import StrPath, atomic_write
 from puffer_ext.files.buffer import SavedBuffer
 from sb3_bridge.persistence import pickles, stock
 from sb3_bridge.persistence.recordings import import_recording

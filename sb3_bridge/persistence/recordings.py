@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording, Transitions
-from puffer_ext.files.atomic import StrPath
 from puffer_ext.files.progress import progress
 from sb3_bridge.persistence.stock import BATCH_BYTES
 
@@ -75,7 +75,7 @@ def _append(buffer: Any, batch: Transitions) -> None:
     def by_env(field: np.ndarray, *shape: int) -> np.ndarray:
         return field.reshape(envs, count, *shape).swapaxes(0, 1)
 
-    buffer.rings[None].write_rows(
+    buffer._rings[None].write_rows(
         rows.start,
         by_env(batch.observations, *buffer.obs_shape),
         by_env(batch.next_observations, *buffer.obs_shape),

@@ -44,14 +44,14 @@ def snapshot(buffer: Any, info_format: InfoFormat) -> SavedBuffer:
         observation_space=buffer.observation_space,
         action_space=buffer.action_space,
         settings=stock_settings(buffer) | buffer.options,
-        rings=list(buffer.rings.values()),
+        rings=list(buffer._rings.values()),
         arrays=arrays,
     )
 
 
 def fill(buffer: Any, saved: SavedBuffer, info_format: InfoFormat) -> None:
     """Move what was saved into a new buffer of the same kind, size and settings."""
-    buffer._attach(dict(zip(buffer.rings, saved.rings, strict=True)))
+    buffer._attach(dict(zip(buffer._rings, saved.rings, strict=True)))
     buffer.pos, buffer.full = saved.pos, saved.full
     rows = len(saved.arrays["rewards"])
     for name in row_array_names(saved.variant):

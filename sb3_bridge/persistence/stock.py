@@ -30,7 +30,7 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
         )
     buffer_class = class_to_build(called_on, variant_of(type(source)))
     target = _empty_twin(buffer_class, source, stock_settings(source) | parse_options(options))
-    for key, ring in target.rings.items():
+    for key, ring in target._rings.items():
         columns = _columns(source, key)
         for column in columns:
             _require_same_layout(column, ring.column(0))
@@ -43,7 +43,7 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
 def decompress(source: Any) -> Any:
     stock_class, settings = source.stock_class, stock_settings(source)
     if source.n_steps > 1:
-        if None not in source.rings:
+        if None not in source._rings:
             raise UsageError(
                 f"Stable-Baselines3 has no buffer for Dict observations with n_steps="
                 f"{source.n_steps}. Set buffer.n_steps = 1 first to get its single steps."
@@ -52,7 +52,7 @@ def decompress(source: Any) -> Any:
     if stock_class is not NStepReplayBuffer:
         del settings["n_steps"], settings["gamma"]
     target = _empty_twin(stock_class, source, settings)
-    for key in source.rings:
+    for key in source._rings:
         for column, array in zip(_columns(source, key), _columns(target, key), strict=True):
             for rows in _batches(source, column, "Decompressing"):
                 array[rows] = column[rows]

@@ -7,6 +7,8 @@ from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
 
+_CLASSES: dict[str, type] = {}
+
 
 def variant_of(buffer_class: type) -> str:
     """Name the kind of a stock or compressed class, as files do."""
@@ -14,15 +16,13 @@ def variant_of(buffer_class: type) -> str:
     return next((name for name, stock in kinds.items() if issubclass(buffer_class, stock)), "plain")
 
 
-def compressed_class(variant: str) -> Any:
-    from sb3_bridge import replay  # Which imports this package.
+def register(*classes: type) -> None:
+    """Name the classes that files and pickles of each kind are loaded as."""
+    _CLASSES.update({variant_of(buffer_class): buffer_class for buffer_class in classes})
 
-    return {
-        "plain": replay.CompressedReplayBuffer,
-        "n-step": replay.CompressedNStepReplayBuffer,
-        "dict": replay.CompressedDictReplayBuffer,
-        "her": replay.CompressedHerReplayBuffer,
-    }[variant]
+
+def compressed_class(variant: str) -> Any:
+    return _CLASSES[variant]
 
 
 def class_to_build(called_on: type, variant: str) -> Any:

@@ -31,21 +31,33 @@ class OnDevice(torch.Tensor):
         return super().reshape(*shape).as_subclass(OnDevice)
 
 
+@pytest.fixture
+def sent(monkeypatch):
+    """The size of each array that goes to the device."""
+    sizes, send_into = [], uploads.Uploader.send_into
+
+    def counting(self, target, array):
+        sizes.append(array.nbytes)
+        send_into(self, target, array)
+
+    monkeypatch.setattr(uploads.Uploader, "send_into", counting)
+    return sizes
+
+
 @pytest.mark.parametrize("method", ["delta", "none"])
-def test_a_rollout_goes_over_once_and_the_index_stays_on_the_device(monkeypatch, method):
+def test_a_rollout_goes_over_once_and_the_index_stays_on_the_device(monkeypatch, sent, method):
     monkeypatch.setattr(decoder, "CHECKED_BATCHES", 0)
     monkeypatch.setattr(uploads, "PIECE_BYTES", 1000)
     monkeypatch.setattr(resident, "PIECE_BYTES", 2500)
     store = segments_of(drifting(4, 7, 300), method)
-    uploader = store._decoder.uploader
     for epoch in (1, 2):
-        series, before = drifting(4, 7, 300, seed=epoch), uploader.sent_bytes
+        series, before = drifting(4, 7, 300, seed=epoch), sum(sent)
         write(store, series)
         for index in ([6, 0, 6], [-1], [2, 3]):
             batch = store[torch.tensor(index).as_subclass(OnDevice)]
             assert_same(batch, series.swapaxes(0, 1)[index])
         stats = store.stats()
-        assert uploader.sent_bytes - before == stats["device_bytes"]
+        assert sum(sent) - before == stats["device_bytes"]
         assert stats["held_bytes"] == stats["host_bytes"] + stats["device_bytes"]
         assert stats["peak_bytes"] > stats["held_bytes"]
     assert (stats["device_bytes"] < series.nbytes / 2) == (method == "delta")
@@ -60,7 +72,7 @@ def test_offloading_leaves_nothing_on_the_device(method):
     assert (store.stats()["device_bytes"], pinned > 0) == (0, method == "delta")
 
 
-def test_ocean_batches_send_fifteen_times_fewer_bytes_than_dense(captured, monkeypatch):
+def test_ocean_batches_send_fifteen_times_fewer_bytes_than_dense(captured, monkeypatch, sent):
     def decode_what_arrived(out, work):  # as the kernels would, in a fraction of their time here
         Packed(work.data.numpy(), work.jobs.numpy(), work.width).decode(out.numpy().ravel())
 
@@ -70,7 +82,8 @@ def test_ocean_batches_send_fifteen_times_fewer_bytes_than_dense(captured, monke
         series = captured[f"ocean-{env}"]
         store = segments_of(series, "auto", offload=True)
         assert_reads(store, series, torch.arange(series.shape[1]))
-        savings.append(series.nbytes / store._decoder.uploader.sent_bytes)
+        savings.append(series.nbytes / sum(sent))
+        sent.clear()
     assert len(savings) == 6 and statistics.geometric_mean(savings) >= 15, savings
 
 

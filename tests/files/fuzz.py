@@ -102,7 +102,7 @@ def read_everything(path):
         assert sum(len(batch.rewards) for batch in recording.batches(50)) == len(recording)
         return
     buffer = load(path)
-    for ring in buffer.rings.values():
+    for ring in buffer._rings.values():
         ring.check()
         for number in range(ring.columns):
             column = ring.column(number)

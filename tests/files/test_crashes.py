@@ -10,9 +10,9 @@ import time
 import numpy as np
 import pytest
 
+from puffer_ext.atomic import atomic_write
 from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording
-from puffer_ext.files.atomic import atomic_write
 from puffer_ext.files.report import inspect_path
 from puffer_ext.files.vecenv import record
 from puffer_ext.store import FrameRing

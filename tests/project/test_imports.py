@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
@@ -12,7 +14,7 @@ from tests.project.repository import ROOT
 # A part may import itself and parts on earlier lines, never those on its own line or later ones.
 LAYERS = [
     ["errors", "configs"],
-    ["codec"],
+    ["atomic", "codec"],
     ["store"],
     ["files", "device"],
     ["trainer", "sb3_bridge"],
@@ -36,8 +38,9 @@ def part_of(module):
 
 
 def imported_by(node, package):
-    """Every name imported under `node`, in functions too, but not under a `__main__` guard."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+    """Every name imported under `node`, in functions too, but not for a script or a type hint."""
+    guards = ("__name__ == '__main__'", "TYPE_CHECKING")
+    if isinstance(node, ast.If) and ast.unparse(node.test) in guards:
         return
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
@@ -79,6 +82,16 @@ def test_imports_point_one_way():
 def test_the_direction_check_sees_each_form_of_import(module, source, wrong):
     (name,) = imported_by(ast.parse(source), module.rpartition(".")[0])
     assert points_the_wrong_way(module, name) is wrong
+
+
+def test_no_modules_need_each_other():
+    modules = {module.removesuffix(".__init__") for module, _ in all_imports()}
+    needs = defaultdict(set)
+    for module, name in all_imports():
+        needed = name if name in modules else name.rpartition(".")[0]
+        needs[module.removesuffix(".__init__")] |= {needed} - {module.removesuffix(".__init__")}
+    order = list(TopologicalSorter(needs).static_order())  # raises on a cycle, and names it
+    assert order.index("puffer_ext.codec.simd") < order.index("sb3_bridge.replay")
 
 
 def test_only_one_module_imports_pufferlib():

@@ -161,3 +161,23 @@ raise LookupError("the script broke")
     wait_until(lambda: "Traceback" in job.output)
     assert job.finish(DEADLINE) == 1
     assert "LookupError: the script broke" in job.output
+
+
+def test_a_death_among_upstreams_own_workers_raises(python):
+    script = """
+from puffer_ext import pufferl
+import pufferlib.vector
+from tests.trainer import toys
+
+vecenv = pufferlib.vector.make(toys.Tally, backend="Multiprocessing", num_envs=1)
+config = pufferl.load_config("default")["train"] | {"minibatch_size": 64, "device": "cpu"}
+trainer = pufferl.PuffeRL(config, vecenv, toys.Policy(None))
+trainer.evaluate()
+vecenv.processes[0].kill()
+trainer.evaluate()
+"""
+    job = python("-c", script)
+    wait_until(lambda: "Traceback" in job.output)
+    assert job.finish(DEADLINE) == 1
+    assert "WorkerError: Env worker 0" in job.output
+    assert "killed by SIGKILL" in job.output

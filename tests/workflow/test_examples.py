@@ -31,6 +31,15 @@ def test_an_own_env_and_policy_train_from_the_command_line(command):
     assert torch.load(path)["body.weight"].shape == (32, 10)
 
 
+def test_an_own_env_needs_no_sizes_but_one_that_is_given_must_fit(command):
+    flags = ["--env-factory", "tests.workflow.toys:Counter", "--vec.backend", "Serial"]
+    flags += ["--train.total-timesteps", 128, "--train.final-eval-epochs", 0]
+    status, output, _ = command("train", "mine", *flags)
+    assert (status, "steps 128 (100%)" in output) == (0, True)
+    status, _, error = command("train", "mine", *flags, "--train.minibatch-size", 8192)
+    assert (status, "at most the batch size (64)" in error) == (2, True)
+
+
 def test_continuous_actions_train_and_evaluate_from_the_command_line(command):
     flags = ["--config", EXAMPLES / "puffer_continuous.ini", "--vec.backend", "Serial"]
     assert command("train", "pendulum", *flags, "--train.total-timesteps", 512)[0] == 0

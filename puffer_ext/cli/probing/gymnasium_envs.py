@@ -1,8 +1,11 @@
 """Observations of a Gymnasium env under a random policy, as SB3 would see them."""
 
 import importlib
+import inspect
 import sys
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
@@ -32,13 +35,29 @@ def registered() -> dict[str, str]:
     return newest | {spec.id: spec.id for spec in specs}
 
 
-def import_module(name: str) -> None:
-    """Import the module that registers an id written `module:Id`. It may be the user's own."""
+def import_named(module_name: str, name: str) -> None:
+    """Make `module:Name` known: an id that the module registers, or else a class or factory."""
     sys.path.append(str(Path.cwd()))
     try:
-        importlib.import_module(name)
+        module = importlib.import_module(module_name)
     except (ImportError, ValueError, TypeError) as error:
-        raise UsageError(f"Cannot import {name!r}: {error}") from error
+        raise UsageError(f"Cannot import {module_name!r}: {error}") from error
+    if name not in registered() and callable(factory := getattr(module, name, None)):
+        gymnasium.register(name, partial(_gymnasium_env, factory, name), order_enforce=False)
+
+
+def _gymnasium_env(factory: Callable[[], Any], name: str) -> gymnasium.Env:
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        raise UsageError(f"Cannot call {name}(): {error}. Name a function that makes it.") from None
+    env = factory()
+    if not isinstance(env, gymnasium.Env):
+        raise UsageError(
+            f"{name}() gave a {type(env).__name__}, not a Gymnasium env. Probe a PettingZoo or "
+            "Puffer env with `puffer-ext probe LABEL --env-factory module:name`."
+        )
+    return env
 
 
 def capture(env_id: str, frame_stack: int | None, replay_size: int) -> Replay:

@@ -1,0 +1,37 @@
+"""Child processes: ending them with their parent, and saying how one ended."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent: int, forked_by_main_thread: bool) -> None:
+    """End this process when `parent` ends, however that happens."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    # The kernel's signal also ends a worker that is stuck in C, but it follows the forking thread
+    # rather than the process.
+    if sys.platform == "linux" and forked_by_main_thread:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def describe_exit(status: int) -> str:
+    """Finish a sentence about a process that ended with this `exitcode`."""
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL. If nobody killed it, the machine probably ran out of memory."
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})."
+    return f"exited with status {status}."

@@ -1,0 +1,32 @@
+"""Compiling and loading kernels, in new processes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+WRITE_A_STEP = """
+import sys, time
+from puffer_ext.store import SegmentStore
+store = SegmentStore(4, 8, (100,), "u1", "none")
+began = time.perf_counter()
+store[:, 0] = 7
+share = store.stats()["codec_seconds"] / (time.perf_counter() - began)
+print(store[0][0, 0], "numba.np.linalg" in sys.modules, share)
+"""
+
+
+@pytest.mark.slow
+def test_compiling_is_announced_and_not_counted_and_loading_needs_no_compiler(tmp_path):
+    env = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    first, second = (
+        subprocess.run(
+            [sys.executable, "-c", WRITE_A_STEP], env=env, capture_output=True, text=True
+        )
+        for _ in range(2)
+    )
+    assert "compiling kernels" in first.stderr
+    assert first.stdout.split()[:2] == ["7", "True"]
+    assert 0 < float(first.stdout.split()[2]) < 0.5
+    assert (second.stdout.split()[:2], second.stderr) == (["7", "False"], "")
