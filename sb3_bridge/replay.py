@@ -42,6 +42,7 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
     next_observations: Any
     n_steps: int
     gamma: float
+    _pair_shape: tuple[int, ...] | None  # of the batches that can go straight to the ring
 
     def __init__(
         self,
@@ -84,11 +85,14 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         if not one_array:
             self._array_names = ("observations", "next_observations")
         self._attach(self._new_rings())
+        paired = type(observation_space) is spaces.Box and not one_array
+        self._pair_shape = self.observations.shape[1:] if paired else None
 
     def add(self, obs: Any, next_obs: Any, action: np.ndarray, *args: Any, **kwargs: Any) -> None:
-        self._check_batch("obs", obs)
-        self._check_batch("next_obs", next_obs)
-        if self.optimize_memory_usage or type(self.observation_space) is not spaces.Box:
+        plain = type(obs) is type(next_obs) is np.ndarray
+        if not (plain and obs.shape == next_obs.shape == self._pair_shape):
+            self._check_batch("obs", obs)
+            self._check_batch("next_obs", next_obs)
             super().add(obs, next_obs, action, *args, **kwargs)
             return
         # Stock copies both observations before it stores them, which costs as much as coding them.

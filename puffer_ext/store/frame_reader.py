@@ -7,6 +7,7 @@ from puffer_ext.codec import simd
 from puffer_ext.codec.chunks import BASE, COUNT, DEST, END, SKIP, START, ZEROS
 from puffer_ext.codec.jit import BYTES, INT, INTS, inline, kernel, table
 from puffer_ext.codec.records import Bytes
+from puffer_ext.codec.teams import TEAM, Team, teamwork
 from puffer_ext.store import groups as g
 from puffer_ext.store import pages
 from puffer_ext.store.pages import ARENA, CHAINS, Arena
@@ -89,8 +90,31 @@ def plan(
     return job, end
 
 
-@kernel(ARENA, CHAINS, BYTES, INT, INT, TABLE, BYTES)
+@teamwork
+def _gather_pieces(
+    start: int,
+    stop: int,
+    _: int,
+    arena: Arena,
+    groups: np.ndarray,
+    latest: Bytes,
+    depth: int,
+    width: int,
+    places: np.ndarray,
+    data: Bytes,
+) -> int:
+    for row in range(start, stop):
+        piece, to = places[row, 0], places[row, 1]
+        if piece > 0:
+            pages.copy_out(arena, groups, piece, pages.size_of(arena, groups, piece), data, to)
+        elif piece < 0:
+            simd.copy(data, to, latest, -piece * depth * width - width, width)
+    return 0
+
+
+@kernel(TEAM, ARENA, CHAINS, BYTES, INT, INT, TABLE, BYTES)
 def gather(
+    team: Team,
     arena: Arena,
     groups: np.ndarray,
     latest: Bytes,
@@ -99,9 +123,4 @@ def gather(
     places: np.ndarray,
     data: Bytes,
 ) -> None:
-    for row in range(len(places)):
-        piece, to = places[row, 0], places[row, 1]
-        if piece > 0:
-            pages.copy_out(arena, groups, piece, pages.size_of(arena, groups, piece), data, to)
-        elif piece < 0:
-            simd.copy(data, to, latest, -piece * depth * width - width, width)
+    _gather_pieces(team, len(places), (arena, groups, latest, depth, width, places, data))

@@ -8,6 +8,7 @@ import numpy as np
 from puffer_ext.codec import Packed, records
 from puffer_ext.codec.chunks import JOB_COLUMNS, SKIP, START
 from puffer_ext.codec.stages import Stage
+from puffer_ext.codec.teams import team_for
 from puffer_ext.codec.workspace import workspace
 from puffer_ext.store import auto, frame_reader, frame_writer
 from puffer_ext.store import groups as g
@@ -181,7 +182,7 @@ class CodedFrames:
             staged,
         )
         data = np.empty(size + records.PADDING, np.uint8)
-        frame_reader.gather(arena, groups, self.latest, depth, width, places, data)
+        frame_reader.gather(team_for(size), arena, groups, self.latest, depth, width, places, data)
         packed = Packed(data, jobs[:count], width)
         if self.stage:
             return packed.unsealed(self.stage, staged[:count], most_group_bytes(width))

@@ -20,6 +20,7 @@ from puffer_ext.store.stats import Stats, make_stats
 
 MOST_SLOTS = 1 << 48
 _BULK_BYTES = 1 << 22
+_BYTE = np.dtype(np.uint8)
 
 
 class FrameRing:
@@ -50,6 +51,7 @@ class FrameRing:
         self.planner = Planner(self.method, self.row_type, self.rows, self.columns, self.envs)
         self.changes = 0  # grows with every write and clear, so a copy can tell that it is stale
         self._batch_shape = (self.envs, *self.shape)
+        self._last_order: tuple[Any, Stack | None] = None, None
         self._seconds = 0.0
 
     @property
@@ -69,14 +71,16 @@ class FrameRing:
     def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
         """Write both columns of a row: in one kernel call and with no copy, where that can be."""
         began = clock()
-        row, order = position(row, self.rows), self._memory_order(obs)
-        coded = order and order == self._memory_order(next_obs) and self.planner.unwatched(2)
-        if not (order and coded and (order is FLAT or coded.stack.pixels == 1)):
+        row, coded = position(row, self.rows), self.planner.unwatched(2)
+        order = coded and self._memory_order(obs, next_obs)
+        if not (coded and order and (order is FLAT or coded.stack.pixels == 1)):
             self.write(row, 0, obs)
             self.write(row, 1, next_obs)
             return
         slot = 2 * row * self.envs
-        first, second = obs.ravel("K").view(np.uint8), next_obs.ravel("K").view(np.uint8)
+        first, second = obs.ravel("K"), next_obs.ravel("K")
+        if self.dtype is not _BYTE:
+            first, second = first.view(_BYTE), second.view(_BYTE)
         self.changes += 1
         try:
             coded.add(slot, first, second, coded.stack if order is FLAT else order)
@@ -85,13 +89,18 @@ class FrameRing:
         self.planner.count(slot, 2)
         self._seconds += clock() - began
 
-    def _memory_order(self, value: Any) -> Stack | None:
-        """How a batch's bytes lie, if it needs no cast and they lie in a way the kernel takes."""
-        if type(value) is not np.ndarray or value.shape != self._batch_shape:
+    def _memory_order(self, obs: Any, next_obs: Any) -> Stack | None:
+        """How two batches' bytes lie, if they need no cast and lie alike, as the kernel wants."""
+        if not (type(obs) is type(next_obs) is np.ndarray):
             return None
-        if value.dtype != self.dtype:
+        layout = obs.shape, obs.strides, obs.dtype
+        if layout != (next_obs.shape, next_obs.strides, next_obs.dtype):
             return None
-        return FLAT if value.flags.c_contiguous else self.row_type.interleaving(value)
+        if layout != self._last_order[0]:
+            order = FLAT if obs.flags.c_contiguous else self.row_type.interleaving(obs)
+            fits = obs.shape == self._batch_shape and obs.dtype == self.dtype
+            self._last_order = layout, order if fits else None
+        return self._last_order[1]
 
     def write_rows(self, start: int, *columns: np.ndarray) -> None:
         """Write many rows at once, from one (count, envs, *shape) array a column."""

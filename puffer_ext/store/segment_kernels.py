@@ -59,8 +59,31 @@ def append_step(
     return _append_rows(team, len(batch) // width, arguments)
 
 
-@kernel(ARENA, CHAINS, BYTES, INTS, table(types.int64), INT, BYTES)
+@teamwork
+def _gather_segments(
+    start: int,
+    stop: int,
+    _: int,
+    arena: Arena,
+    chains: np.ndarray,
+    newest: Bytes,
+    ids: np.ndarray,
+    jobs: np.ndarray,
+    width: int,
+    data: Bytes,
+) -> int:
+    for i in range(start, stop):
+        if i + 1 < stop:
+            simd.prefetch(newest, ids[i + 1] * width)
+            simd.prefetch(arena[0], pages.front_of(arena, chains, ids[i + 1]))
+        simd.copy(data, jobs[i, BASE], newest, ids[i] * width, width)
+        pages.copy_out(arena, chains, ids[i], jobs[i, END] - jobs[i, START], data, jobs[i, START])
+    return 0
+
+
+@kernel(TEAM, ARENA, CHAINS, BYTES, INTS, table(types.int64), INT, BYTES)
 def gather(
+    team: Team,
     arena: Arena,
     chains: np.ndarray,
     newest: Bytes,
@@ -70,9 +93,4 @@ def gather(
     data: Bytes,
 ) -> None:
     """Copy each segment's newest row and chunk to where its job expects them."""
-    for i in range(len(ids)):
-        if i + 1 < len(ids):
-            simd.prefetch(newest, ids[i + 1] * width)
-            simd.prefetch(arena[0], pages.front_of(arena, chains, ids[i + 1]))
-        simd.copy(data, jobs[i, BASE], newest, ids[i] * width, width)
-        pages.copy_out(arena, chains, ids[i], jobs[i, END] - jobs[i, START], data, jobs[i, START])
+    _gather_segments(team, len(ids), (arena, chains, newest, ids, jobs, width, data))

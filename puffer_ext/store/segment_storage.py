@@ -154,7 +154,14 @@ class CodedSegments:
             jobs[count:, DEST] = np.flatnonzero(np.arange(horizon) >= steps[:, None])
         data = np.empty((ends[-1] if count else 0) + records.PADDING, np.uint8)
         segment_kernels.gather(
-            self._pages.arena(), self._chains, self._newest.array, ids, jobs, width, data
+            team_for(len(data)),
+            self._pages.arena(),
+            self._chains,
+            self._newest.array,
+            ids,
+            jobs,
+            width,
+            data,
         )
         packed = Packed(data, jobs, width)
         if self.stage and len(self._sealed):
