@@ -52,13 +52,9 @@ def interleaved(
     return results
 
 
-def speedups(baseline: Iterable[float], times: Iterable[float]) -> list[float]:
-    """Round by round, so that a slow spell of the machine falls on both sides."""
-    return [base / time for base, time in zip(baseline, times, strict=True)]
-
-
 def speedup(baseline: Iterable[float], times: Iterable[float]) -> float:
-    return statistics.median(speedups(baseline, times))
+    """The median over rounds, so that a slow spell of the machine falls on both sides."""
+    return statistics.median(base / time for base, time in zip(baseline, times, strict=True))
 
 
 def process_bytes(field: str) -> int:

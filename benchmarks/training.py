@@ -11,15 +11,17 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from stable_baselines3 import DQN, PPO
 
 from benchmarks.capture import atari_env, ocean_config
 from benchmarks.datasets import ROOT
-from benchmarks.measure import Row, Size, Tables, interleaved, process_bytes, seconds, speedups
+from benchmarks.measure import Row, Size, Tables, interleaved, process_bytes, seconds
 from sb3_bridge import with_compression
 
-_ROUNDS = 12
-_DQN_STEPS = 256
+_RACE_SECONDS = 120
+_LEAST_ROUNDS = 12
+_DQN_STEPS = 64
 
 
 class Clock:
@@ -128,16 +130,19 @@ def _race(job: str, baseline: str, side: str) -> tuple[Row, dict[str, float]]:
     clocks = {baseline: Clock(), side: Clock()}
     with ExitStack() as stack, redirect_stdout(StringIO()):
         rounds = {name: stack.enter_context(JOBS[job](name, clocks[name])) for name in clocks}
-        for name, train in rounds.items():
-            train()
-            clocks[name].seconds = 0
         turns = {name: partial(seconds, train) for name, train in rounds.items()}
-        times = interleaved(turns, _ROUNDS, warm=0)
-    low, middle, high = statistics.quantiles(speedups(times[baseline], times[side]))
+        # The first round loads kernels and touches memory. The second says how many will fit.
+        both = sum(last for *_, last in interleaved(turns, 1).values())
+        for clock in clocks.values():
+            clock.seconds = 0
+        times = interleaved(turns, max(_LEAST_ROUNDS, round(_RACE_SECONDS / both)), warm=0)
+    theirs, ours = np.array(times[baseline]), np.array(times[side])
+    resampled = np.random.default_rng(0).integers(len(ours), size=(2000, len(ours)))
+    low, high = np.percentile(theirs[resampled].sum(1) / ours[resampled].sum(1), [2.5, 97.5])
     speed = {
-        "speed": sum(times[baseline]) / sum(times[side]),
-        "median round": middle,
-        "quartiles": f"{low:.2f} to {high:.2f}",
+        "speed": f"{theirs.sum() / ours.sum():.3f}",
+        "95% interval": f"{low:.3f} to {high:.3f}",
+        "rounds": len(ours),
     }
     return speed, {name: 100 * clocks[name].seconds / sum(times[name]) for name in clocks}
 
@@ -209,6 +214,6 @@ def run(size: Size) -> Tables:
 
 if __name__ == "__main__":
     with JOBS[sys.argv[1]](sys.argv[2], Clock()) as one_round:
-        for _ in range(4 if sys.argv[1].startswith("DQN") else 2):
+        for _ in range(16 if sys.argv[1].startswith("DQN") else 2):
             one_round()
     print(process_bytes("VmHWM"))
