@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+__all__ = ["DamagedDataError", "UsageError"]
+
 
 class UsageError(ValueError):
     """A value that the user gave cannot work. The message names the value and the fix."""
