@@ -24,6 +24,7 @@ config: Any = numba.config  # its settings are made at run time
 INT = types.int64
 BYTES = types.Array(types.uint8, 1, "C")
 INPUT = types.Array(types.uint8, 1, "C", readonly=True)
+INPUT_ROWS = types.Array(types.uint8, 2, "C", readonly=True)
 INTS = types.Array(types.int64, 1, "C")
 
 # Kernels allocate nothing, so they run without numba's reference counts, which are atomic and

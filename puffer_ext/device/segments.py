@@ -47,13 +47,13 @@ class TensorSegments:
         self.dtype = torch_dtype(self._store.dtype)
         self.device = torch.device(device)
         self._row_bytes = math.prod(shape) * self.dtype.itemsize
-        self._offload = offload
+        self._offload, self._on_cpu = offload, self.device.type == "cpu"
         self._decoder = decoder_for(decode, self.device) if self._row_bytes else None
         self._copy: CodedCopy | DenseCopy | None = None
         self._copy_is_current = False
         self._peak = 0
         # On a CPU the policy needs the cores, and may change the env's buffer in place.
-        overlaps = self.device.type != "cpu" or decode == "device"
+        overlaps = not self._on_cpu or decode == "device"
         self._writer = EarlyWriter(self._store, agents) if agents and overlaps else None
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -73,7 +73,8 @@ class TensorSegments:
                 return batch
             if not self._decoder.works:
                 self._copy = None
-        return torch.from_numpy(self._store[_on_host(index)]).to(self.device)
+        batch = torch.from_numpy(self._store[_on_host(index)])
+        return batch if self._on_cpu else batch.to(self.device)
 
     def __len__(self) -> int:
         return len(self._store)

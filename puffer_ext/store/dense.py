@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from puffer_ext.codec import records, simd
-from puffer_ext.codec.jit import BYTES, INPUT, INT, INTS, kernel
-from puffer_ext.codec.records import Bytes
+from puffer_ext.codec.jit import BYTES, INPUT, INPUT_ROWS, INT, INTS, kernel
+from puffer_ext.codec.records import LINE, Bytes
 from puffer_ext.codec.teams import ALONE, TEAM, Team, team_for, teamwork
 from puffer_ext.codec.workspace import aligned_empty
 
@@ -25,8 +25,9 @@ def take(source: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 def scatter(out: Bytes, to: int, stride: int, rows: np.ndarray) -> None:
     """Copy (count, size) bytes to `to`, `to + stride` and so on."""
-    if rows.size:
-        _scatter(team_for(rows.size), out, to, stride, rows.reshape(-1), rows.shape[1])
+    count, size = rows.shape
+    team = team_for(count * max(size, LINE))  # a row costs a cache line, however narrow it is
+    _scatter(team, out, to, stride, rows)
 
 
 @teamwork
@@ -45,15 +46,16 @@ def _take(team: Team, out: Bytes, source: Bytes, ids: np.ndarray, size: int) -> 
 
 @teamwork
 def _scatter_rows(
-    start: int, stop: int, _: int, out: Bytes, first: int, stride: int, rows: Bytes, size: int
+    start: int, stop: int, _: int, out: Bytes, first: int, stride: int, rows: np.ndarray
 ) -> int:
-    ahead = stride * (1 + 512 // max(size, 64))
+    size = rows.shape[1]
+    ahead = stride * (1 + 512 // max(size, LINE))
     for i in range(start, stop):
         to = first + i * stride
         records.copy_row(out, to, rows, i * size, size, to + ahead)
     return 0
 
 
-@kernel(TEAM, BYTES, INT, INT, INPUT, INT)
-def _scatter(team: Team, out: Bytes, first: int, stride: int, rows: Bytes, size: int) -> None:
-    _scatter_rows(team, len(rows) // size, (out, first, stride, rows, size))
+@kernel(TEAM, BYTES, INT, INT, INPUT_ROWS)
+def _scatter(team: Team, out: Bytes, first: int, stride: int, rows: np.ndarray) -> None:
+    _scatter_rows(team, len(rows), (out, first, stride, rows))

@@ -50,13 +50,13 @@ def positions(index: Any, size: int) -> np.ndarray:
             f"Compressed observations cannot be indexed by {index!r}. Use an integer, an array of "
             "integers or a slice with an end."
         )
-    if array.size:
-        lowest = int(array.min())
-        position(lowest, size)
+    picked = array.astype(np.int64)
+    # Seen as unsigned, a negative index is too large, so one pass finds both kinds.
+    if np.maximum.reduce(picked.view(np.uint64), None, initial=0) >= size:
+        position(int(array.min()), size)
         position(int(array.max()), size)
-        if lowest < 0:
-            return np.asarray(array.astype(np.int64) % size)
-    return array.astype(np.int64)
+        picked %= size
+    return picked
 
 
 def span(index: Any, size: int) -> tuple[int, int]:

@@ -14,13 +14,12 @@ from puffer_ext.store.frame_storage import CodedFrames
 from puffer_ext.store.indexing import position
 from puffer_ext.store.memory import out_of_memory
 from puffer_ext.store.ring_planner import Planner
-from puffer_ext.store.rows import RowType, require_positive
+from puffer_ext.store.rows import BYTE, RowType, require_positive
 from puffer_ext.store.stacks import FLAT, Stack
 from puffer_ext.store.stats import Stats, make_stats
 
 MOST_SLOTS = 1 << 48
 _BULK_BYTES = 1 << 22
-_BYTE = np.dtype(np.uint8)
 
 
 class FrameRing:
@@ -64,7 +63,7 @@ class FrameRing:
 
     def write(self, row: int, column: int, value: Any) -> None:
         began = clock()
-        data = self.row_type.to_bytes(self.row_type.batch(value, self.envs))
+        data = self.row_type.rows(value, self.envs)
         self._write((row * self.columns + column) * self.envs, data)
         self._seconds += clock() - began
 
@@ -79,8 +78,8 @@ class FrameRing:
             return
         slot = 2 * row * self.envs
         first, second = obs.ravel("K"), next_obs.ravel("K")
-        if self.dtype is not _BYTE:
-            first, second = first.view(_BYTE), second.view(_BYTE)
+        if self.dtype is not BYTE:
+            first, second = first.view(BYTE), second.view(BYTE)
         self.changes += 1
         try:
             coded.add(slot, first, second, coded.stack if order is FLAT else order)
@@ -118,8 +117,8 @@ class FrameRing:
         for at in range(0, count, step):
             block = np.stack([part[at : at + step] for part in columns], axis=1)
             slots = len(block) * row_slots
-            batch = self.row_type.batch(block.reshape(slots, *self.shape), slots)
-            self._write((start + at) * row_slots, self.row_type.to_bytes(batch))
+            data = self.row_type.rows(block.reshape(slots, *self.shape), slots)
+            self._write((start + at) * row_slots, data)
         self._seconds += clock() - began
 
     def _write(self, slot: int, data: np.ndarray) -> None:

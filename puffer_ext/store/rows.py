@@ -16,6 +16,7 @@ from puffer_ext.store.stacks import Stack
 
 # Batches are decoded in parts of this size, so that a part's compressed bytes stay in the cache.
 _PART_BYTES = 1 << 24
+BYTE = np.dtype(np.uint8)
 
 
 class RowType:
@@ -34,14 +35,18 @@ class RowType:
             )
         self._channels_last = Stack(math.prod(self.shape[:1]), math.prod(self.shape[1:]))
 
-    def batch(self, value: Any, count: int) -> np.ndarray:
-        """`value` as (count, *shape), cast and broadcast as NumPy's assignment does."""
+    def rows(self, value: Any, count: int) -> np.ndarray:
+        """`count` observations as (count, size) bytes, cast and broadcast as NumPy would assign."""
         shape = (count, *self.shape)
-        if type(value) is np.ndarray and value.shape == shape and value.dtype == self.dtype:
-            return value
-        converted = np.empty(shape, self.dtype)
-        converted[...] = value
-        return converted
+        if not (type(value) is np.ndarray and value.shape == shape and value.dtype == self.dtype):
+            given, value = value, np.empty(shape, self.dtype)
+            value[...] = given
+        if value.flags.c_contiguous:
+            return np.ndarray((count, self.size), BYTE, value)
+        # NumPy would copy a transposed view far more slowly.
+        order = self.interleaving(value)
+        rows = value.ravel("K" if order else "C").view(BYTE).reshape(count, self.size)
+        return order.split(rows) if order else rows
 
     def interleaving(self, batch: np.ndarray) -> Stack | None:
         """For images that a view made channel-first: how their channels lie in memory."""
@@ -49,15 +54,8 @@ class RowType:
             return self._channels_last
         return None
 
-    def to_bytes(self, batch: np.ndarray) -> np.ndarray:
-        """(count, size) bytes."""
-        # NumPy would copy a transposed view far more slowly.
-        order = None if batch.flags.c_contiguous else self.interleaving(batch)
-        rows = batch.ravel("K" if order else "C").view(np.uint8).reshape(len(batch), self.size)
-        return order.split(rows) if order else rows
-
     def from_bytes(self, data: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
-        return data.reshape(-1).view(self.dtype).reshape(leading + self.shape)
+        return np.ndarray(leading + self.shape, self.dtype, data)
 
 
 def widened(rows: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ class DenseSegments:
     def read(self, ids: np.ndarray, steps: np.ndarray) -> np.ndarray:
         out = dense.take(self._data, ids)
         horizon = out.shape[1]
-        if (steps < horizon).any():
+        if np.count_nonzero(steps < horizon):
             out[np.arange(horizon) >= steps[:, None]] = 0
         return out
 

@@ -1,6 +1,5 @@
 """The stand-in for a rollout's (segments, horizon, *obs) array."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from puffer_ext.store.memory import out_of_memory
 from puffer_ext.store.rows import RowType, require_positive
 from puffer_ext.store.segment_storage import CodedSegments, DenseSegments, bounded_page_bytes
 from puffer_ext.store.stats import Stats, make_stats
+from puffer_ext.store.steps import StepCounts
 
 _SAMPLED_BYTES = 1 << 18
 
@@ -40,7 +40,7 @@ class SegmentStore(StandIn):
         self.shape = (self._segments, self._horizon, *self._row.shape)
         self.dtype = self._row.dtype
         self._raw_bytes = self._segments * self._horizon * self._row.size
-        self._steps = np.zeros(segments, np.min_scalar_type(horizon))
+        self._steps = StepCounts(self._segments, self._horizon)
         self._peak = 0
         self._seconds = 0.0
         is_auto = self.method.name == "auto"
@@ -54,22 +54,16 @@ class SegmentStore(StandIn):
             raise IndexError(f"Segments are written as [rows, t] = obs, not as [{index!r}].")
         first, stop = span(index[0], self._segments)
         step = position(index[1], self._horizon)
-        rows = self._row.to_bytes(self._row.batch(value, stop - first))
-        steps = self._steps[first:stop]
-        # Compared as bytes, since a ufunc costs a tenth of the whole write of narrow rows.
-        if step and steps.tobytes() != step.to_bytes(steps.itemsize, sys.byteorder) * len(steps):
-            wrong = int(np.argmax(steps != step))
-            raise IndexError(
-                f"Segment {first + wrong} holds {steps[wrong]} steps, so step {step} cannot be "
-                "written. Write steps in order; step 0 starts a segment anew."
-            )
-        if step == 0 and stop - first == self._segments:
+        rows = self._row.rows(value, stop - first)
+        if step:
+            self._steps.require(first, stop, step)
+        elif stop - first == self._segments:
             self._start_over()
         try:
             self._storage.write(first, step, rows)
         except MemoryError as error:
             raise self._out_of_memory(error, self._held_bytes()) from None
-        steps.fill(step + 1)
+        self._steps.set(first, stop, step + 1)
         # A rollout that needs zstd to fit cannot wait for the next one to get it.
         if self._adapts and step % 16 == 2 and len(rows):
             self._add_stage_if_it_helps(rows[:4])
@@ -107,10 +101,10 @@ class SegmentStore(StandIn):
 
     def _with_steps(self, picked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ids = picked.ravel()
-        return ids, self._steps[ids].astype(np.int64)
+        return ids, self._steps.array[ids].astype(np.int64)
 
     def _held_bytes(self) -> int:
-        return self._storage.held_bytes + self._steps.nbytes
+        return self._storage.held_bytes + self._steps.array.nbytes
 
     def _allocate(self, coded: bool) -> None:
         sizes = self._segments, self._horizon, self._row.size
@@ -126,13 +120,13 @@ class SegmentStore(StandIn):
         return out_of_memory(error, self.shape, self._raw_bytes, held)
 
     def _start_over(self) -> None:
-        if not self._steps.any():
+        if not self._steps.array.any():
             return
         self._peak = max(self._peak, self._held_bytes())
         if self._adapts:
             self._choose_storage()
         self._storage.clear()
-        self._steps[:] = 0
+        self._steps.array[:] = 0
 
     def _choose_storage(self) -> None:
         """Pick the next rollout's storage from the one that is ending."""
@@ -142,7 +136,7 @@ class SegmentStore(StandIn):
         if isinstance(storage, CodedSegments) and storage.mean_delta_bytes < size / 8:
             coded = True
         else:
-            full = np.flatnonzero(self._steps == self._horizon)
+            full = np.flatnonzero(self._steps.array == self._horizon)
             if not len(full):
                 return
             count = min(16, len(full), 1 + _SAMPLED_BYTES // (self._horizon * size))

@@ -1,0 +1,29 @@
+"""How many steps each segment holds."""
+
+import sys
+
+import numpy as np
+
+
+class StepCounts:
+    """Blocks are handled as bytes: each NumPy call would add a tenth to a write of narrow rows."""
+
+    def __init__(self, segments: int, horizon: int) -> None:
+        dtype = np.min_scalar_type(horizon)
+        self._size = dtype.itemsize
+        self._bytes = bytearray(segments * self._size)
+        self.array = np.frombuffer(self._bytes, dtype)
+
+    def require(self, first: int, stop: int, step: int) -> None:
+        """Raise unless that step comes next in each of those segments."""
+        expected = step.to_bytes(self._size, sys.byteorder) * (stop - first)
+        if not self._bytes.startswith(expected, first * self._size):
+            wrong = first + int(np.argmax(self.array[first:stop] != step))
+            raise IndexError(
+                f"Segment {wrong} holds {self.array[wrong]} steps, so step {step} cannot be "
+                "written. Write steps in order; step 0 starts a segment anew."
+            )
+
+    def set(self, first: int, stop: int, steps: int) -> None:
+        counts = steps.to_bytes(self._size, sys.byteorder) * (stop - first)
+        self._bytes[first * self._size : stop * self._size] = counts
