@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import datasets
 from benchmarks.measure import Row, Size, Tables, interleaved, resident_growth, seconds, speedup
-from puffer_ext.device import TensorSegments
+from puffer_ext.device import segments_for
 from puffer_ext.store import SegmentStore
 
 TYPICAL = ("breakout", "tetris", "pacman", "nmmo3", "moba", "go")
@@ -48,12 +48,12 @@ def data_sets(size: Size) -> list[str]:
     return [*_names(size).values(), *extra]
 
 
-def _store(data: np.ndarray, method: str) -> TensorSegments:
-    return TensorSegments(data.shape[1], len(data), data.shape[2:], data.dtype, method)
+def _store(data: np.ndarray, method: str) -> Any:
+    return segments_for(data.shape[1], len(data), data.shape[2:], data.dtype, method)
 
 
 def _write(store: Any, steps: list[torch.Tensor]) -> Any:
-    if isinstance(store, TensorSegments):
+    if not isinstance(store, torch.Tensor):
         store.clear()
     rows = slice(0, len(store))
     for t, batch in enumerate(steps):
@@ -79,7 +79,7 @@ def _plain_copy(data: np.ndarray) -> Callable[[], tuple[float, float]]:
     return lambda: (seconds(lambda: target.copy_(source)), seconds(lambda: target.copy_(source)))
 
 
-def _peak_ratio(store: TensorSegments) -> float:
+def _peak_ratio(store: Any) -> float:
     stats = store.stats()
     return stats["raw_bytes"] / stats["peak_bytes"]
 

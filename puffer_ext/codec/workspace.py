@@ -34,5 +34,5 @@ _kept = lru_cache(maxsize=32)(_new)
 def aligned_empty(size: int) -> Bytes:
     """Bytes aligned as torch aligns its own: BLAS may round differently on other addresses."""
     block = np.empty(size + 64, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(block)) % 64
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % 64
     return block[start : start + size]

@@ -1,6 +1,7 @@
 """The stores behind torch tensors."""
 
+from puffer_ext.device.plain import segments_for
 from puffer_ext.device.reader import TensorReader
 from puffer_ext.device.segments import TensorSegments
 
-__all__ = ["TensorReader", "TensorSegments"]
+__all__ = ["TensorReader", "TensorSegments", "segments_for"]

@@ -14,7 +14,7 @@ from puffer_ext.device.overlap import EarlyWriter
 from puffer_ext.device.resident import CodedCopy, DenseCopy
 from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.store import SegmentStore, Stats
-from puffer_ext.store.indexing import positions
+from puffer_ext.store.indexing import StandIn, positions
 from puffer_ext.store.stats import make_stats
 
 
@@ -22,7 +22,7 @@ def _on_host(value: Any) -> Any:
     return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
 
 
-class TensorSegments:
+class TensorSegments(StandIn):
     """A `SegmentStore` that is written from host tensors and read as tensors on `device`.
 
     Where the device decodes, the first read after a write copies the whole store there, unless
@@ -75,12 +75,6 @@ class TensorSegments:
                 self._copy = None
         batch = torch.from_numpy(self._store[_on_host(index)])
         return batch if self._on_cpu else batch.to(self.device)
-
-    def __len__(self) -> int:
-        return len(self._store)
-
-    def __array__(self, *_: Any, **__: Any) -> Any:
-        return self._store.__array__()
 
     def prefetch(self, observations: Any, agent_ids: Sequence[int] | None = None) -> None:
         """Start on the write that PuffeRL will make of what `recv` just returned.

@@ -10,7 +10,7 @@ class StandIn:
     """Looks like an array to code that only indexes it."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype
+    dtype: Any  # NumPy's or torch's
 
     @property
     def ndim(self) -> int:

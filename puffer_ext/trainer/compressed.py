@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from puffer_ext.atomic import StrPath
-from puffer_ext.device import TensorSegments
+from puffer_ext.device import segments_for
 from puffer_ext.store import Stats, sum_stats
 from puffer_ext.trainer import checkpoints, snapshot
 from puffer_ext.trainer.config_values import OPTIONS
@@ -68,7 +68,7 @@ class PuffeRL(stock.PuffeRL):
         check_device(config["device"])
         prepare_policy(unwrapped(policy), vecenv, config["use_rnn"])
         space, horizon = vecenv.single_observation_space, config["bptt_horizon"]
-        observations = TensorSegments(
+        observations = segments_for(
             config["batch_size"] // horizon,
             horizon,
             space.shape,
