@@ -125,7 +125,7 @@ def _build_id() -> str:
     digest = zlib.crc32(f"{WIDE} {config.BOUNDSCHECK}".encode())
     for source in sorted([*package.glob("codec/*.py"), *package.glob("store/*.py")]):
         text = source.read_bytes()
-        if b"codec.jit" in text:
+        if source.parent.name == "codec" or b"codec.jit" in text:
             digest = zlib.crc32(text, digest)
     return f"{digest:08x}"
 

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ _LEAST_BYTES = 1 << 17
 # Threads take ranges as they go, so one that starts late does less.
 _RANGES_A_THREAD = 4
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
+_SOFT_PAUSE = 1
 _IMPORTING_PROCESS = os.getpid()
 
 
@@ -54,16 +55,20 @@ def _unused_team(pid: int, threads: int) -> Team:
     return np.array([threads, launcher, 0, 0, 0], np.int64) if launcher else ALONE
 
 
+@cache
 def _launcher(pid: int) -> int:
     """The address of GOMP_parallel in the runtime that torch uses, or 0 if it cannot serve."""
     # A forked child would wait for ever for its parent's threads, and others' errors are lost.
     if pid != _IMPORTING_PROCESS or _is_forked() or config.BOUNDSCHECK:
         return 0
     try:
-        function = ctypes.CDLL(sys.modules["torch._C"].__file__).GOMP_parallel
+        runtime = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        launcher, end_threads = runtime.GOMP_parallel, runtime.omp_pause_resource_all
     except (KeyError, AttributeError, OSError):
         return 0
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    # Else threads that only we had started would hang torch in a child. They restart when needed.
+    os.register_at_fork(before=partial(end_threads, _SOFT_PAUSE))
+    return ctypes.cast(launcher, ctypes.c_void_p).value or 0
 
 
 def _is_forked() -> bool:

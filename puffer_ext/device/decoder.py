@@ -3,12 +3,11 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
-from time import perf_counter
 
 import numpy as np
 import torch
 
-from puffer_ext.codec import Packed
+from puffer_ext.codec import Packed, clock
 from puffer_ext.device.launch import DeviceDecodeError, Work, decode_into, most_records
 from puffer_ext.device.uploads import Uploader
 from puffer_ext.errors import UsageError
@@ -69,10 +68,10 @@ class Decoder:
 
         The first few that the kernels make of each kind of row are compared with `on_host()`.
         """
-        began, launches = perf_counter(), self._launches
+        began, launches = clock(), self._launches
         try:
             batch = on_device()
-            self.seconds += perf_counter() - began
+            self.seconds += clock() - began
             decoded = self._launches > launches
             if batch is not None and decoded and self._checked[kind] < CHECKED_BATCHES:
                 _require_equal(batch, on_host())

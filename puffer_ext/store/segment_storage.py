@@ -37,8 +37,7 @@ def bounded_page_bytes(horizon: int, size: int) -> int | None:
 class DenseSegments:
     def __init__(self, segments: int, horizon: int, size: int) -> None:
         require_memory(segments * horizon * size)
-        self._flat = aligned_empty(segments * horizon * size)
-        self._data = self._flat.reshape(segments, horizon, size)
+        self._data = aligned_empty(segments * horizon * size).reshape(segments, horizon, size)
         self.held_bytes = self._data.nbytes
 
     def clear(self) -> None:
@@ -46,7 +45,7 @@ class DenseSegments:
 
     def write(self, first: int, step: int, rows: np.ndarray) -> None:
         _, horizon, size = self._data.shape
-        dense.scatter(self._flat, (first * horizon + step) * size, horizon * size, rows)
+        dense.scatter(self._data.ravel(), (first * horizon + step) * size, horizon * size, rows)
 
     def read(self, ids: np.ndarray, steps: np.ndarray) -> np.ndarray:
         out = dense.take(self._data, ids)

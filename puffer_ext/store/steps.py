@@ -9,10 +9,13 @@ class StepCounts:
     """Blocks are handled as bytes: each NumPy call would add a tenth to a write of narrow rows."""
 
     def __init__(self, segments: int, horizon: int) -> None:
-        dtype = np.min_scalar_type(horizon)
-        self._size = dtype.itemsize
+        self._dtype = np.min_scalar_type(horizon)
+        self._size = self._dtype.itemsize
         self._bytes = bytearray(segments * self._size)
-        self.array = np.frombuffer(self._bytes, dtype)
+
+    @property
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self._bytes, self._dtype)
 
     def require(self, first: int, stop: int, step: int) -> None:
         """Raise unless that step comes next in each of those segments."""

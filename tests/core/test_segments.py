@@ -1,3 +1,4 @@
+import copy
 import random
 import subprocess
 import sys
@@ -113,6 +114,14 @@ def test_auto_follows_the_data_from_rollout_to_rollout():
     ratios = [fill(store, series)["ratio"] for series in (noise, noise, calm, calm)]
     assert ratios[1] == pytest.approx(1, abs=0.001)
     assert ratios[3] > 15
+
+
+def test_a_copy_of_a_dense_store_takes_further_writes():
+    store = SegmentStore(3, 2, (1,), np.uint8, "none")
+    store[:, 0] = 1
+    twin = copy.deepcopy(store)
+    twin[:, 1] = 2
+    assert (store[0].ravel().tolist(), twin[0].ravel().tolist()) == ([1, 0], [1, 2])
 
 
 def test_memory_is_reused_with_and_without_clear():

@@ -37,8 +37,8 @@ def use_stores(threads):
     with pytest.raises(DamagedDataError, match=f"bytes {packed.jobs[200, chunks.START]} to"):
         packed.decode(np.empty(series.size, np.uint8))
 
-def in_a_fork():
-    child = multiprocessing.get_context("fork").Process(target=use_stores, args=(1,))
+def in_a_fork(work=lambda: use_stores(1)):
+    child = multiprocessing.get_context("fork").Process(target=work)
     child.start()
     child.join(100)
     child.kill()
@@ -47,6 +47,8 @@ def in_a_fork():
 in_a_fork()  # which is the first to import puffer_ext
 use_stores(3)
 in_a_fork()
+in_a_fork(lambda: torch.ones(1 << 20).sum())
+assert torch.get_num_threads() == 3
 from concurrent.futures import ThreadPoolExecutor
 list(ThreadPoolExecutor(2).map(use_stores, [3, 3]))
 print("same bytes")
