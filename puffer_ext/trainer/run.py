@@ -97,6 +97,7 @@ def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[st
 def _open_run(trainer: PuffeRL, args: Mapping[str, Any], own_logger: bool) -> None:
     """Start the logger and make the run folder, now that the settings are known to work."""
     resumed_id = trainer.logger.run_id if args.get("resume") else None
+    args = {**args, "train": {**args["train"], "minibatch_size": trainer.config["minibatch_size"]}}
     if args.get("neptune"):
         trainer.logger = stock.NeptuneLogger(args, resumed_id)
     elif args.get("wandb"):

@@ -174,18 +174,18 @@ def test_a_users_own_gymnasium_id_works_quietly_without_pufferlib(tmp_path):
     assert json.loads(child.stdout)["dense_bytes"] == 1_000_000 * 2 * 2 * 12
 
 
-def test_an_env_class_needs_no_id(tmp_path, capsys):
+def test_an_env_class_needs_no_id_and_is_not_taken_for_one(tmp_path, capsys):
     (tmp_path / "plain_envs.py").write_text(
-        "from gymnasium.envs.classic_control import PendulumEnv as Swing\n"
+        "from gymnasium.envs.classic_control import PendulumEnv as Taxi\n"
         "def other(): return 7\n"
         "def sized(size): ...\n"
     )
     try:
-        assert main(["probe", "plain_envs:Swing", "--methods", "auto", "--json"]) == 0
+        assert main(["probe", "plain_envs:Taxi", "--methods", "auto", "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["dense_bytes"] == 1_000_000 * 2 * 12
         for name, message in {"other": "--env-factory", "sized": "argument: 'size'"}.items():
             assert main(["probe", f"plain_envs:{name}"]) == 2
             assert message in capsys.readouterr().err
     finally:
-        for name in ("Swing", "other", "sized"):
-            gymnasium.registry.pop(name, None)
+        for name in ("Taxi", "other", "sized"):
+            gymnasium.registry.pop(f"plain_envs/{name}", None)

@@ -35,15 +35,18 @@ def registered() -> dict[str, str]:
     return newest | {spec.id: spec.id for spec in specs}
 
 
-def import_named(module_name: str, name: str) -> None:
-    """Make `module:Name` known: an id that the module registers, or else a class or factory."""
+def import_named(module_name: str, name: str) -> str:
+    """The id for `module:Name`: one made for the module's class or factory, or else that name."""
     sys.path.append(str(Path.cwd()))
     try:
         module = importlib.import_module(module_name)
     except (ImportError, ValueError, TypeError) as error:
         raise UsageError(f"Cannot import {module_name!r}: {error}") from error
-    if name not in registered() and callable(factory := getattr(module, name, None)):
-        gymnasium.register(name, partial(_gymnasium_env, factory, name), order_enforce=False)
+    if not callable(factory := getattr(module, name, None)):
+        return name
+    own_id = f"{module_name.replace('.', '-')}/{name}"  # a class may be called Taxi, as an id is
+    gymnasium.register(own_id, partial(_gymnasium_env, factory, name), order_enforce=False)
+    return own_id
 
 
 def _gymnasium_env(factory: Callable[[], Any], name: str) -> gymnasium.Env:
