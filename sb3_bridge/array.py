@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from puffer_ext.errors import UsageError
+from puffer_ext.files.rings import dump_rings, load_rings
 from puffer_ext.store import FrameRing, Stats
 from sb3_bridge.options import method_name
 
@@ -40,11 +41,23 @@ class CompressedArray:
         self.dtype = np.dtype(dtype)
         self.size = prod(self.shape)
         method = method_name(compression_method, compression_kwargs)
-        self._ring = FrameRing(self.size, 1, self.obs_shape, self.dtype, method=method)
-        self._items = self._ring.column(0)
+        ring = FrameRing(self.size, 1, self.obs_shape, self.dtype, method=method)
+        self._attach(ring, np.zeros(self.size, dtype=bool))
+
+    def _attach(self, ring: FrameRing, written: np.ndarray) -> None:
+        self._ring, self._items, self._written = ring, ring.column(0), written
         # Indexing this table leaves every index form to NumPy.
         self._rows = np.arange(self.size).reshape(self.shape)
-        self._written = np.zeros(self.size, dtype=bool)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The public attributes, and the observations as a file's bytes."""
+        own = ("_ring", "_items", "_written", "_rows")
+        state = {name: value for name, value in vars(self).items() if name not in own}
+        return {"attributes": state, "written": self._written, "ring": dump_rings([self._ring])}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["attributes"])
+        self._attach(load_rings(state["ring"])[0], state["written"].copy())
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -6,8 +6,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
-from sb3_bridge.base import CompressedBuffer
+from puffer_ext.files.rings import dump_rings, load_rings
+from sb3_bridge.base import CompressedBuffer, parts_of
 from sb3_bridge.options import take_options
+
+_REBUILT = ("_accepted_shapes", "_reader", "_ring_size", "_rings")
 
 
 class RolloutMixin(CompressedBuffer, RolloutBuffer):
@@ -54,6 +57,21 @@ class RolloutMixin(CompressedBuffer, RolloutBuffer):
     def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
         source = self if self._samples_arrays else self._reading_tensors()
         return self._converted(super(RolloutMixin, source)._get_samples(*args, **kwargs))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Stock's attributes and `options`, with the observations as a file's bytes."""
+        state = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return state | {"observations": dump_rings(self._rings.values())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._configure(self.observation_space, self.options)
+        rings = load_rings(state["observations"])
+        self._attach(dict(zip(parts_of(self.observation_space), rings, strict=True)))
+        self._ring_size = rings[0].rows, rings[0].envs
+        if self.generator_ready:  # `get` had flattened them
+            flat = {key: ring.column(0).flattened() for key, ring in self._rings.items()}
+            self.observations = flat.get(None, flat)
 
     def _takes_dict_spaces(self) -> bool:
         return isinstance(self, DictRolloutBuffer)

@@ -28,9 +28,6 @@ class TensorReader:
         self._decoder: Decoder | None = None
         self._copies: WeakKeyDictionary[FrameRing, FramesCopy] = WeakKeyDictionary()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TensorReader, (self.decode,)
-
     def read(self, view: RingView, index: Any, device: torch.device | str) -> torch.Tensor:
         if device != self._device:
             self._decoder = decoder_for(self.decode, torch.device(device))

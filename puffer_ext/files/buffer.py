@@ -10,7 +10,7 @@ from gymnasium import spaces
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
-from puffer_ext.files.rings import pack_ring, unpack_ring
+from puffer_ext.files.rings import pack_rings, unpack_ring
 from puffer_ext.files.spaces import build_space, describe_space
 from puffer_ext.store import FrameRing
 
@@ -64,7 +64,7 @@ class SavedBuffer:
                 f"A file holds a buffer of up to {limit} transitions and n_steps up to "
                 f"{MAX_N_STEPS}, not {self.rows * self.envs} and {self.settings['n_steps']}."
             )
-        packed = [pack_ring(ring, f"observations.{n}") for n, ring in enumerate(self.rings)]
+        ring_metas, chunks = pack_rings(self.rings)
         meta = {
             "variant": self.variant,
             "rows": self.rows,
@@ -75,9 +75,8 @@ class SavedBuffer:
             "observation_space": describe_space(self.observation_space),
             "action_space": describe_space(self.action_space),
             "settings": self.settings,
-            "observations": [ring_meta for ring_meta, _ in packed],
+            "observations": ring_metas,
         }
-        chunks = {name: array for _, arrays in packed for name, array in arrays.items()}
         return container.Contents(KIND, meta, self.arrays | chunks)
 
     @classmethod

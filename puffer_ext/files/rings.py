@@ -1,15 +1,28 @@
 """A FrameRing's compressed chunks as named arrays in a file."""
 
+import io
+from collections.abc import Iterable
+
 import numpy as np
 
 from puffer_ext.errors import DamagedDataError
+from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
 from puffer_ext.store import FrameRing
+
+KIND = "observations"
 
 
 def pack_ring(ring: FrameRing, prefix: str) -> tuple[Json, Arrays]:
     meta, arrays = ring.state()
     return meta, {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def pack_rings(rings: Iterable[FrameRing]) -> tuple[list[Json], Arrays]:
+    """The rings of one observation's parts."""
+    packed = [pack_ring(ring, f"observations.{n}") for n, ring in enumerate(rings)]
+    chunks = {name: array for _, arrays in packed for name, array in arrays.items()}
+    return [meta for meta, _ in packed], chunks
 
 
 def unpack_ring(
@@ -21,9 +34,28 @@ def unpack_ring(
     for name, value in (expected | {"dtype": dtype.str}).items():
         if meta.get(name) != value:
             raise DamagedDataError(f"{prefix!r} has {name} {meta.get(name)!r:.60}, not {value!r}")
+    return _restored(meta, arrays, prefix)
+
+
+def _restored(meta: Json, arrays: Arrays, prefix: str) -> FrameRing:
     own = {
         name.removeprefix(f"{prefix}/"): array
         for name, array in arrays.items()
         if name.startswith(f"{prefix}/")
     }
     return FrameRing.from_state(meta, own)
+
+
+def dump_rings(rings: Iterable[FrameRing]) -> bytes:
+    """The bytes of a file of only those rings, so that a pickle names no class of the core."""
+    metas, arrays = pack_rings(rings)
+    file = io.BytesIO()
+    container.write(file, container.Contents(KIND, {"observations": metas}, arrays), "Pickling")
+    return file.getvalue()
+
+
+def load_rings(payload: bytes) -> list[FrameRing]:
+    with checks.naming("The pickled buffer"):
+        _, meta, arrays = container.read(io.BytesIO(payload), KIND, "Unpickling")
+        metas = checks.field(meta, "observations", list)
+        return [_restored(ring, arrays, f"observations.{n}") for n, ring in enumerate(metas)]

@@ -7,12 +7,14 @@ import statistics
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 
 from benchmarks.gpu import OCEAN
 from puffer_ext.codec import Packed
 from puffer_ext.device import TensorReader, decoder, reader, resident, uploads
 from puffer_ext.device.uploads import MOST_BUFFERS, Uploader
 from puffer_ext.store import FrameRing
+from sb3_bridge import CompressedRolloutBuffer
 from tests.device.support import assert_reads, assert_same, drifting, segments_of, write
 
 pytestmark = pytest.mark.triton
@@ -127,11 +129,15 @@ def test_other_rings_send_each_batch(monkeypatch, launches, why):
     assert tensors.stats()["device_bytes"] == 0 < tensors.stats()["host_bytes"]
 
 
-def test_a_reader_that_has_been_used_can_be_copied():
-    tensors, ring = TensorReader("device"), rollout_ring()
-    tensors.read(ring.column(0).flattened(), [0], "cpu")
-    for twin in (pickle.loads(pickle.dumps(tensors)), copy.deepcopy(tensors)):
-        assert (twin.decode, twin.stats()["held_bytes"]) == ("device", 0)
+def test_a_buffer_that_has_decoded_on_a_device_can_be_copied():
+    options = {"compression_method": "delta", "decode": "device"}
+    buffer = CompressedRolloutBuffer(1, Box(0, 9, (64,), np.uint8), Discrete(2), "cpu", **options)
+    buffer.add(np.full((1, 64), 7, np.uint8), *np.zeros((3, 1)), *torch.zeros(2, 1))
+    next(buffer.get())
+    assert buffer.stats()["device_bytes"] > 0
+    for twin in (pickle.loads(pickle.dumps(buffer)), copy.deepcopy(buffer)):
+        assert (twin.options["decode"], twin.stats()["device_bytes"]) == ("device", 0)
+        assert next(twin.get()).observations.tolist() == [[7] * 64]
 
 
 class LateStream:

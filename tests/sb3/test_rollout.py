@@ -92,10 +92,13 @@ def test_a_new_buffer_size_takes_effect_at_reset_as_in_stock(method):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_is_independent(duplicate):
-    ours, stock = rollout_pair(CompressedRolloutBuffer, IMAGE, 2, compression_method="delta")
-    drift = Drift(IMAGE, 2)
+@pytest.mark.parametrize("cls", CLASSES)
+def test_a_copy_is_independent(cls, duplicate):
+    space = MIXED if "Dict" in cls.__name__ else IMAGE
+    ours, stock = rollout_pair(cls, space, 2, compression_method="delta")
+    drift = Drift(space, 2)
     collect((ours, stock), drift)
+    ours = duplicate(ours)  # before `get` has flattened it, and below after
     assert_same_minibatches(ours, stock)
     twin = duplicate(ours)
     collect([ours], drift)
