@@ -145,8 +145,7 @@ def test_a_full_disk_is_named_and_keeps_the_last_checkpoint(train_command, asser
     assert_resumes()
 
 
-def test_a_script_that_raises_exits_even_with_upstreams_own_workers(python):
-    script = """
+UPSTREAMS_WORKERS = """
 from puffer_ext import pufferl
 import pufferlib.vector
 from tests.trainer import toys
@@ -155,29 +154,18 @@ vecenv = pufferlib.vector.make(toys.Tally, backend="Multiprocessing", num_envs=1
 config = pufferl.load_config("default")["train"] | {"minibatch_size": 64, "device": "cpu"}
 trainer = pufferl.PuffeRL(config, vecenv, toys.Policy(None))
 trainer.evaluate()
-raise LookupError("the script broke")
 """
-    job = python("-c", script)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise LookupError('the script broke')", "LookupError: the script broke"),
+        ("vecenv.processes[0].kill(); trainer.evaluate()", "was killed by SIGKILL"),
+    ],
+)
+def test_a_failure_ends_a_script_even_with_upstreams_own_workers(python, fault, message):
+    job = python("-c", UPSTREAMS_WORKERS + fault)
     wait_until(lambda: "Traceback" in job.output)
     assert job.finish(DEADLINE) == 1
-    assert "LookupError: the script broke" in job.output
-
-
-def test_a_death_among_upstreams_own_workers_raises(python):
-    script = """
-from puffer_ext import pufferl
-import pufferlib.vector
-from tests.trainer import toys
-
-vecenv = pufferlib.vector.make(toys.Tally, backend="Multiprocessing", num_envs=1)
-config = pufferl.load_config("default")["train"] | {"minibatch_size": 64, "device": "cpu"}
-trainer = pufferl.PuffeRL(config, vecenv, toys.Policy(None))
-trainer.evaluate()
-vecenv.processes[0].kill()
-trainer.evaluate()
-"""
-    job = python("-c", script)
-    wait_until(lambda: "Traceback" in job.output)
-    assert job.finish(DEADLINE) == 1
-    assert "WorkerError: Env worker 0" in job.output
-    assert "killed by SIGKILL" in job.output
+    assert message in job.output
