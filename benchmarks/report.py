@@ -52,7 +52,11 @@ def chart(tables: Tables, path: Path) -> None:
         axes.margins(x=0.25, y=0.12)
         for name, memory, pace, ours in points:
             axes.scatter(memory, pace, color="#0b6bcb" if ours else "0.45")
-            axes.annotate(name, (memory, pace), (6, -3), textcoords="offset points", fontsize=8)
+            crowded = any(1 < x / memory < 2 and 0.96 < y / pace < 1.04 for _, x, y, _ in points)
+            offset, side = ((-6, -3), "right") if crowded else ((6, -3), "left")
+            axes.annotate(
+                name, (memory, pace), offset, textcoords="offset points", fontsize=8, ha=side
+            )
         axes.yaxis.get_major_locator().set_params(subs=(1, 2, 3, 5))  # type: ignore[call-arg]
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(FormatStrFormatter("%g"))
