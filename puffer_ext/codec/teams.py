@@ -45,20 +45,15 @@ def team_for(size: int) -> Team:
     """
     if size < _LEAST_BYTES or (threads := thread_count()) == 1:
         return ALONE
-    unused = _unused_team(os.getpid(), threads)
-    return unused if unused is ALONE else unused.copy()
-
-
-@cache
-def _unused_team(pid: int, threads: int) -> Team:
-    launcher = _launcher(pid)
+    launcher = _launcher(os.getpid())
     return np.array([threads, launcher, 0, 0, 0], np.int64) if launcher else ALONE
 
 
 @cache
 def _launcher(pid: int) -> int:
     """The address of GOMP_parallel in the runtime that torch uses, or 0 if it cannot serve."""
-    # A forked child would wait for ever for its parent's threads, and others' errors are lost.
+    # A forked child would wait for ever for its parent's threads. A failed bounds check on
+    # another thread would go unreported.
     if pid != _IMPORTING_PROCESS or _is_forked() or config.BOUNDSCHECK:
         return 0
     try:

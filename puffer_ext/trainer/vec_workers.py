@@ -85,47 +85,40 @@ class Multiprocessing(pufferlib.vector.Multiprocessing):  # type: ignore[name-de
     def _wait_for(self, workers: Sequence[int]) -> None:
         if self._closed:
             raise WorkerError("The env workers have been closed.")
-        if (dead := _wait(self, workers)) is not None:
-            report = self._reports[dead].value.decode(errors="replace").rstrip()
-            error = _death(self, dead, report)
+        try:
+            _wait(self, workers, self._reports)
+        except WorkerError:
             self.close()
-            raise error
+            raise
 
 
 def wait_for_batch(vecenv: Any) -> None:
     """For a vecenv from upstream's own `make`: raise where its `recv` would spin for ever."""
     unwatched = getattr(vecenv, "sync_traj", False) and not hasattr(vecenv, "_reports")
     if unwatched and vecenv.flag == pufferlib.vector.RECV:
-        dead = _wait(vecenv, vecenv.waiting_workers[: vecenv.workers_per_batch])
-        if dead is not None:
-            raise _death(vecenv, dead, report="")
+        _wait(vecenv, vecenv.waiting_workers[: vecenv.workers_per_batch], reports=())
 
 
-def _wait(vecenv: Any, workers: Sequence[int]) -> int | None:
-    """Return None once those workers have answered, or else the first that is found dead."""
-
-    def first_dead(among: Sequence[int]) -> int | None:
-        return next((n for n in among if vecenv.processes[n].exitcode is not None), None)
-
+def _wait(vecenv: Any, workers: Sequence[int], reports: Sequence[Any]) -> None:
+    """Return once those workers have answered, or raise WorkerError for one that is found dead."""
     semaphores, everyone = vecenv.buf["semaphores"], range(vecenv.num_workers)
     next_check = time.monotonic() + _CHECK_SECONDS
     for worker in workers:
         while semaphores[worker] < _IDLE:
             os.sched_yield()
             if time.monotonic() > next_check:
-                if (dead := first_dead(everyone)) is not None:
-                    return dead
+                _require_alive(vecenv, everyone, reports)
                 next_check = time.monotonic() + _CHECK_SECONDS
         if semaphores[worker] == _HAS_INFOS:
             while not vecenv.recv_pipes[worker].poll(_CHECK_SECONDS):
-                if (dead := first_dead(everyone)) is not None:
-                    return dead
-            if first_dead([worker]) is not None:  # the rest of its message never comes
-                return worker
-    return None
+                _require_alive(vecenv, everyone, reports)
+            _require_alive(vecenv, [worker], reports)  # or the rest of its message never comes
 
 
-def _death(vecenv: Any, worker: int, report: str) -> WorkerError:
-    process = vecenv.processes[worker]
-    cause = f"raised an exception:\n{report}" if report else describe_exit(process.exitcode)
-    return WorkerError(f"Env worker {worker} (pid {process.pid}) {cause}")
+def _require_alive(vecenv: Any, workers: Sequence[int], reports: Sequence[Any]) -> None:
+    for worker in workers:
+        process = vecenv.processes[worker]
+        if (status := process.exitcode) is not None:
+            report = reports[worker].value.decode(errors="replace").rstrip() if reports else ""
+            cause = f"raised an exception:\n{report}" if report else describe_exit(status)
+            raise WorkerError(f"Env worker {worker} (pid {process.pid}) {cause}")
