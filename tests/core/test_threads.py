@@ -12,14 +12,14 @@ from tests.project.repository import ROOT
 pytestmark = pytest.mark.slow
 
 STORES = """
-import multiprocessing, numpy as np, pytest, torch
+import multiprocessing, threading, numpy as np, pytest, torch
 torch.set_num_threads(3)
 torch.ones(1 << 20).sum()  # so that there are threads for a fork to lose
 
 def use_stores(threads):
     from puffer_ext.codec import chunks, teams
     from puffer_ext.errors import DamagedDataError
-    from tests.core.reference import drifting
+    from tests.core.reference import assert_same, drifting
     from tests.core.test_ring import replay, stacked
     from tests.core.test_segments import fill, store_for
 
@@ -30,6 +30,9 @@ def use_stores(threads):
         for rollout in (series, series[::-1]):
             fill(store, rollout)
             store.check()
+        if threads > 1 and threading.current_thread() is threading.main_thread():
+            in_a_fork(lambda: fill(store, series))  # a child takes over the store
+            assert_same(store[0:601], series[::-1].swapaxes(0, 1))
         replay(stacked(drifting(0, 101, (2, 1, 3000), 0.2), 4, 2), method)
 
     packed = store.pack(np.arange(601))

@@ -21,6 +21,7 @@ LAYERS = [
     ["cli"],
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
+SCRIPT_GUARD = "__name__ == '__main__'"
 SOURCES = sorted(
     path for top in ("puffer_ext", "sb3_bridge") for path in (ROOT / top).rglob("*.py")
 )
@@ -37,9 +38,8 @@ def part_of(module):
     return "trainer" if part in ("pufferl", "vector") else part
 
 
-def imported_by(node, package):
-    """Every name imported under `node`, in functions too, but not for a script or a type hint."""
-    guards = ("__name__ == '__main__'", "TYPE_CHECKING")
+def imported_by(node, package, guards=(SCRIPT_GUARD,)):
+    """Every name imported under `node`, in functions too, but not under one of those guards."""
     if isinstance(node, ast.If) and ast.unparse(node.test) in guards:
         return
     if isinstance(node, ast.Import):
@@ -48,13 +48,13 @@ def imported_by(node, package):
         module = resolve_name("." * node.level + (node.module or ""), package)
         yield from (f"{module}.{alias.name}" for alias in node.names)
     for child in ast.iter_child_nodes(node):
-        yield from imported_by(child, package)
+        yield from imported_by(child, package, guards)
 
 
-def all_imports():
+def all_imports(guards=(SCRIPT_GUARD,)):
     for path in SOURCES:
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        for name in imported_by(ast.parse(path.read_bytes()), module.rpartition(".")[0]):
+        for name in imported_by(ast.parse(path.read_bytes()), module.rpartition(".")[0], guards):
             yield module, name
 
 
@@ -74,6 +74,7 @@ def test_imports_point_one_way():
     [
         ("puffer_ext.codec.x", "from ..store import FrameRing", True),
         ("puffer_ext.files.x", "def f():\n    from puffer_ext import device", True),
+        ("puffer_ext.codec.x", "if TYPE_CHECKING:\n    import puffer_ext.store", True),
         ("sb3_bridge.x", "import puffer_ext.pufferl", True),
         ("puffer_ext.__init__", "from puffer_ext import store", True),
         ("puffer_ext.store.x", "from puffer_ext.codec import parse_method", False),
@@ -84,10 +85,10 @@ def test_the_direction_check_sees_each_form_of_import(module, source, wrong):
     assert points_the_wrong_way(module, name) is wrong
 
 
-def test_no_modules_need_each_other():
+def test_no_modules_need_each_other_at_run_time():
     modules = {module.removesuffix(".__init__") for module, _ in all_imports()}
     needs = defaultdict(set)
-    for module, name in all_imports():
+    for module, name in all_imports((SCRIPT_GUARD, "TYPE_CHECKING")):
         needed = name if name in modules else name.rpartition(".")[0]
         needs[module.removesuffix(".__init__")] |= {needed} - {module.removesuffix(".__init__")}
     order = list(TopologicalSorter(needs).static_order())  # raises on a cycle, and names it

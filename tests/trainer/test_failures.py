@@ -158,14 +158,18 @@ trainer.evaluate()
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("fault", "messages"),
     [
-        ("raise LookupError('the script broke')", "LookupError: the script broke"),
-        ("vecenv.processes[0].kill(); trainer.evaluate()", "was killed by SIGKILL"),
+        ("raise LookupError('the script broke')", ["LookupError: the script broke"]),
+        (
+            "vecenv.processes[0].kill(); trainer.evaluate()",
+            ["WorkerError: Env worker 0", "was killed by SIGKILL"],
+        ),
     ],
 )
-def test_a_failure_ends_a_script_even_with_upstreams_own_workers(python, fault, message):
+def test_a_failure_ends_a_script_even_with_upstreams_own_workers(python, fault, messages):
     job = python("-c", UPSTREAMS_WORKERS + fault)
     wait_until(lambda: "Traceback" in job.output)
     assert job.finish(DEADLINE) == 1
-    assert message in job.output
+    for message in messages:
+        assert message in job.output
