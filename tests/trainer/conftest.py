@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from puffer_ext.trainer.upstream import stock
 from tests.trainer.support import (
     TOY,
     advance,
@@ -30,6 +31,12 @@ def warm(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_temp_dir(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def no_stock_dashboard(monkeypatch):
+    """Stock draws it when its clock says so, and then takes the toy env's "[/odd]" for markup."""
+    monkeypatch.setattr(stock.PuffeRL, "print_dashboard", lambda *args, **kwargs: None)
 
 
 @pytest.fixture

@@ -145,7 +145,7 @@ def test_the_seed_decides_the_weights():
     assert weights(1) == weights(1) != weights(2)
 
 
-def test_a_later_change_to_the_users_config_counts_as_it_does_upstream():
+def test_a_later_change_to_the_users_config_counts_as_it_does_upstream(no_stock_dashboard):
     def run(trainer_class):
         args = toy_args()
         vecenv = pufferl.load_env("tally", args)

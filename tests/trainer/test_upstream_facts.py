@@ -27,7 +27,7 @@ class Spy:
 
 
 @pytest.fixture
-def stock_trainer():
+def stock_trainer(no_stock_dashboard):
     made = []
 
     def make(*groups):
