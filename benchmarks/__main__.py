@@ -11,7 +11,7 @@ from llvmlite import binding
 
 from benchmarks import contenders, datasets, million, replay, report, rollouts, training
 from benchmarks.measure import FULL, QUICK, Tables
-from puffer_ext.codec.jit import WIDE
+from puffer_ext.codec.runtime.jit import WIDE
 
 SECTIONS = {"rollouts": rollouts, "replay": replay, "million": million, "training": training}
 

@@ -17,7 +17,7 @@ _AGENTS_AN_ENV = {"nmmo3": 1024, "moba": 5, "snake": 256}
 
 def ocean_config(name: str, agents: int, *flags: str) -> dict[str, Any]:
     """One Serial env with at least that many agents, and PufferLib's small default policy."""
-    from puffer_ext.trainer.config import load_config
+    from puffer_ext.trainer.config.loading import load_config
 
     args = load_config(f"puffer_{name}", ["--vec.backend", "Serial", "--vec.num-envs", "1", *flags])
     args["env"]["num_envs"] = -(-agents // _AGENTS_AN_ENV.get(name, 1))
@@ -31,7 +31,7 @@ def ocean(name: str, agents: int, steps: int, training_epochs: int = 0) -> np.nd
     import torch
 
     from puffer_ext import pufferl
-    from puffer_ext.trainer.upstream import pufferlib
+    from puffer_ext.trainer.upstream.library import pufferlib
 
     args = ocean_config(name, agents)
     vecenv = pufferl.load_env(f"puffer_{name}", args)

@@ -66,7 +66,7 @@ class _TimedObservations:
 def _puffer(env: str, agents: int, side: str, clock: Clock) -> Iterator[Callable[[], None]]:
     from puffer_ext import pufferl
     from puffer_ext.files.vecenv import record
-    from puffer_ext.trainer.upstream import stock
+    from puffer_ext.trainer.upstream.library import stock
 
     args = ocean_config(env, agents)
     if env == "breakout":  # its own policy; nmmo3's is so large that it would hide any storage
@@ -170,7 +170,7 @@ print(time.perf_counter() - began)
 """
 _PUFFER_START_UP = """
 import time, numpy
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.upstream.library import stock
 began = time.perf_counter()
 from puffer_ext import pufferl
 from puffer_ext.device import TensorSegments

@@ -12,13 +12,13 @@ if __name__ == "__main__":
     sys.exit(main())
 
 from puffer_ext.trainer.compressed import PuffeRL
-from puffer_ext.trainer.config import load_config
+from puffer_ext.trainer.config.loading import load_config
 from puffer_ext.trainer.envs import load_env
-from puffer_ext.trainer.evaluation import eval
+from puffer_ext.trainer.evaluation.command import eval
 from puffer_ext.trainer.policies import load_policy
 from puffer_ext.trainer.run import train
-from puffer_ext.trainer.sweep import sweep
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.sweep.command import sweep
+from puffer_ext.trainer.upstream.library import stock
 
 NeptuneLogger = stock.NeptuneLogger
 NoLogger = stock.NoLogger

@@ -1,7 +1,7 @@
 """`puffer-ext eval ENV [flags]`: score a policy."""
 
-from puffer_ext.trainer.config import load_command
-from puffer_ext.trainer.evaluation import eval
+from puffer_ext.trainer.config.loading import load_command
+from puffer_ext.trainer.evaluation.command import eval
 
 
 def main(argv: list[str]) -> int:

@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
 def puffer() -> int:
     """What a linked `puffer` script runs."""
     if len(sys.argv) > 1 and sys.argv[1] in _ONLY_UPSTREAM_HAS:
-        return importlib.import_module("puffer_ext.trainer.upstream").stock.main()
+        return importlib.import_module("puffer_ext.trainer.upstream.library").stock.main()
     return cli.main()
 
 

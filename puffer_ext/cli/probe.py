@@ -125,7 +125,7 @@ def _capture_pufferlib(options: argparse.Namespace, flags: list[str]) -> Sample:
 
 def _pufferlib_names() -> list[str]:
     try:
-        return list(_import_quietly("puffer_ext.trainer.config_files").upstream_envs())
+        return list(_import_quietly("puffer_ext.trainer.config.files").upstream_envs())
     except ImportError:
         return []
 

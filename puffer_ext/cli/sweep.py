@@ -1,7 +1,7 @@
 """`puffer-ext sweep ENV [flags]`: search hyperparameters."""
 
-from puffer_ext.trainer.config import load_command
-from puffer_ext.trainer.sweep import sweep
+from puffer_ext.trainer.config.loading import load_command
+from puffer_ext.trainer.sweep.command import sweep
 
 
 def main(argv: list[str]) -> int:

@@ -1,6 +1,6 @@
 """`puffer-ext train ENV [flags]`: train with compressed experience storage."""
 
-from puffer_ext.trainer.config import load_command
+from puffer_ext.trainer.config.loading import load_command
 from puffer_ext.trainer.run import train
 
 

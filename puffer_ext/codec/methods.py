@@ -5,8 +5,8 @@ import warnings
 from dataclasses import dataclass
 from numbers import Integral
 
-from puffer_ext.codec.compressors import COMPRESSORS, has_isal
-from puffer_ext.codec.stages import Stage
+from puffer_ext.codec.compressors.libraries import COMPRESSORS, has_isal
+from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.errors import UsageError, suggestion
 
 _NAMES = ("auto", "delta", "none", *COMPRESSORS)

@@ -22,7 +22,7 @@ tensor as the bound of a `range` on every NumPy.
 import triton
 import triton.language as tl
 
-from puffer_ext.codec import chunks, records
+from puffer_ext.codec.delta import chunks, records
 
 BASE, START, END = tl.constexpr(chunks.BASE), tl.constexpr(chunks.START), tl.constexpr(chunks.END)
 SKIP, COUNT, DEST = tl.constexpr(chunks.SKIP), tl.constexpr(chunks.COUNT), tl.constexpr(chunks.DEST)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from puffer_ext.codec.chunks import COUNT, SKIP
-from puffer_ext.codec.records import LINE
+from puffer_ext.codec.delta.chunks import COUNT, SKIP
+from puffer_ext.codec.delta.records import LINE
 
 _BLOCK_LINES = 8
 _MOST_SPAN = 32

@@ -13,12 +13,12 @@ import torch
 from numpy.typing import DTypeLike
 
 from puffer_ext.codec import Method, parse_method
-from puffer_ext.codec.records import LINE
+from puffer_ext.codec.delta.records import LINE
 from puffer_ext.device.segments import TensorSegments
 from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.store import Stats
 from puffer_ext.store.indexing import StandIn
-from puffer_ext.store.memory import out_of_memory, require_memory
+from puffer_ext.store.memory.region import out_of_memory, require_memory
 from puffer_ext.store.stats import make_stats
 
 

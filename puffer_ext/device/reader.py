@@ -6,13 +6,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from puffer_ext.codec.chunks import JOB_COLUMNS
+from puffer_ext.codec.delta.chunks import JOB_COLUMNS
 from puffer_ext.device.decoder import Decoder, decoder_for, parse_decode
 from puffer_ext.device.launch import Work
 from puffer_ext.device.resident import FramesCopy
 from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.store import FlatColumn, FrameRing, RingView, Stats
-from puffer_ext.store.frame_storage import CodedFrames
+from puffer_ext.store.ring.coded import CodedFrames
 from puffer_ext.store.stats import make_stats
 
 # Stock SB3 keeps rollouts on the host, so a large one must not take the model's memory.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from puffer_ext.codec import Packed
-from puffer_ext.codec.chunks import DEST
+from puffer_ext.codec.delta.chunks import DEST
 from puffer_ext.device.decoder import Decoder
 from puffer_ext.device.launch import Work, most_records
 from puffer_ext.device.uploads import PIECE_BYTES

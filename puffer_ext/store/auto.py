@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from puffer_ext.codec.stages import Stage
+from puffer_ext.codec.compressors.stages import Stage
 
 MOST_OVERHEAD = 1.05
 STAGE = Stage("zstd", 3)

@@ -9,7 +9,7 @@ import numpy as np
 from puffer_ext.store.indexing import StandIn, position, positions
 
 if TYPE_CHECKING:
-    from puffer_ext.store.ring import FrameRing
+    from puffer_ext.store.ring.ring import FrameRing
 
 _ALL = slice(None)
 

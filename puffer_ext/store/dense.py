@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from puffer_ext.codec import records, simd
-from puffer_ext.codec.jit import BYTES, INPUT, INPUT_ROWS, INT, INTS, kernel
-from puffer_ext.codec.records import LINE, Bytes
-from puffer_ext.codec.teams import ALONE, TEAM, Team, team_for, teamwork
-from puffer_ext.codec.workspace import aligned_empty
+from puffer_ext.codec.delta import records
+from puffer_ext.codec.delta.records import LINE, Bytes
+from puffer_ext.codec.delta.workspace import aligned_empty
+from puffer_ext.codec.runtime import simd
+from puffer_ext.codec.runtime.jit import BYTES, INPUT, INPUT_ROWS, INT, INTS, kernel
+from puffer_ext.codec.runtime.teams import ALONE, TEAM, Team, team_for, teamwork
 
 
 def take(source: np.ndarray, ids: np.ndarray) -> np.ndarray:

@@ -9,12 +9,12 @@ unless the data itself changes, and each one doubles the wait for the next.
 import numpy as np
 
 from puffer_ext.codec import Method
-from puffer_ext.codec.records import LINE
+from puffer_ext.codec.delta.records import LINE
 from puffer_ext.store import auto
-from puffer_ext.store import groups as g
-from puffer_ext.store.frame_storage import CodedFrames, DenseFrames
+from puffer_ext.store.ring import groups as g
+from puffer_ext.store.ring.coded import CodedFrames, DenseFrames
+from puffer_ext.store.ring.stacks import FLAT, Stack, find_stack
 from puffer_ext.store.rows import RowType
-from puffer_ext.store.stacks import FLAT, Stack, find_stack
 
 Storage = CodedFrames | DenseFrames
 

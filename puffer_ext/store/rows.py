@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from puffer_ext.codec import Packed
-from puffer_ext.codec.chunks import DEST
-from puffer_ext.codec.records import LINE, MAX_WIDTH
-from puffer_ext.codec.workspace import aligned_empty
+from puffer_ext.codec.delta.chunks import DEST
+from puffer_ext.codec.delta.records import LINE, MAX_WIDTH
+from puffer_ext.codec.delta.workspace import aligned_empty
 from puffer_ext.errors import UsageError
-from puffer_ext.store.stacks import Stack
+from puffer_ext.store.ring.stacks import Stack
 
 # Batches are decoded in parts of this size, so that a part's compressed bytes stay in the cache.
 _PART_BYTES = 1 << 24

@@ -1,4 +1,4 @@
 """Training, evaluation and sweeps on PufferLib."""
 
 # First, so that no module here imports torch or pufferlib before their notices are silenced.
-from puffer_ext.trainer import upstream as upstream
+from puffer_ext.trainer.upstream import library as library

@@ -12,10 +12,10 @@ from typing import Any
 from puffer_ext.atomic import StrPath
 from puffer_ext.device import segments_for
 from puffer_ext.store import Stats, sum_stats
-from puffer_ext.trainer import checkpoints, snapshot
-from puffer_ext.trainer.config_values import OPTIONS
+from puffer_ext.trainer.checkpoint import folders, snapshot
+from puffer_ext.trainer.config.sizes import checked_sizes
+from puffer_ext.trainer.config.values import OPTIONS
 from puffer_ext.trainer.distributed import Ranks, unwrapped
-from puffer_ext.trainer.overlay import Overlay
 from puffer_ext.trainer.policies import check_device, prepare_policy
 from puffer_ext.trainer.progress import Progress, pool, summarize
 from puffer_ext.trainer.shutdown import (
@@ -24,9 +24,9 @@ from puffer_ext.trainer.shutdown import (
     close_envs,
     end_workers_at_exit,
 )
-from puffer_ext.trainer.sizes import checked_sizes
-from puffer_ext.trainer.upstream import stock
-from puffer_ext.trainer.vec_workers import wait_for_batch
+from puffer_ext.trainer.upstream.library import stock
+from puffer_ext.trainer.upstream.overlay import Overlay
+from puffer_ext.trainer.vec.workers import wait_for_batch
 
 # What a config from upstream's own `load_config` lacks.
 _DEFAULTS = {"env": "unnamed"} | {
@@ -224,18 +224,18 @@ class PuffeRL(stock.PuffeRL):
             random_states = [own] if alone else self._ranks.gather(own)
             if self._ranks.rank == 0:
                 state = snapshot.capture(self, self._trained_steps, random_states)
-                checkpoints.write(self.run_dir, state)
+                folders.write(self.run_dir, state)
             self._saved_epoch = self.epoch
         if self._ranks.rank:
             return None
-        return str(self.run_dir / checkpoints.model_name(self.epoch))
+        return str(self.run_dir / folders.model_name(self.epoch))
 
     def resume(self, run: StrPath) -> None:
         """Go on from the checkpoint in a run folder, or in this env's "latest", and save there."""
 
-        def find() -> tuple[Path, checkpoints.State]:
-            run_dir = checkpoints.find_run(run, self.config["data_dir"], self.config["env"])
-            state = checkpoints.read(run_dir)
+        def find() -> tuple[Path, folders.State]:
+            run_dir = folders.find_run(run, self.config["data_dir"], self.config["env"])
+            state = folders.read(run_dir)
             snapshot.check_match(self, state, source=run_dir)
             return run_dir, state
 
@@ -254,7 +254,7 @@ class PuffeRL(stock.PuffeRL):
             if self._ranks.rank:
                 return None
             path = self.run_dir.with_name(f"{self.run_dir.name}.pt")
-            checkpoints.write_tensors(path, unwrapped(self.uncompiled_policy).state_dict())
+            folders.write_tensors(path, unwrapped(self.uncompiled_policy).state_dict())
             return str(path)
         finally:
             self.release()

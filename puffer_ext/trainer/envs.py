@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError, suggestion
-from puffer_ext.trainer.config_code import checked_keywords, import_named, import_package
-from puffer_ext.trainer.config_files import upstream_envs
-from puffer_ext.trainer.upstream import ocean_resources, pufferlib
-from puffer_ext.trainer.vec import make
+from puffer_ext.trainer.config.code import checked_keywords, import_named, import_package
+from puffer_ext.trainer.config.files import upstream_envs
+from puffer_ext.trainer.upstream.library import ocean_resources, pufferlib
+from puffer_ext.trainer.vec.factory import make
 
 MAX_SEED = 2**31 - 1  # Ocean's C code takes an int
 

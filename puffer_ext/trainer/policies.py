@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.trainer.checkpoints import latest_model
-from puffer_ext.trainer.config_code import (
+from puffer_ext.trainer.checkpoint.folders import latest_model
+from puffer_ext.trainer.config.code import (
     checked_keywords,
     find_attribute,
     import_named,
     import_package,
 )
 from puffer_ext.trainer.envs import seed_everything
-from puffer_ext.trainer.upstream import pufferlib, stock
+from puffer_ext.trainer.upstream.library import pufferlib, stock
 
 _NO_LSTM = "Set `rnn_name = None` under [base], or pass `--rnn-name None`"
 

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.markup import escape
 
 from puffer_ext.store import Stats, size_text
-from puffer_ext.trainer.overlay import Overlay, rebound
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.upstream.library import stock
+from puffer_ext.trainer.upstream.overlay import Overlay, rebound
 
 PLAIN_LINE_SECONDS = 5
 _PLAIN_LINE_STATS = ("score", "episode_return", "episode_length")

@@ -12,13 +12,14 @@ from typing import Any
 
 from puffer_ext.errors import UsageError
 from puffer_ext.files.vecenv import record
-from puffer_ext.trainer import checkpoints, distributed, snapshot
+from puffer_ext.trainer import distributed
+from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.compressed import PuffeRL, checked_config
-from puffer_ext.trainer.config import load_config
+from puffer_ext.trainer.config.loading import load_config
 from puffer_ext.trainer.envs import load_env, seed_everything
 from puffer_ext.trainer.policies import load_policy
 from puffer_ext.trainer.shutdown import StopRequested, deferred_signals, signal_exit
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.upstream.library import stock
 
 Logs = list[dict[str, Any]]
 
@@ -86,9 +87,9 @@ def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[st
                 "ignored. Give only one of them."
             )
         if rank == 0:  # so that a wrong path is named before any env is built
-            own["resume"] = checkpoints.find_run(own["resume"], config["data_dir"], env_name)
+            own["resume"] = folders.find_run(own["resume"], config["data_dir"], env_name)
     if rank == 0:
-        checkpoints.check_writable(own.get("resume") or config["data_dir"])
+        folders.check_writable(own.get("resume") or config["data_dir"])
     if rank:  # It gets rank 0's weights, whose file may be on another machine.
         own.update(load_model_path=None, load_id=None)
     return own
@@ -104,7 +105,7 @@ def _open_run(trainer: PuffeRL, args: Mapping[str, Any], own_logger: bool) -> No
         trainer.logger = stock.WandbLogger(args, resumed_id)
     elif not own_logger and resumed_id is None:
         data_dir = trainer.config["data_dir"]
-        trainer.logger.run_id = checkpoints.claim_run_id(data_dir, trainer.logger.run_id)
+        trainer.logger.run_id = folders.claim_run_id(data_dir, trainer.logger.run_id)
     if not sys.stdout.isatty():
         start = f"Resuming at epoch {trainer.epoch}:" if resumed_id else "Training"
         config = trainer.config

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.upstream.library import stock
 
 # `timeout` and some launchers deliver one Ctrl-C twice in a row.
 _ECHO_SECONDS = 0.5

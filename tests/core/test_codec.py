@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puffer_ext.codec import Packed, parse_method
-from puffer_ext.codec.chunks import END, START, count_records
-from puffer_ext.codec.planes import to_planes
-from puffer_ext.codec.records import PADDING
+from puffer_ext.codec.delta.chunks import END, START, count_records
+from puffer_ext.codec.delta.planes import to_planes
+from puffer_ext.codec.delta.records import PADDING
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.store import SegmentStore
 from tests.core import reference

@@ -8,7 +8,8 @@ import pytest
 
 ASSEMBLY = """
 import numba
-from puffer_ext.codec import chunks, jit
+from puffer_ext.codec.delta import chunks
+from puffer_ext.codec.runtime import jit
 for kernel in (chunks._measure, chunks._count):
     compiled = numba.njit(**jit._OPTIONS)(kernel._function)
     compiled.compile(kernel._signature)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from puffer_ext.codec import Method, compressors, methods, parse_method
+from puffer_ext.codec import Method, methods, parse_method
+from puffer_ext.codec.compressors import libraries as compressors
 from puffer_ext.errors import UsageError
 
 

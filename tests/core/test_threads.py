@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from puffer_ext.codec import pool
+from puffer_ext.codec.runtime import pool
 from tests.project.repository import ROOT
 
 pytestmark = pytest.mark.slow
@@ -17,7 +17,8 @@ torch.set_num_threads(3)
 torch.ones(1 << 20).sum()  # so that there are threads for a fork to lose
 
 def use_stores(threads):
-    from puffer_ext.codec import chunks, teams
+    from puffer_ext.codec.delta import chunks
+    from puffer_ext.codec.runtime import teams
     from puffer_ext.errors import DamagedDataError
     from tests.core.reference import assert_same, drifting
     from tests.core.test_ring import replay, stacked

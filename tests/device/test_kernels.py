@@ -9,7 +9,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu import ATARI, OCEAN
-from puffer_ext.codec.chunks import BASE, DEST, END, START
+from puffer_ext.codec.delta.chunks import BASE, DEST, END, START
 from puffer_ext.device import TensorReader, TensorSegments, launch
 from puffer_ext.device.launch import Work, decode_into, most_records
 from puffer_ext.store import FrameRing, SegmentStore

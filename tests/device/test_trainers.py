@@ -12,7 +12,7 @@ from stable_baselines3 import DQN, PPO
 from puffer_ext import pufferl
 from puffer_ext.device import TensorSegments
 from puffer_ext.store import SegmentStore
-from puffer_ext.trainer.upstream import pufferlib, stock
+from puffer_ext.trainer.upstream.library import pufferlib, stock
 from sb3_bridge import with_compression
 from tests.device.support import assert_reads, drifting
 

@@ -93,7 +93,7 @@ class Parsed(Exception):
 
 def check_our_command(words, page, monkeypatch):
     if words[0] in ("train", "eval", "sweep"):
-        from puffer_ext.trainer.config import load_command
+        from puffer_ext.trainer.config.loading import load_command
 
         if "--config" in words:
             config = Path(words[words.index("--config") + 1])

@@ -92,12 +92,12 @@ def test_no_modules_need_each_other_at_run_time():
         needed = name if name in modules else name.rpartition(".")[0]
         needs[module.removesuffix(".__init__")] |= {needed} - {module.removesuffix(".__init__")}
     order = list(TopologicalSorter(needs).static_order())  # raises on a cycle, and names it
-    assert order.index("puffer_ext.codec.simd") < order.index("sb3_bridge.replay")
+    assert order.index("puffer_ext.codec.runtime.simd") < order.index("sb3_bridge.replay")
 
 
 def test_only_one_module_imports_pufferlib():
     importers = {module for module, name in all_imports() if name.split(".")[0] == "pufferlib"}
-    assert importers <= {"puffer_ext.trainer.upstream"}
+    assert importers <= {"puffer_ext.trainer.upstream.library"}
 
 
 def test_the_core_imports_no_framework():

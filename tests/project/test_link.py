@@ -50,7 +50,7 @@ def test_uninstalling_puffer_ext_undoes_the_link(sandbox, script, leftover):
 
 def test_modes_that_only_upstream_has_still_reach_it(monkeypatch):
     from puffer_ext.cli import link
-    from puffer_ext.trainer.upstream import stock
+    from puffer_ext.trainer.upstream.library import stock
 
     monkeypatch.setattr("sys.argv", ["puffer", "export", "puffer_breakout"])
     exported = []

@@ -10,7 +10,7 @@ import numpy as np
 import pettingzoo
 import torch
 
-from puffer_ext.trainer.upstream import pufferlib
+from puffer_ext.trainer.upstream.library import pufferlib
 
 OBSERVATIONS = gymnasium.spaces.Box(0, 2**62, (3,), np.int64)
 ACTIONS = gymnasium.spaces.Discrete(4)

@@ -8,7 +8,7 @@ import pytest
 from puffer_ext import vector
 from puffer_ext.files import Recording, recorder
 from puffer_ext.files.vecenv import record
-from puffer_ext.trainer.upstream import pufferlib
+from puffer_ext.trainer.upstream.library import pufferlib
 from sb3_bridge import CompressedReplayBuffer
 from tests.files.support import joined
 from tests.recording.envs import Native, Party, Solo, assert_equal_to_log

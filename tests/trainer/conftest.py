@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.upstream.library import stock
 from tests.trainer.support import (
     TOY,
     advance,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from puffer_ext import pufferl
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.upstream.library import stock
 from tests.trainer.support import advance, bits, build, flags, in_fork, load, toy_args
 
 HORIZON = 8

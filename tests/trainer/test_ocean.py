@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from puffer_ext import pufferl
-from puffer_ext.trainer.config_files import upstream_envs
-from puffer_ext.trainer.upstream import pufferlib
+from puffer_ext.trainer.config.files import upstream_envs
+from puffer_ext.trainer.upstream.library import pufferlib
 from tests.trainer.support import flags, in_fork
 
 HORIZON = 32

@@ -12,8 +12,8 @@ import torch
 
 from puffer_ext import pufferl
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.trainer import checkpoints
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.checkpoint import folders as checkpoints
+from puffer_ext.trainer.upstream.library import stock
 from tests.trainer.support import (
     BATCH,
     ROOT,

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
-from puffer_ext.trainer.sizes import checked_sizes
+from puffer_ext.trainer.config.sizes import checked_sizes
 from tests.trainer import toys
 from tests.trainer.support import advance, toy_args
 

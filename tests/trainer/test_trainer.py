@@ -12,7 +12,7 @@ import torch
 
 from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
-from puffer_ext.trainer.upstream import pufferlib, stock
+from puffer_ext.trainer.upstream.library import pufferlib, stock
 from tests.trainer import toys
 from tests.trainer.support import BATCH, advance, bits, build, in_fork, load, toy_args
 

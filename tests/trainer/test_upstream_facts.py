@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from puffer_ext import pufferl
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.upstream.library import stock
 from tests.trainer import toys
 from tests.trainer.support import WORKERS, advance, load, toy_args
 

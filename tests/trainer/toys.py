@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from puffer_ext.trainer.upstream import pufferlib
+from puffer_ext.trainer.upstream.library import pufferlib
 
 EPISODE_STEPS = 8
 WIDTH = 200

@@ -6,9 +6,9 @@ import torch
 
 from puffer_ext.errors import UsageError
 from puffer_ext.pufferl import load_config
-from puffer_ext.trainer import config
-from puffer_ext.trainer.config_files import upstream_envs
-from puffer_ext.trainer.upstream import pufferlib, stock
+from puffer_ext.trainer.config import loading as config
+from puffer_ext.trainer.config.files import upstream_envs
+from puffer_ext.trainer.upstream.library import pufferlib, stock
 
 CLEAN = """\
 [base]

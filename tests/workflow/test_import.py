@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from puffer_ext.trainer.upstream import stock
+from puffer_ext.trainer.upstream.library import stock
 from tests.workflow.toys import ROOT
 
 CHECK_SIDE_EFFECTS = """

@@ -6,7 +6,7 @@ import torch
 
 from puffer_ext import pufferl, vector
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.trainer.upstream import pufferlib, stock
+from puffer_ext.trainer.upstream.library import pufferlib, stock
 from tests.workflow.toys import Counter, Leavers, Plain, Spy, toy_flags
 
 PLAIN = ("--policy-class", "tests.workflow.toys:Plain")

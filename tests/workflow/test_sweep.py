@@ -8,9 +8,9 @@ import pytest
 
 from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
-from puffer_ext.trainer import sweep as sweep_module
-from puffer_ext.trainer.sweep_search import Search
-from puffer_ext.trainer.sweep_trial import TrialError
+from puffer_ext.trainer.sweep import command as sweep_module
+from puffer_ext.trainer.sweep.search import Search
+from puffer_ext.trainer.sweep.trial import TrialError
 from tests.workflow.toys import ROOT, toy_flags
 
 MOCK_WANDB = """

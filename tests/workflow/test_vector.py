@@ -5,8 +5,8 @@ from gymnasium import spaces
 
 from puffer_ext import vector
 from puffer_ext.errors import UsageError
-from puffer_ext.trainer import vec_sizes
-from puffer_ext.trainer.upstream import pufferlib
+from puffer_ext.trainer.upstream.library import pufferlib
+from puffer_ext.trainer.vec import sizes as vec_sizes
 from tests.workflow.toys import Counter, Leavers, Sampled, ShortOrLong
 
 Emulated = pufferlib.emulation.GymnasiumPufferEnv

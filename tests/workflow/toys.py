@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
-from puffer_ext.trainer.upstream import pufferlib
+from puffer_ext.trainer.upstream.library import pufferlib
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from puffer_ext.cli.probing.samples import MOST_BYTES, MOST_SECONDS, Replay, Rollout, Sample
 from puffer_ext.errors import UsageError
-from puffer_ext.trainer.config import load_config
+from puffer_ext.trainer.config.loading import load_config
+from puffer_ext.trainer.config.sizes import batch_and_horizon
 from puffer_ext.trainer.envs import load_env
-from puffer_ext.trainer.sizes import batch_and_horizon
-from puffer_ext.trainer.vec_sizes import serial_size
+from puffer_ext.trainer.vec.sizes import serial_size
 
 _SEGMENTS = 1024
 _WARM_UP_STEPS = 192  # Just after a reset every agent sees the same, unusually quiet scene.

@@ -1,0 +1,1 @@
+"""General-purpose compressors, which run over a chunk as its second stage."""

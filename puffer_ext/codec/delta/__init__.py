@@ -1,0 +1,1 @@
+"""The temporal codec: records of changed bytes, and chunks of records."""

@@ -1,0 +1,1 @@
+"""What kernels run on: compilation, vector instructions and threads."""

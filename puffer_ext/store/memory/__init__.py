@@ -1,0 +1,1 @@
+"""Where a store's bytes live, and how they are given back."""

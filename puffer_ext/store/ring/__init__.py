@@ -1,0 +1,1 @@
+"""Observations by row and env, each frame held once: replays, SB3 rollouts and recordings."""

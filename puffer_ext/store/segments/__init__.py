@@ -1,0 +1,1 @@
+"""PuffeRL's rollout: one run of steps for each agent."""

@@ -1,0 +1,97 @@
+"""Kernels of the segment store: one call codes a step of many segments, or gathers a batch."""
+
+import numpy as np
+from numba import types
+
+from puffer_ext.codec.delta import records
+from puffer_ext.codec.delta.chunks import BASE, END, START
+from puffer_ext.codec.delta.records import Bytes
+from puffer_ext.codec.delta.workspace import RECORD, WORK, WORKSPACE
+from puffer_ext.codec.runtime import simd
+from puffer_ext.codec.runtime.jit import BYTES, INPUT, INT, INTS, kernel, table
+from puffer_ext.codec.runtime.teams import TEAM, Team, teamwork
+from puffer_ext.store.memory import pages
+from puffer_ext.store.memory.pages import ARENA, CHAINS, Arena
+
+_AHEAD = 4
+
+
+@teamwork
+def _append_rows(
+    start: int,
+    stop: int,
+    seat: int,
+    arena: Arena,
+    chains: np.ndarray,
+    newest: Bytes,
+    batch: Bytes,
+    first: int,
+    width: int,
+    limit: int,
+    space: np.ndarray,
+) -> int:
+    record, work = space[seat, RECORD], space[seat, WORK]
+    total = 0
+    for i in range(start, stop):
+        at, new_at = (first + i) * width, i * width
+        if i + _AHEAD < stop:
+            simd.prefetch(arena[0], pages.front_of(arena, chains, first + i + _AHEAD) - 8)
+        size, delta, changed = records.encode(newest, at, batch, new_at, width, limit, record, work)
+        records.adopt(newest, at, batch, new_at, width, changed, work)
+        pages.push(arena, chains, first + i, record, 0, size)
+        total += min(delta, width)
+    return total
+
+
+@kernel(TEAM, ARENA, CHAINS, BYTES, INPUT, INT, INT, INT, WORKSPACE)
+def append_step(
+    team: Team,
+    arena: Arena,
+    chains: np.ndarray,
+    newest: Bytes,
+    batch: Bytes,
+    first: int,
+    width: int,
+    limit: int,
+    space: np.ndarray,
+) -> int:
+    """Add a row to each segment from `first` on. Returns the bytes that deltas would take."""
+    arguments = arena, chains, newest, batch, first, width, limit, space
+    return _append_rows(team, len(batch) // width, arguments)
+
+
+@teamwork
+def _gather_segments(
+    start: int,
+    stop: int,
+    _: int,
+    arena: Arena,
+    chains: np.ndarray,
+    newest: Bytes,
+    ids: np.ndarray,
+    jobs: np.ndarray,
+    width: int,
+    data: Bytes,
+) -> int:
+    for i in range(start, stop):
+        if i + 1 < stop:
+            simd.prefetch(newest, ids[i + 1] * width)
+            simd.prefetch(arena[0], pages.front_of(arena, chains, ids[i + 1]))
+        simd.copy(data, jobs[i, BASE], newest, ids[i] * width, width)
+        pages.copy_out(arena, chains, ids[i], jobs[i, END] - jobs[i, START], data, jobs[i, START])
+    return 0
+
+
+@kernel(TEAM, ARENA, CHAINS, BYTES, INTS, table(types.int64), INT, BYTES)
+def gather(
+    team: Team,
+    arena: Arena,
+    chains: np.ndarray,
+    newest: Bytes,
+    ids: np.ndarray,
+    jobs: np.ndarray,
+    width: int,
+    data: Bytes,
+) -> None:
+    """Copy each segment's newest row and chunk to where its job expects them."""
+    _gather_segments(team, len(ids), (arena, chains, newest, ids, jobs, width, data))

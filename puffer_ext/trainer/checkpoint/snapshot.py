@@ -1,0 +1,171 @@
+"""Turn a trainer's state into values that load with `weights_only=True`, and back."""
+
+import math
+import random
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from puffer_ext.errors import UsageError
+from puffer_ext.trainer.checkpoint.folders import State, model_name
+from puffer_ext.trainer.config.values import KEYWORD_SECTIONS
+from puffer_ext.trainer.distributed import unwrapped
+
+# These say where, how fast or how long a run goes, and not what it learns, so a resume may differ.
+_FREE_SETTINGS = {
+    "checkpoint_interval",
+    "compile",
+    "compile_fullgraph",
+    "compile_mode",
+    "compression",
+    "cpu_offload",
+    "data_dir",
+    "decode",
+    "device",
+    "final_eval_epochs",
+    "name",
+    "project",
+    "torch_deterministic",
+    "total_timesteps",
+}
+
+
+def fixed_settings(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+    """Return the settings that a resumed run must share with its checkpoint, by dotted name."""
+    settings = {f"train.{key}": config[key] for key in config if key not in _FREE_SETTINGS}
+    return {"env": settings.pop("train.env"), "ranks": ranks, **settings}
+
+
+def keyword_settings(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keyword arguments of the env and the policy, which only `train` knows."""
+    given = {f"{name}.{key}": args[name][key] for name in KEYWORD_SECTIONS for key in args[name]}
+    return {"keywords": given}
+
+
+def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
+    """Return a checkpoint's content. It has the keys of upstream's `trainer_state.pt` too."""
+    policy = unwrapped(trainer.uncompiled_policy)
+    return {
+        "env": str(trainer.config["env"]),
+        "run_id": str(trainer.logger.run_id),
+        "update": trainer.epoch,
+        "global_step": steps,
+        "agent_step": steps,
+        "uptime": trainer.uptime,
+        "settings": _plain(trainer._settings),
+        "model_name": model_name(trainer.epoch),
+        "model_state_dict": policy.state_dict(),
+        # Left over when an epoch's minibatches do not fill its last accumulated step.
+        "gradients": [parameter.grad for parameter in policy.parameters()],
+        "optimizer_state_dict": _plain(trainer.optimizer.state_dict()),
+        "scheduler_state_dict": _plain(trainer.scheduler.state_dict()),
+        "random_states": _plain(random_states),
+    }
+
+
+def check_match(trainer: Any, state: State, source: object) -> None:
+    """Raise UsageError unless the trainer is set up as the one whose state was captured."""
+    policy = unwrapped(trainer.uncompiled_policy)
+    saved, current = dict(state["settings"]), _plain(trainer._settings)
+    old, new = saved.pop("keywords", None), current.pop("keywords", None)
+    if old is not None and new is not None:  # these have no defaults, so absence is a difference
+        unset = dict.fromkeys([*old, *new], "unset")
+        saved, current = saved | unset | old, current | unset | new
+    differences = _differences(saved, current)
+    differences = differences or _weight_differences(state["model_state_dict"], policy.state_dict())
+    if differences:
+        raise UsageError(
+            f"Cannot resume {source}: {'; '.join(differences)}. Use the run's own settings, "
+            "or start a new run from its weights with --load-model-path."
+        )
+
+
+def restore(trainer: Any, state: State, rank: int) -> None:
+    policy = unwrapped(trainer.uncompiled_policy)
+    policy.load_state_dict(state["model_state_dict"])
+    for parameter, gradient in zip(policy.parameters(), state["gradients"], strict=True):
+        parameter.grad = None if gradient is None else gradient.to(parameter.device)
+    _restore_optimizer(trainer.optimizer, state["optimizer_state_dict"])
+    _restore_schedule(trainer.scheduler, state["scheduler_state_dict"])
+    trainer.epoch = state["update"]
+    trainer.global_step = trainer.last_log_step = state["global_step"]
+    trainer.start_time = time.time() - state["uptime"]
+    if rank < len(state["random_states"]):  # after a failure only rank 0's is saved
+        restore_random(state["random_states"][rank], trainer.config["device"])
+
+
+def random_state(device: str | int) -> State:
+    on_gpu = torch.device(device).type == "cuda"
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(torch.device(device)) if on_gpu else None,
+    }
+
+
+def restore_random(state: State, device: str | int) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.device(device).type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], torch.device(device))
+
+
+def _restore_optimizer(optimizer: Any, saved: State) -> None:
+    # The Python objects that Muon keeps among its settings were not saved, and never change.
+    pairs = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
+    optimizer.load_state_dict({**saved, "param_groups": [new | old for new, old in pairs]})
+
+
+def _restore_schedule(scheduler: Any, saved: State) -> None:
+    epochs = scheduler.T_max
+    scheduler.load_state_dict({**saved, "T_max": epochs})
+    if epochs != saved["T_max"]:
+        # torch derives each rate from the last, so a finished run would go on at a rate of zero.
+        share = (1 + math.cos(math.pi * min(scheduler.last_epoch / epochs, 1))) / 2
+        for group, first in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):
+            group["lr"] = first * share
+
+
+def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} was {saved[name]!r} and is now {current[name]!r}"
+        for name in saved
+        if name in current and saved[name] != current[name]
+    ]
+
+
+def _weight_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    names = {**saved, **current}
+
+    def shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            f"the policy's {name}": tuple(np.shape(weights[name])) if name in weights else "absent"
+            for name in names
+        }
+
+    return _differences(shapes(saved), shapes(current))[:3]
+
+
+def _plain(value: Any) -> Any:
+    """Return `value` with NumPy's types as Python's, and without entries that only pickle holds."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        entries = {key: _plain(item) for key, item in value.items()}
+        return {key: item for key, item in entries.items() if _loadable(item)}
+    if isinstance(value, list | tuple):
+        items = [_plain(item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return value
+
+
+def _loadable(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_loadable, value))
+    plain_types = (type(None), bool, int, float, str, dict)
+    return type(value) in plain_types or isinstance(value, torch.Tensor)

@@ -1,0 +1,1 @@
+"""Settings, from upstream's defaults, the user's file and flags."""

@@ -1,0 +1,1 @@
+"""Playing a policy until its score is known."""

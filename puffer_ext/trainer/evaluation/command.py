@@ -1,0 +1,131 @@
+"""`eval`: play a policy until its score is known."""
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from puffer_ext.errors import UsageError
+from puffer_ext.files.vecenv import record
+from puffer_ext.trainer.config.loading import load_config
+from puffer_ext.trainer.config.values import OPTIONS
+from puffer_ext.trainer.envs import load_env
+from puffer_ext.trainer.evaluation.render import Viewer
+from puffer_ext.trainer.evaluation.scores import EpisodeTally, LogTally, Score
+from puffer_ext.trainer.policies import check_device, load_policy, prepare_policy
+from puffer_ext.trainer.upstream.library import pufferlib
+
+_EPISODES_PER_COPY = 4
+_NEEDS_MANY_COPIES = ("puffer_connect4",)  # it raises if no copy ends a game on a step that logs
+
+
+def eval(
+    env_name: str, args: dict[str, Any] | None = None, vecenv: Any = None, policy: Any = None
+) -> Score:
+    """Print and return the policy's score over at least `args["episodes"]` episodes.
+
+    `args` is not changed. The vecenv is closed at the end, as it is by `train`.
+    """
+    with ExitStack() as cleanup:
+        cleanup.callback(lambda: vecenv is None or vecenv.close())
+        args = _eval_args(args or load_config(env_name))
+        if vecenv is None:
+            vecenv = load_env(env_name, _one_small_env(env_name, args))
+        if not isinstance(vecenv, pufferlib.vector.Serial | pufferlib.PufferEnv):
+            raise UsageError(f"eval needs the Serial backend, not {type(vecenv).__name__}.")
+        if policy is None:
+            policy = load_policy(args, vecenv, env_name)
+            if not (args["load_model_path"] or args["load_id"]):
+                _note("The policy is untrained. Pass `--load-model-path latest` for a trained one.")
+        prepare_policy(policy, vecenv, args["train"]["use_rnn"])
+        if args["record"]:
+            vecenv = record(vecenv, args["record"], method=args["train"].get("compression", "auto"))
+        return _play(vecenv, policy, args)
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _eval_args(args: dict[str, Any]) -> dict[str, Any]:
+    args = {name: default for name, (default, _) in OPTIONS.items() if "." not in name} | args
+    if args["resume"]:
+        raise UsageError("--resume is for train. Give eval its weights with --load-model-path.")
+    for name in ("episodes", "max_steps"):
+        if args[name] < 1:
+            raise UsageError(f"{name} must be at least 1, not {args[name]!r}.")
+    check_device(args["train"]["device"])
+    return args
+
+
+def _one_small_env(env_name: str, args: dict[str, Any]) -> dict[str, Any]:
+    """Use one env, with few enough copies inside it that each plays several episodes."""
+    env = dict(args.get("env", {}))
+    copies = max(1, args["episodes"] // _EPISODES_PER_COPY)
+    may_shrink = isinstance(env.get("num_envs"), int) and env_name not in _NEEDS_MANY_COPIES
+    if may_shrink and env["num_envs"] > copies:
+        _note(f"Using env.num_envs {copies}, not {env['num_envs']}, to suit --episodes.")
+        env["num_envs"] = copies
+    return {**args, "env": env, "vec": {"backend": "Serial", "num_envs": 1}}
+
+
+def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> Score:
+    # An emulated env's agents share their episodes. In a native env each agent has its own.
+    games = vecenv.envs if vecenv.emulated else None
+    episodes = EpisodeTally(len(games) if games else vecenv.num_agents, args["episodes"])
+    logs = LogTally(vecenv.num_agents, args["episodes"])
+    is_ocean = hasattr(vecenv.driver_env, "c_envs")
+    actor = _Actor(policy, vecenv, args["train"])
+
+    vecenv.async_reset(args["train"]["seed"])
+    batch = vecenv.recv()
+    viewer = Viewer(vecenv.driver_env, args)
+    tally: LogTally | EpisodeTally = logs if is_ocean else episodes
+    steps = 0
+    try:
+        while steps < args["max_steps"] and (not tally.complete or steps < args["save_frames"]):
+            viewer.step()
+            vecenv.send(actor.act(batch))
+            batch = _, rewards, terminals, truncations, infos, _, _ = vecenv.recv()
+            steps += 1
+            if games:
+                ended = np.array([game.done for game in games], dtype=bool)
+                episodes.add(rewards.reshape(len(games), -1).mean(axis=1), ended, infos)
+            else:
+                episodes.add(rewards, np.logical_or(terminals, truncations), infos)
+                logs.add(infos)
+                tally = logs if logs.started else tally
+    except KeyboardInterrupt:
+        print(f"Interrupted. So far:\n{tally.score(steps)}")
+        raise
+    score = tally.score(steps)
+    print(score)
+    viewer.save()
+    return score
+
+
+class _Actor:
+    """Samples actions, and gives the policy the same `state` that it sees in training."""
+
+    def __init__(self, policy: Any, vecenv: Any, config: dict[str, Any]) -> None:
+        self._policy, self._space, self._device = policy, vecenv.action_space, config["device"]
+        self._agents = slice(0, vecenv.num_agents)
+        self._memory = {
+            key: torch.zeros(vecenv.num_agents, policy.hidden_size, device=self._device)
+            for key in (("lstm_h", "lstm_c") if config["use_rnn"] else ())
+        }
+
+    @torch.no_grad()
+    def act(self, batch: tuple[Any, ...]) -> np.ndarray:
+        observations, rewards, dones = (torch.as_tensor(a).to(self._device) for a in batch[:3])
+        state = {"reward": rewards, "done": dones, "env_id": self._agents, "mask": batch[-1]}
+        state |= self._memory
+        logits, _ = self._policy.forward_eval(observations, state)
+        self._memory = {key: state[key] for key in self._memory}
+        actions = pufferlib.pytorch.sample_logits(logits)[0].cpu().numpy()
+        actions = actions.reshape(self._space.shape)
+        if isinstance(logits, torch.distributions.Normal):
+            return np.clip(actions, self._space.low, self._space.high)
+        return actions

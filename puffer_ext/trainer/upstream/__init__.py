@@ -1,0 +1,1 @@
+"""The only ways in which PufferLib's own code is imported or changed."""

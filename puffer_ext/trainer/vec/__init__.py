@@ -1,0 +1,1 @@
+"""Vectorized envs whose workers can neither hang nor outlive their parent."""
