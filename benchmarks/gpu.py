@@ -122,7 +122,7 @@ def measure_replay(columns: np.ndarray, batch: int, device: torch.device, repeat
     dense, dense_rows = torch.from_numpy(columns[1]).to(device), torch.from_numpy(rows).to(device)
     reads = {"dense": partial(dense.__getitem__, dense_rows)}
     for decode in ("device", "host"):
-        reads[decode] = partial(TensorReader(decode).read, ring.column(1), (rows, 0), device)
+        reads[decode] = partial(TensorReader(decode).read, ring, 2 * rows + 1, device)
     return compare_reads(reads, device, repeats)
 
 

@@ -15,9 +15,7 @@ _HIDDEN, _ACTIONS = 128, 4
 class Loop:
     """Trains on (horizon, agents, *obs) observations, kept in `storage`."""
 
-    def __init__(
-        self, steps: np.ndarray, storage: torch.Tensor | TensorSegments, minibatch: int
-    ) -> None:
+    def __init__(self, steps: np.ndarray, storage: torch.Tensor, minibatch: int) -> None:
         torch.manual_seed(0)
         self._steps, self._storage, self._minibatch = steps, storage, minibatch
         self._policy = torch.nn.Sequential(
@@ -34,23 +32,24 @@ class Loop:
     @torch.no_grad()
     def _roll_out(self) -> None:
         storage, agents = self._storage, self._steps.shape[1]
-        compressed = storage if isinstance(storage, TensorSegments) else None
         ids = np.arange(agents)
         lengths = torch.zeros(agents, dtype=torch.int32, device=storage.device)
-        if compressed:
-            compressed.clear()
+        if isinstance(storage, TensorSegments):
+            storage.clear()
         for observations in self._steps:
-            if compressed:
-                compressed.prefetch(observations, ids)
+            if isinstance(storage, TensorSegments):
+                storage.prefetch(observations, ids)
             on_host = torch.as_tensor(observations)
             on_device = on_host.to(storage.device)
             logits = self._policy(on_device.reshape(agents, -1).float())
             actions = torch.multinomial(logits.softmax(1).nan_to_num(1), 1)
-            storage[0:agents, int(lengths[0])] = on_host if compressed else on_device
+            storage[0:agents, int(lengths[0])] = (
+                on_device if type(storage) is torch.Tensor else on_host
+            )
             lengths += 1
             actions.cpu()
-            if compressed:
-                compressed.wait()
+            if isinstance(storage, TensorSegments):
+                storage.wait()
 
     def _update(self) -> None:
         horizon, agents = self._steps.shape[:2]

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import datasets
 from benchmarks.measure import Row, Size, Tables, interleaved, resident_growth, seconds, speedup
-from puffer_ext.device import segments_for
+from puffer_ext.device import TensorSegments
 from puffer_ext.store import SegmentStore
 
 TYPICAL = ("breakout", "tetris", "pacman", "nmmo3", "moba", "go")
@@ -49,13 +49,13 @@ def data_sets(size: Size) -> list[str]:
 
 
 def _store(data: np.ndarray, method: str) -> Any:
-    return segments_for(data.shape[1], len(data), data.shape[2:], data.dtype, method)
+    return TensorSegments(data.shape[1], len(data), data.shape[2:], data.dtype, method)
 
 
 def _write(store: Any, steps: list[torch.Tensor]) -> Any:
-    if not isinstance(store, torch.Tensor):
+    if isinstance(store, TensorSegments):
         store.clear()
-    rows = slice(0, len(store))
+    rows = slice(0, len(steps[0]))
     for t, batch in enumerate(steps):
         store[rows, t] = batch
     return store
@@ -101,8 +101,8 @@ def _compare(data: np.ndarray, size: Size) -> Row:
     resident = resident_growth(lambda: _write(_store(data, "auto"), steps))
     plain = SegmentStore(data.shape[1], len(data), data.shape[2:], data.dtype)
     for t, batch in enumerate(data):
-        plain[:, t] = batch
-    packed = plain.pack(slice(len(plain)))
+        plain.write(0, len(batch), t, batch)
+    packed = plain.pack(np.arange(plain.segments))
     return {
         "bytes an obs": data[0, 0].nbytes,
         "memory": _peak_ratio(stores["auto"]),

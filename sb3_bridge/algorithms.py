@@ -1,22 +1,35 @@
-"""`with_compression`: subclasses of algorithms that pick a compressed buffer by themselves."""
+"""`with_compression`: subclasses of algorithms whose buffer, whichever it is, is compressed."""
 
 import sys
-from typing import Any, ClassVar, TypeVar, cast
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakSet, WeakValueDictionary
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.save_util import open_path
+from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
-from sb3_bridge import replay, rollout
-from sb3_bridge.base import CompressedBuffer, parts_of
-from sb3_bridge.callbacks import record_stats
-from sb3_bridge.options import parse_options, take_options
+from puffer_ext.files import checks, container
+from puffer_ext.store.array.notices import warn_caller
+from sb3_bridge.arrays import parts_of
+from sb3_bridge.base import CompressedBuffer
+from sb3_bridge.callbacks import buffer_of, record_stats
+from sb3_bridge.derived import as_requested, compressed_class, derive
+from sb3_bridge.options import OVERRIDES, overridden, parse_options, take_options
 from sb3_bridge.persistence import reading_pickle
+from sb3_bridge.persistence.mixin import read_buffer
+from sb3_bridge.persistence.stock import compressed_as
+from sb3_bridge.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, ReplayMixin
 
 Algorithm = TypeVar("Algorithm", bound=BaseAlgorithm)
+
+# So that a class which was pickled comes back as itself.
+_classes: WeakValueDictionary[tuple[type, str], type] = WeakValueDictionary()
+_warned_of_dense: WeakSet[BaseAlgorithm] = WeakSet()
 
 
 def with_compression(algorithm: type[Algorithm], **options: Any) -> type[Algorithm]:
@@ -31,168 +44,208 @@ def with_compression(algorithm: type[Algorithm], **options: Any) -> type[Algorit
             f"with_compression takes an algorithm class, not {algorithm!r}. "
             'Write with_compression(PPO)("MlpPolicy", env).'
         )
+    return wrapped_class(algorithm, options)
+
+
+def wrapped_class(algorithm: type, options: dict[str, Any]) -> Any:
+    """Pickles call this by module and name, so neither may change."""
+    key = algorithm, repr(sorted(options.items()))
+    if (known := _classes.get(key)) is None:
+        merged = getattr(algorithm, "_buffer_options", {}) | options
+        recipe = wrapped_class, (algorithm, options)
+        known = derive(
+            algorithm, _bases_for(algorithm), recipe, __module__=__name__, _buffer_options=merged
+        )
+        _classes[key] = known
+    return known
+
+
+def _bases_for(algorithm: type) -> tuple[type, ...]:
+    """One class above all of the algorithm's, and maybe one just above stock's `_setup_model`."""
     if issubclass(algorithm, _Compressing):
-        bases: tuple[type, ...] = (algorithm,)
-        options = {**algorithm._buffer_options, **options}
-    else:
-        bases = (_mixin_for(algorithm), algorithm)
-    namespace = {"_buffer_options": options, "__module__": __name__, "__doc__": algorithm.__doc__}
-    return cast("type[Algorithm]", type(algorithm.__name__, bases, namespace))
-
-
-def _mixin_for(algorithm: type) -> type:
+        return (algorithm,)
     if issubclass(algorithm, OffPolicyAlgorithm):
-        return _OffPolicy
-    if _is_from_contrib(algorithm, "RecurrentPPO"):
-        return _Recurrent
+        return _OffPolicy, *_inserted(algorithm, _AnyNSteps, OffPolicyAlgorithm)
+    # sb3-contrib is optional, and whoever holds one of its classes has imported it already.
+    contrib = sys.modules.get("sb3_contrib")
+    if contrib and issubclass(algorithm, contrib.RecurrentPPO):
+        return _Recurrent, *_inserted(algorithm, _RecurrentBuffer, contrib.RecurrentPPO)
     if issubclass(algorithm, OnPolicyAlgorithm):
-        return _OnPolicy
+        return _OnPolicy, algorithm
     raise UsageError(
         f"{algorithm.__name__} has no replay or rollout buffer to compress. with_compression "
         "takes a Stable-Baselines3 on-policy or off-policy algorithm, such as PPO or DQN."
     )
 
 
-def _is_from_contrib(algorithm: type, name: str) -> bool:
-    # sb3-contrib is optional, and whoever holds one of its classes has imported it already.
-    contrib = sys.modules.get("sb3_contrib")
-    return contrib is not None and issubclass(algorithm, getattr(contrib, name))
+def _inserted(algorithm: type, ours: type, stock: type) -> tuple[type, ...]:
+    return *algorithm.__mro__[: algorithm.__mro__.index(stock)], ours, stock
 
 
-def _compressed_class(requested: type[BaseBuffer]) -> Any:
-    """Return the compressed counterpart of a buffer class, which may be that class itself."""
-    if issubclass(requested, CompressedBuffer):
-        return requested
-    classes: list[type[CompressedBuffer]] = [
-        replay.CompressedReplayBuffer,
-        replay.CompressedDictReplayBuffer,
-        replay.CompressedNStepReplayBuffer,
-        replay.CompressedHerReplayBuffer,
-        rollout.CompressedRolloutBuffer,
-        rollout.CompressedDictRolloutBuffer,
-    ]
-    if "sb3_contrib" in sys.modules:
-        from sb3_bridge import contrib
+class _BufferClass:
+    """The descriptor that compresses whichever buffer class is picked while a model is set up.
 
-        classes += [getattr(contrib, name) for name in contrib.__all__]
-    counterparts: dict[type, type] = {compressed.stock_class: compressed for compressed in classes}
-    if requested in counterparts:
-        return counterparts[requested]
-    nearest = next((counterparts[base] for base in requested.__mro__ if base in counterparts), None)
-    raise UsageError(
-        f"with_compression cannot know how {requested.__name__} uses its observation arrays. "
-        f"Derive it from {nearest.__name__ if nearest else 'a buffer class of sb3_bridge'}."
-    )
+    With no `__get__`, reading finds the model's own attribute.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, model: Any, value: Any) -> None:
+        vars(model)[self._name] = value if OVERRIDES.get() is None else compressed_class(value)
 
 
 class _Compressing(BaseAlgorithm):
     """What every wrapped algorithm has: the options, and the buffer's figures in its logs."""
 
     _buffer_options: ClassVar[dict[str, Any]]
+    _buffer_name: ClassVar[str]
+
+    def _setup_model(self) -> None:
+        class_name, kwargs_name = f"{self._buffer_name}_class", f"{self._buffer_name}_kwargs"
+        setattr(self, kwargs_name, dict(getattr(self, kwargs_name, None) or {}))
+        # The options go round the kwargs, which the algorithm may pass to a buffer of its own.
+        token = OVERRIDES.set(self._buffer_options)
+        try:
+            setattr(self, class_name, vars(self).get(class_name))
+            super()._setup_model()  # type: ignore[safe-super]
+        finally:
+            OVERRIDES.reset(token)
+            # A saved model names the user's own class, and so loads wherever that does.
+            picked = vars(self)[class_name] = as_requested(vars(self)[class_name])
+        if isinstance(picked, type) and issubclass(picked, CompressedBuffer):
+            setattr(self, kwargs_name, overridden(getattr(self, kwargs_name), self._buffer_options))
+        _warn_if_dense(self)
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._setup_learn(*args, **kwargs)
+        _warn_if_dense(self)
+        return result
 
     def dump_logs(self, *args: Any, **kwargs: Any) -> None:
         record_stats(self)
         super().dump_logs(*args, **kwargs)
 
-    def _with_options(self, buffer_kwargs: dict[str, Any] | None) -> dict[str, Any]:
-        merged = dict(buffer_kwargs or {})
-        if "compression_method" in self._buffer_options:
-            merged.pop("compression_kwargs", None)  # The level of the method being replaced.
-        return merged | self._buffer_options
 
-    def _has_dict_space(self) -> bool:
-        return isinstance(self.observation_space, spaces.Dict)
+def _warn_if_dense(model: BaseAlgorithm) -> None:
+    buffer = buffer_of(model)
+    if (
+        buffer is not None
+        and not isinstance(buffer, CompressedBuffer)
+        and model not in _warned_of_dense
+    ):
+        _warned_of_dense.add(model)
+        warn_caller(
+            f"{type(model).__name__} has a buffer of its own, a {type(buffer).__name__}, which "
+            "with_compression leaves uncompressed. To compress it, add the fitting class of "
+            "sb3_bridge, such as CompressedReplayBuffer, to that class's bases."
+        )
 
 
-class _OffPolicy(_Compressing, OffPolicyAlgorithm):
+class _OnPolicy(_Compressing, OnPolicyAlgorithm):
+    _buffer_name = "rollout_buffer"
+    rollout_buffer_class: Any = _BufferClass()
+
+
+class _OffPolicy(_Compressing):
+    _buffer_name = "replay_buffer"
+    replay_buffer_class: Any = _BufferClass()
+    replay_buffer_kwargs: dict[str, Any]
+    replay_buffer: Any
+    optimize_memory_usage: bool
+
     def _setup_model(self) -> None:
-        kwargs = self._with_options(self.replay_buffer_kwargs)
-        if self.replay_buffer_class is not None:
-            self.replay_buffer_class = _compressed_class(self.replay_buffer_class)
-        else:
-            self.replay_buffer_class = self._default_buffer_class()
-            if self.n_steps > 1:
-                kwargs.update(n_steps=self.n_steps, gamma=self.gamma)
-        self.replay_buffer_kwargs = kwargs
-
-        n_steps = self.n_steps
-        if kwargs.get("n_steps") == n_steps:
-            self.n_steps = 1  # Or stock warns that a custom class ignores it, which is untrue here.
-        try:
-            super()._setup_model()
-        finally:
-            self.n_steps = n_steps
-        self._follow_buffer_layout()
-
-    def _default_buffer_class(self) -> type[replay.ReplayMixin]:
-        if self._has_dict_space():
-            return replay.CompressedDictReplayBuffer
-        if self.n_steps > 1:
-            return replay.CompressedNStepReplayBuffer
-        return replay.CompressedReplayBuffer
-
-    def _follow_buffer_layout(self) -> None:
-        # Under this flag `learn` cuts the last episode short, which only one layout needs.
-        assert self.replay_buffer is not None
-        self.optimize_memory_usage &= self.replay_buffer.optimize_memory_usage
+        super()._setup_model()
+        _follow_buffer_layout(self)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """Load a pickled replay buffer, compressing a stock one. On failure nothing changes."""
-        previous = self.replay_buffer
-        try:
-            with reading_pickle(path):
-                super().load_replay_buffer(path, truncate_last_traj)
-            self.replay_buffer = self._adopted(self.replay_buffer, path)
-        except BaseException:
-            self.replay_buffer = previous
-            raise
-        self._follow_buffer_layout()
+        """Load a pickled replay buffer, compressing a stock one, or a file from `buffer.save`.
 
-    def _adopted(self, loaded: Any, path: Any) -> Any:
-        if loaded.n_envs != self.n_envs:
+        On failure nothing changes.
+        """
+        previous = {name: value for name, value in vars(self).items() if name == "replay_buffer"}
+        try:
+            if not _load_saved_buffer(self, path, truncate_last_traj):
+                with reading_pickle(path):
+                    super().load_replay_buffer(path, truncate_last_traj)  # type: ignore[misc]
+            self.replay_buffer = _adopted(self, self.replay_buffer, path)
+        except BaseException:
+            vars(self).pop("replay_buffer", None)
+            vars(self).update(previous)
+            raise
+        _follow_buffer_layout(self)
+
+
+def _follow_buffer_layout(model: _OffPolicy) -> None:
+    # Under this flag `learn` cuts the last episode short, which only one layout needs.
+    if isinstance(buffer := buffer_of(model), ReplayMixin):
+        model.optimize_memory_usage &= buffer.optimize_memory_usage
+
+
+def _load_saved_buffer(model: _OffPolicy, path: Any, truncate_last_traj: bool) -> bool:
+    """Do what stock does with a pickle, if `path` is a file from `buffer.save`."""
+    with ExitStack() as opened:
+        file = open_path(path, "r", suffix="pkl")
+        if file is not path:
+            opened.enter_context(file)
+        if not container.begins_here(file):
+            return False
+        own = compressed_class(model.replay_buffer_class)
+        own = (
+            own
+            if isinstance(own, type) and issubclass(own, ReplayMixin)
+            else CompressedReplayBuffer
+        )
+        with checks.naming(path):
+            model.replay_buffer = read_buffer(own, file, model.device, model.env)
+    if truncate_last_traj and isinstance(model.replay_buffer, HerReplayBuffer):
+        model.replay_buffer.truncate_last_trajectory()
+    return True
+
+
+def _adopted(model: _OffPolicy, loaded: Any, path: Any) -> Any:
+    if loaded.n_envs != model.n_envs:
+        raise UsageError(
+            f"{path} was saved with {loaded.n_envs} env(s), and this model has {model.n_envs}. "
+            f"Load the model with {loaded.n_envs} env(s) to go on from that buffer."
+        )
+    for name in ("observation_space", "action_space"):
+        saved, own = getattr(loaded, name), getattr(model, name)
+        if _shapes(saved) != _shapes(own):
             raise UsageError(
-                f"{path} was saved with {loaded.n_envs} env(s), and this model has {self.n_envs}. "
-                f"Load the model with {loaded.n_envs} env(s) to go on from that buffer."
+                f"{path} was saved with {name} {saved}, and this model has {own}. "
+                "Use the env, and the wrappers, that filled that buffer."
             )
-        for name in ("observation_space", "action_space"):
-            saved, own = getattr(loaded, name), getattr(self, name)
-            if _shapes(saved) != _shapes(own):
-                raise UsageError(
-                    f"{path} was saved with {name} {saved}, and this model has {own}. "
-                    "Use the env, and the wrappers, that filled that buffer."
-                )
-        if isinstance(loaded, CompressedBuffer):
-            return loaded
-        options = take_options(dict(self.replay_buffer_kwargs))
-        return _compressed_class(type(loaded)).from_buffer(loaded, **options)
+    if isinstance(loaded, CompressedBuffer):
+        return loaded
+    options = take_options(overridden(model.replay_buffer_kwargs, model._buffer_options))
+    return compressed_as(compressed_class(type(loaded)), loaded, options)
 
 
 def _shapes(space: spaces.Space) -> dict[Any, Any]:
     return {key: part.shape for key, part in parts_of(space).items()}
 
 
-class _OnPolicy(_Compressing, OnPolicyAlgorithm):
+class _AnyNSteps(OffPolicyAlgorithm):
+    """Stock refuses n-step returns on a Dict, and warns that a named class ignores them."""
+
     def _setup_model(self) -> None:
-        self.rollout_buffer_class = _compressed_class(
-            self.rollout_buffer_class or self._default_buffer_class()
-        )
-        self.rollout_buffer_kwargs = self._with_options(self.rollout_buffer_kwargs)
-        super()._setup_model()
-
-    def _default_buffer_class(self) -> type[BaseBuffer]:
-        if _is_from_contrib(type(self), "MaskablePPO"):
-            from sb3_bridge import contrib
-
-            if self._has_dict_space():
-                return contrib.CompressedMaskableDictRolloutBuffer
-            return contrib.CompressedMaskableRolloutBuffer
-        if self._has_dict_space():
-            return rollout.CompressedDictRolloutBuffer
-        return rollout.CompressedRolloutBuffer
+        n_steps, is_dict = self.n_steps, isinstance(self.observation_space, spaces.Dict)
+        if self.replay_buffer_class is None and is_dict and n_steps > 1:
+            self.replay_buffer_class = CompressedDictReplayBuffer
+            self.replay_buffer_kwargs.update(n_steps=n_steps, gamma=self.gamma)
+        if self.replay_buffer_class and self.replay_buffer_kwargs.get("n_steps") == n_steps:
+            self.n_steps = 1
+        try:
+            super()._setup_model()
+        finally:
+            self.n_steps = n_steps
 
 
 class _Recurrent(_Compressing, OnPolicyAlgorithm):
     """RecurrentPPO names its buffer class in `_setup_model`, and takes no buffer kwargs."""
+
+    _buffer_name = "rollout_buffer"
 
     def __init__(
         self, *args: Any, rollout_buffer_kwargs: dict[str, Any] | None = None, **kwargs: Any
@@ -200,6 +253,11 @@ class _Recurrent(_Compressing, OnPolicyAlgorithm):
         # Under a name of its own, because the stock constructor empties `rollout_buffer_kwargs`.
         self._recurrent_buffer_kwargs = rollout_buffer_kwargs
         super().__init__(*args, **kwargs)
+
+
+class _RecurrentBuffer(OnPolicyAlgorithm):
+    _recurrent_buffer_kwargs: dict[str, Any] | None
+    _buffer_options: ClassVar[dict[str, Any]]
 
     def _setup_model(self) -> None:
         # Stock builds a buffer of no steps, which costs nothing and shows what it wanted.
@@ -209,8 +267,9 @@ class _Recurrent(_Compressing, OnPolicyAlgorithm):
         finally:
             self.n_steps = n_steps
         empty: Any = self.rollout_buffer
-        self._recurrent_buffer_kwargs = self._with_options(self._recurrent_buffer_kwargs)
-        self.rollout_buffer = _compressed_class(type(empty))(
+        kwargs = overridden(self._recurrent_buffer_kwargs or {}, self._buffer_options)
+        self._recurrent_buffer_kwargs = kwargs
+        self.rollout_buffer = compressed_class(type(empty))(
             n_steps,
             self.observation_space,
             self.action_space,
@@ -219,5 +278,5 @@ class _Recurrent(_Compressing, OnPolicyAlgorithm):
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
             n_envs=self.n_envs,
-            **self._recurrent_buffer_kwargs,
+            **kwargs,
         )

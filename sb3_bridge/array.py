@@ -45,13 +45,13 @@ class CompressedArray:
         self._attach(ring, np.zeros(self.size, dtype=bool))
 
     def _attach(self, ring: FrameRing, written: np.ndarray) -> None:
-        self._ring, self._items, self._written = ring, ring.column(0), written
+        self._ring, self._written = ring, written
         # Indexing this table leaves every index form to NumPy.
         self._rows = np.arange(self.size).reshape(self.shape)
 
     def __getstate__(self) -> dict[str, Any]:
         """The public attributes, and the observations as a file's bytes."""
-        own = ("_ring", "_items", "_written", "_rows")
+        own = ("_ring", "_written", "_rows")
         state = {name: value for name, value in vars(self).items() if name not in own}
         return {"attributes": state, "written": self._written, "ring": dump_rings([self._ring])}
 
@@ -77,7 +77,7 @@ class CompressedArray:
             )
         batches = value.reshape(-1, 1, *self.obs_shape)
         for number, row in enumerate(rows.tolist()):
-            self._items[row] = batches[number % len(batches)]
+            self._ring.write(row, 0, batches[number % len(batches)])
             self._written[row] = True
 
     def __getitem__(self, index: Any) -> Any:
@@ -95,5 +95,5 @@ class CompressedArray:
             return self._read(rows[None])[0]
         if rows.ndim > 1:
             return [self._read(line) for line in rows]
-        batch = self._items[rows, np.zeros_like(rows)]
+        batch = self._ring.read(rows.astype(np.int64))
         return [obs if self._written[row] else None for row, obs in zip(rows, batch, strict=True)]

@@ -1,58 +1,62 @@
-"""What replay and rollout buffers share: rings in place of the observation arrays."""
+"""What replay and rollout buffers share: rings in place of the observation arrays.
 
+Users' classes may have attributes and methods of any name, so a buffer keeps all that it adds in
+one attribute, `_compression`, and its helpers are functions.
+"""
+
+import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import BaseBuffer
-from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.preprocessing import is_image_space
 
 from puffer_ext.device import TensorReader
 from puffer_ext.errors import UsageError
-from puffer_ext.store import FrameRing, Stats, sum_stats
-from sb3_bridge.options import Options
-
-Key = str | None
-"""The name of a part of a Dict observation, or None for an observation of one part."""
-
-
-def parts_of(space: spaces.Space) -> dict[Key, spaces.Space]:
-    """Return the spaces that get a ring each."""
-    return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
+from puffer_ext.store import FrameRing, Stats, StoredArray, sum_stats
+from puffer_ext.store.locks import ReadWriteLock
+from puffer_ext.store.stats import make_stats
+from puffer_ext.subclassing import put_users_first
+from sb3_bridge.arrays import ARRAY_NAMES, Key, ObservationArrays, arrays_of, parts_of, rings_of
+from sb3_bridge.options import OPTION_NAMES, Options, parse_options, take_options
 
 
-class _TensorColumn:
-    """Stands in for an observation array, and answers each index with a tensor on a device."""
+class Compression:
+    """A buffer's state beyond stock's. Its observations are not here, but in stock's attributes."""
 
-    __slots__ = ("_column", "_device", "_reader")
+    def __init__(self, options: Options, resident: bool, multi_step: bool = False) -> None:
+        self.options, self._resident = options, resident
+        self.multi_step = multi_step  # whether our constructor was asked for n-step returns
+        self.reader = TensorReader(options["decode"], resident)
+        self.lock = ReadWriteLock()  # keeps each transition whole; a ring's own keeps it sound
+        self.timeouts_lock = ReadWriteLock()  # stock's n-step sampling changes a row for a moment
+        self.held_back: dict[str, Any] = {}  # arguments that `TakesOptions` kept for us
+        self.said_dense = self.said_unsaved = False  # each of the two warnings comes once
 
-    def __init__(self, column: Any, reader: TensorReader, device: torch.device) -> None:
-        self._column, self._reader, self._device = column, reader, device
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._reader.read(self._column, index, self._device)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compression, (self.options, self._resident, self.multi_step)
 
 
-class _PairedColumn(_TensorColumn):
-    """One of obs and next_obs, which are about to be read at the same index, in either order."""
+class TakesOptions:
+    """Comes before a class that was written for stock, whose constructor would refuse our
+    arguments, and keeps those for our own constructor further down.
+    """
 
-    __slots__ = ("_waiting",)
+    _compression: Compression
 
-    def __init__(
-        self, column: Any, reader: TensorReader, device: torch.device, waiting: dict[Any, Any]
-    ) -> None:
-        super().__init__(column, reader, device)
-        self._waiting = waiting
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        column, ring = self._column, self._column.ring
-        rows, envs, pair = self._waiting.pop(ring, (None, None, None))
-        if rows is not index[0] or envs is not index[1]:
-            pair = self._reader.read_pair(ring, column.slots(index) - column.column * ring.envs)
-            self._waiting[ring] = index[0], index[1], pair
-        return pair[column.column] if pair else super().__getitem__(index)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        theirs = inspect.signature(super().__init__).parameters
+        ours = set(OPTION_NAMES)
+        passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in theirs.values())
+        if isinstance(self, ReplayBuffer) and not passes_on:
+            ours |= {"n_steps", "gamma"}
+        held = {name: kwargs.pop(name) for name in (ours & kwargs.keys()) - theirs.keys()}
+        # Set now, for a constructor that calls stock's by name and so never reaches ours.
+        self._compression = Compression(take_options(dict(held)), isinstance(self, RolloutBuffer))
+        self._compression.held_back = held
+        super().__init__(*args, **kwargs)
 
 
 class CompressedBuffer(BaseBuffer):
@@ -64,136 +68,85 @@ class CompressedBuffer(BaseBuffer):
 
     stock_class: ClassVar[type[BaseBuffer]]
     options: Options
-    _rings: dict[Key, FrameRing]  # one for each part of the observation
-    observations: Any
-    _array_names: tuple[str, ...] = ("observations",)
-    """The stock attributes that the rings' columns replace, in column order."""
+    observations: Any = ObservationArrays()
+    _compression: Compression
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for stock in (ReplayBuffer, RolloutBuffer):
+            put_users_first(cls, stock, CompressedBuffer, TakesOptions)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        buffer = super().__new__(cls)
+        buffer._compression = Compression(parse_options({}), issubclass(cls, RolloutBuffer))
+        return buffer
 
     def stats(self) -> Stats:
         """Return the sizes of the observations. Actions, rewards and flags are not counted."""
-        return sum_stats([*(ring.stats() for ring in self._rings.values()), self._reader.stats()])
+        arrays = (array for array in arrays_of(self) if not isinstance(array, StoredArray))
+        dense = sum(getattr(array, "nbytes", 0) for array in arrays)
+        others = self._compression.reader.stats(), make_stats(dense, dense, 0, 0.0)
+        return sum_stats([*(ring.stats() for ring in rings_of(self)), *others])
 
-    def to_torch(self, array: Any, copy: bool = True) -> Any:
-        if isinstance(array, torch.Tensor):  # Just decoded on the device, and not shared.
-            return array
-        if isinstance(array, dict):
-            return {key: self.to_torch(part, copy) for key, part in array.items()}
-        return super().to_torch(array, copy)
 
-    def _configure(self, space: spaces.Space, options: Options) -> None:
-        """Check the space and the options. This comes before the stock constructor."""
-        is_dict = isinstance(space, spaces.Dict)
-        if is_dict != self._takes_dict_spaces():
+def configure(buffer: Any, space: spaces.Space, takes_dict: bool, kwargs: dict[str, Any]) -> None:
+    """Check the space, and take the options out of a constructor's `kwargs`."""
+    kwargs.update(buffer._compression.held_back | kwargs)
+    options = take_options(kwargs)
+    is_dict = isinstance(space, spaces.Dict)
+    if is_dict != takes_dict:
+        raise UsageError(
+            f"{type(buffer).__name__} cannot hold observations of {space}. Use a buffer class "
+            f"{'with' if is_dict else 'without'} 'Dict' in its name, "
+            "or let with_compression(Algorithm) pick the class."
+        )
+    for key, part in parts_of(space).items():
+        if isinstance(part, spaces.Dict):
             raise UsageError(
-                f"{type(self).__name__} cannot hold observations of {space}. Use a buffer class "
-                f"{'with' if is_dict else 'without'} 'Dict' in its name, "
-                "or let with_compression(Algorithm) pick the class."
+                f"Observation key {key!r} is itself a Dict, which Stable-Baselines3 does not "
+                "support. Move its keys to the top level."
             )
-        for key, part in parts_of(space).items():
-            if isinstance(part, spaces.Dict):
-                raise UsageError(
-                    f"Observation key {key!r} is itself a Dict, which Stable-Baselines3 does not "
-                    "support. Move its keys to the top level."
-                )
-        self.options = options
-        self._reader = TensorReader(decode=options["decode"])
+    buffer._compression = Compression(options, isinstance(buffer, RolloutBuffer))
+    vars(buffer).setdefault("options", options)
 
-    def _takes_dict_spaces(self) -> bool:
-        raise NotImplementedError
 
-    def _new_rings(self) -> dict[Key, FrameRing]:
-        return {
-            key: FrameRing(
-                self.buffer_size,
-                self.n_envs,
-                get_obs_shape(part),  # type: ignore[arg-type]
-                part.dtype,
-                method=self.options["compression_method"],
-                columns=len(self._array_names),
+def new_rings(buffer: Any, columns: int) -> dict[Key, FrameRing]:
+    """Empty rings for the arrays that stock would allocate now. Each goes on from the ring before
+    it, where that had the same sizes.
+    """
+    method = buffer._compression.options["compression_method"]
+    before, parts = parts_of(vars(buffer).get("observations")), parts_of(buffer.observation_space)
+    rings = {}
+    for key, shape in parts_of(buffer.obs_shape).items():
+        sizes = buffer.buffer_size, buffer.n_envs, tuple(shape), np.dtype(parts[key].dtype)
+        old: Any = before[key].store if isinstance(before.get(key), StoredArray) else None
+        alike = old and (old.rows, old.envs, old.shape, old.dtype, old.columns) == (*sizes, columns)
+        rings[key] = old.successor() if alike else FrameRing(*sizes, method, columns)
+    return rings
+
+
+def check_batch(buffer: Any, name: str, batch: Any, arrays: Any) -> None:
+    """Refuse anything but one observation an env. NumPy would broadcast it without a word."""
+    for key, array in arrays.items() if isinstance(arrays, dict) else [(None, arrays)]:
+        if key is None:
+            part = batch
+        elif (type(batch) is dict or isinstance(batch, Mapping)) and key in batch:
+            part = batch[key]
+        else:
+            found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
+            raise UsageError(f"{name} must be a dict with keys {list(arrays)}: got {found}")
+        if not isinstance(array, StoredArray):
+            continue
+        shape = part.shape if type(part) is np.ndarray else tuple(np.shape(part))
+        expected = array.layout.lead[1:] + array.layout.item
+        if shape != expected:
+            space = parts_of(buffer.observation_space).get(key)
+            accepted = (
+                [expected[:1], expected] if isinstance(space, spaces.Discrete) else [expected]
             )
-            for key, part in parts_of(self.observation_space).items()
-        }
-
-    def _attach(self, rings: dict[Key, FrameRing]) -> None:
-        """Make `rings` the storage, with their columns where stock keeps its arrays."""
-        self._rings = rings
-        for number, name in enumerate(self._array_names):
-            columns = {key: ring.column(number) for key, ring in rings.items()}
-            setattr(self, name, columns.get(None, columns))
-        self._accepted_shapes = {
-            key: _accepted_shapes(part, self.n_envs)
-            for key, part in parts_of(self.observation_space).items()
-        }
-
-    def _check_batch(self, name: str, batch: Any) -> None:
-        """Refuse anything but one observation an env. NumPy would broadcast it without a word."""
-        for key, accepted in self._accepted_shapes.items():
-            if key is None:
-                part = batch
-            elif isinstance(batch, Mapping) and key in batch:
-                part = batch[key]
-            else:
-                found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
-                raise UsageError(
-                    f"{name} must be a dict with keys {list(self._rings)}: got {found}"
-                )
-            shape = part.shape if type(part) is np.ndarray else np.shape(part)
-            if shape not in accepted:
+            if shape not in accepted and (1, *shape) not in accepted:
                 label = name if key is None else f"{name}[{key!r}]"
-                raise UsageError(_shape_message(label, tuple(shape), accepted[0]))
-
-    def _reading_tensors(self, paired: bool = False) -> Self:
-        """Return a shallow twin whose observation arrays give tensors on the buffer's device.
-
-        Stock sampling code, run on the twin, gets batches that were decoded where they are needed
-        and that `to_torch` does not copy again. The buffer itself goes on giving NumPy arrays.
-        `paired` says that obs and next_obs will be read at the same index.
-        """
-        twin = self._twin()
-        reader, device, waiting = self._reader, self.device, dict[Any, Any]()
-        paired = paired and len(self._array_names) == 2 and str(device) == "cpu"
-
-        def wrap(column: Any) -> _TensorColumn:
-            if paired and column.ring.coded:
-                return _PairedColumn(column, reader, device, waiting)
-            return _TensorColumn(column, reader, device)
-
-        for name in self._array_names:
-            source = twin.__dict__[name]
-            twin.__dict__[name] = (
-                {key: wrap(column) for key, column in source.items()}
-                if isinstance(source, dict)
-                else wrap(source)
-            )
-        return twin
-
-    def _twin(self) -> Self:
-        # copy.copy would go through pickling's hooks, which serialise the rings.
-        twin = object.__new__(type(self))
-        twin.__dict__ = self.__dict__.copy()
-        return twin
-
-    def _converted(self, samples: Any) -> Any:
-        """Apply `output_dtype` and `normalize_images` to the observations in `samples`."""
-        if self.options["output_dtype"] == "raw" and not self.options["normalize_images"]:
-            return samples
-        fields = {"observations", "next_observations"}.intersection(samples._fields)
-        return samples._replace(**{name: self._convert(getattr(samples, name)) for name in fields})
-
-    def _convert(self, batch: Any, is_image: bool = True) -> Any:
-        if isinstance(batch, dict):
-            parts = parts_of(self.observation_space)
-            return {key: self._convert(batch[key], is_image_space(parts[key])) for key in batch}
-        if self.options["output_dtype"] == "float":
-            batch = batch.float()
-        return batch / 255.0 if self.options["normalize_images"] and is_image else batch
-
-
-def _accepted_shapes(space: spaces.Space, n_envs: int) -> tuple[tuple[int, ...], ...]:
-    """Return the shapes that hold one observation of `space` an env, the usual one first."""
-    singles: list[Any] = [(), (1,)] if isinstance(space, spaces.Discrete) else [space.shape]
-    batches = [(n_envs, *single) for single in singles]
-    return (*batches, *singles) if n_envs == 1 else tuple(batches)
+                raise UsageError(_shape_message(label, shape, accepted[0]))
 
 
 def _shape_message(label: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> str:
@@ -207,3 +160,21 @@ def _shape_message(label: str, shape: tuple[int, ...], expected: tuple[int, ...]
             "works only with the number of envs that it was made for."
         )
     return message
+
+
+def converted(buffer: Any, samples: Any) -> Any:
+    """Apply `output_dtype` and `normalize_images` to the observations in `samples`."""
+    options = buffer._compression.options
+    if options["output_dtype"] == "raw" and not options["normalize_images"]:
+        return samples
+
+    def convert(batch: Any, is_image: bool = True) -> Any:
+        if isinstance(batch, dict):
+            parts = parts_of(buffer.observation_space)
+            return {key: convert(batch[key], is_image_space(parts[key])) for key in batch}
+        if options["output_dtype"] == "float":
+            batch = batch.float()
+        return batch / 255.0 if options["normalize_images"] and is_image else batch
+
+    names = (name for name in ARRAY_NAMES if name in samples._fields)
+    return samples._replace(**{name: convert(getattr(samples, name)) for name in names})

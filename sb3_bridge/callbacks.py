@@ -7,15 +7,15 @@ from puffer_ext.errors import UsageError
 from sb3_bridge.base import CompressedBuffer
 
 
-def _buffer_of(model: BaseAlgorithm) -> object:
+def buffer_of(model: BaseAlgorithm) -> object:
     return getattr(model, "replay_buffer", getattr(model, "rollout_buffer", None))
 
 
 def record_stats(model: BaseAlgorithm) -> None:
     """Put the figures of the model's buffer, if that is compressed, in the next log dump."""
-    buffer = _buffer_of(model)
+    buffer = buffer_of(model)
     if isinstance(buffer, CompressedBuffer):
-        stats = buffer.stats()
+        stats = CompressedBuffer.stats(buffer)  # a user's class may have a `stats` of its own
         for name in ("ratio", "raw_bytes", "held_bytes", "peak_bytes"):
             model.logger.record(f"buffer/{name}", stats[name])
 
@@ -24,7 +24,7 @@ class CompressionStatsCallback(BaseCallback):
     """Logs ratio and bytes for a model that was given a compressed buffer class by hand."""
 
     def _on_training_start(self) -> None:
-        buffer = _buffer_of(self.model)
+        buffer = buffer_of(self.model)
         if not isinstance(buffer, CompressedBuffer):
             raise UsageError(
                 "CompressionStatsCallback needs a compressed buffer, but the model has "

@@ -1,6 +1,7 @@
 """The keyword arguments that every compressed buffer takes on top of its stock class's."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, TypedDict
 
 from puffer_ext.codec import parse_method
@@ -18,6 +19,9 @@ _DEFAULTS: dict[str, Any] = {
     "dtypes": None,
 }
 OPTION_NAMES = frozenset(_DEFAULTS)
+
+OVERRIDES: ContextVar[Mapping[str, Any] | None] = ContextVar("overrides", default=None)
+"""`with_compression`'s options, while it sets up a model. They beat a new buffer's own."""
 
 
 class Options(TypedDict):
@@ -56,6 +60,14 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     )
 
 
+def overridden(kwargs: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(kwargs)
+    if "compression_method" in overrides:
+        merged.pop("compression_kwargs", None)  # The level of the method being replaced.
+    return merged | dict(overrides)
+
+
 def take_options(kwargs: dict[str, Any]) -> Options:
     """Remove the options from a constructor's `kwargs`, leaving the stock class's arguments."""
-    return parse_options({name: kwargs.pop(name) for name in OPTION_NAMES & kwargs.keys()})
+    given = {name: kwargs.pop(name) for name in OPTION_NAMES & kwargs.keys()}
+    return parse_options(overridden(given, OVERRIDES.get() or {}))

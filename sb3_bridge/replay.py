@@ -13,36 +13,30 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
-from sb3_bridge.base import CompressedBuffer
-from sb3_bridge.options import take_options
+from puffer_ext.store.ring.ring import Column
+from sb3_bridge.arrays import ObservationArrays, attach
+from sb3_bridge.base import CompressedBuffer, check_batch, configure, converted, new_rings
 from sb3_bridge.persistence import Persistent, register
+from sb3_bridge.persistence.variants import n_steps_of
+from sb3_bridge.picking import Picker, decoded, has_stock_hooks
 
-_DUMMY = np.empty(0)
+_STOCK_ADD = ReplayBuffer.add
 
 
-def _hollow(space: spaces.Space) -> spaces.Space:
+def _without_size(space: spaces.Space) -> spaces.Space:
     """Return a space for which a stock constructor allocates no observation memory."""
     empty = spaces.Box(0, 0, shape=(0,), dtype=np.uint8)
-    return spaces.Dict(dict.fromkeys(space, empty)) if isinstance(space, spaces.Dict) else empty
-
-
-class _AllKeys:
-    """Lets a dict of observation arrays be indexed as if it were one array."""
-
-    def __init__(self, columns: dict[str, Any]) -> None:
-        self._columns = columns
-
-    def __getitem__(self, index: Any) -> dict[str, Any]:
-        return {key: column[index] for key, column in self._columns.items()}
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, empty) for key in space])
+    return empty
 
 
 class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
     """Compresses a stock replay class. `obs` and `next_obs` are two columns of the same ring."""
 
-    next_observations: Any
+    next_observations: Any = ObservationArrays()
     n_steps: int
     gamma: float
-    _pair_shape: tuple[int, ...] | None  # of the batches that can go straight to the ring
 
     def __init__(
         self,
@@ -53,25 +47,31 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
-        *,
-        n_steps: int = 1,
-        gamma: float = 0.99,
         **kwargs: Any,
     ) -> None:
+        configure(self, observation_space, isinstance(self, DictReplayBuffer), kwargs)
+        returns: dict[str, Any] = {
+            name: kwargs.pop(name) for name in ("n_steps", "gamma") if name in kwargs
+        }
+        n_steps = returns.get("n_steps", 3 if isinstance(self, NStepReplayBuffer) else 1)
         if not isinstance(n_steps, Integral) or n_steps < 1:
             raise UsageError(f"n_steps={n_steps!r} must be a whole number, 1 or more.")
-        self._configure(observation_space, take_options(kwargs))
+        if n_steps != 1 and isinstance(self, HerReplayBuffer):
+            raise UsageError(
+                f"n_steps={n_steps!r} cannot be combined with hindsight replay, "
+                "which relabels single steps. Leave n_steps out."
+            )
         # Frames are shared in any case. Stock's one-array layout, which overwrites final
         # observations, is kept only where stock allows it, so that the samples are stock's.
         one_array = (
             optimize_memory_usage
             and not handle_timeout_termination
             and n_steps == 1
-            and self.stock_class is ReplayBuffer
+            and not isinstance(self, DictReplayBuffer | NStepReplayBuffer)
         )
         super().__init__(
             buffer_size,
-            _hollow(observation_space),
+            _without_size(observation_space),
             action_space,
             device=device,
             n_envs=n_envs,
@@ -81,45 +81,80 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         )
         self.observation_space = observation_space
         self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
-        self.n_steps, self.gamma = n_steps, gamma
-        if not one_array:
-            self._array_names = ("observations", "next_observations")
-        self._attach(self._new_rings())
-        paired = type(observation_space) is spaces.Box and not one_array
-        self._pair_shape = self.observations.shape[1:] if paired else None
+        for name, default in (("n_steps", 1), ("gamma", 0.99)):
+            if name in returns or not hasattr(self, name):  # a subclass may have its own
+                setattr(self, name, returns.get(name, default))
+        self._compression.multi_step = n_steps != 1
+        attach(self, new_rings(self, 1 if one_array else 2))
 
-    def add(self, obs: Any, next_obs: Any, action: np.ndarray, *args: Any, **kwargs: Any) -> None:
-        plain = type(obs) is type(next_obs) is np.ndarray
-        if not (plain and obs.shape == next_obs.shape == self._pair_shape):
-            self._check_batch("obs", obs)
-            self._check_batch("next_obs", next_obs)
-            super().add(obs, next_obs, action, *args, **kwargs)
-            return
-        # Stock copies both observations before it stores them, which costs as much as coding them.
-        # So they go straight to the ring, and stock stores the rest, and two dummies in a dict.
-        action.reshape(self.n_envs, self.action_dim)  # stock's first check, before any write
-        self._rings[None].write_pair(self.pos, obs, next_obs)
-        columns = self.observations, self.next_observations
-        try:
-            self.observations = self.next_observations = {}
-            super().add(_DUMMY, _DUMMY, action, *args, **kwargs)
-        finally:
-            self.observations, self.next_observations = columns
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        step = obs, next_obs, action, reward, done, infos
+        self._compression.lock.write(_add, self, super().add, *step)
+
+    def reset(self) -> None:
+        self._compression.lock.write(super().reset)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        return self._compression.lock.read(super().sample, batch_size, env)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        # VecNormalize works on NumPy arrays.
-        source: Any = self._reading_tensors(self.n_steps == 1) if env is None else self._twin()
-        if self.n_steps == 1:
-            return self._converted(super(ReplayMixin, source)._get_samples(batch_inds, env))
-        if None in self._rings:
-            return self._converted(NStepReplayBuffer._get_samples(source, batch_inds, env))
-        source.observations = _AllKeys(source.observations)
-        source.next_observations = _AllKeys(source.next_observations)
-        samples: Any = NStepReplayBuffer._get_samples(source, batch_inds, env)
-        return self._converted(DictReplayBufferSamples(*samples))
+        stock: Any = super()._get_samples
+        samples = self._compression.lock.read(_samples, self, stock.__func__, batch_inds, env)
+        return converted(self, samples)
 
-    def _takes_dict_spaces(self) -> bool:
-        return isinstance(self, DictReplayBuffer)
+
+def _add(
+    buffer: Any,
+    stock_add: Any,
+    obs: Any,
+    next_obs: Any,
+    action: Any,
+    reward: Any,
+    done: Any,
+    infos: Any,
+) -> None:
+    first, second = buffer.observations, buffer.__dict__.get("next_observations")
+    if not (
+        type(first) is type(second) is Column
+        and type(obs) is type(next_obs) is np.ndarray
+        and (ring := first.store) is second.store
+        and first.number < second.number
+        and obs.shape == next_obs.shape == ring.batch_shape
+        and getattr(stock_add, "__func__", None) is _STOCK_ADD
+        and not buffer.optimize_memory_usage
+    ):
+        check_batch(buffer, "obs", obs, first)
+        check_batch(buffer, "next_obs", next_obs, first if second is None else second)
+        stock_add(obs, next_obs, action, reward, done, infos)
+        return
+    # Stock's `add`, less its copy of each observation, which costs as much as coding it.
+    action, row = action.reshape((buffer.n_envs, buffer.action_dim)), buffer.pos
+    ring.write_pair(row, obs, next_obs)
+    buffer.actions[row] = action
+    buffer.rewards[row] = np.asarray(reward)
+    buffer.dones[row] = np.asarray(done)
+    if buffer.handle_timeout_termination:
+        buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+    if row + 1 == buffer.buffer_size:
+        buffer.full, row = True, -1
+    buffer.pos = row + 1
+
+
+def _samples(buffer: Any, stock: Any, batch_inds: np.ndarray, env: VecNormalize | None) -> Any:
+    """`stock` is the stock class's `_get_samples`, as a function."""
+    unseen = has_stock_hooks(buffer)
+    if n_steps_of(buffer) == 1 and not isinstance(buffer, NStepReplayBuffer):
+        if not unseen:
+            return stock(buffer, batch_inds, env)
+        return decoded(buffer, stock(Picker(buffer), batch_inds, env), env, env is None)
+    n_step, lock = NStepReplayBuffer._get_samples, buffer._compression.timeouts_lock
+    if isinstance(buffer, DictReplayBuffer):
+        picks: Any = DictReplayBufferSamples(*lock.write(n_step, Picker(buffer), batch_inds, env))
+    elif unseen:
+        picks = lock.write(n_step, Picker(buffer), batch_inds, env)
+    else:
+        return lock.write(n_step, buffer, batch_inds, env)
+    return decoded(buffer, picks, env, unseen and env is None)
 
 
 class CompressedReplayBuffer(ReplayMixin):
@@ -139,9 +174,6 @@ class CompressedNStepReplayBuffer(CompressedReplayBuffer, NStepReplayBuffer):
 
     stock_class = NStepReplayBuffer
 
-    def __init__(self, *args: Any, n_steps: int = 3, **kwargs: Any) -> None:
-        super().__init__(*args, n_steps=n_steps, **kwargs)
-
 
 class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
     """`HerReplayBuffer` with compressed observations."""
@@ -157,21 +189,20 @@ class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if kwargs.get("n_steps", 1) != 1:
-            raise UsageError(
-                f"n_steps={kwargs['n_steps']!r} cannot be combined with hindsight replay, "
-                "which relabels single steps. Leave n_steps out."
-            )
-        super().__init__(buffer_size, observation_space, action_space, *args, env=env, **kwargs)
+        names = "n_sampled_goal", "goal_selection_strategy", "copy_info_dict"
+        kwargs.update(zip(names, args[4:], strict=False))
+        super().__init__(buffer_size, observation_space, action_space, *args[:4], env=env, **kwargs)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        return self._converted(super().sample(batch_size, env))
+        return converted(self, super().sample(batch_size, env))
 
     def _get_real_samples(
         self, batch_indices: np.ndarray, env_indices: np.ndarray, env: VecNormalize | None = None
     ) -> DictReplayBufferSamples:
-        source = self._reading_tensors(paired=True) if env is None else self
-        return HerReplayBuffer._get_real_samples(source, batch_indices, env_indices, env)
+        stock: Any = HerReplayBuffer._get_real_samples
+        if not has_stock_hooks(self):
+            return stock(self, batch_indices, env_indices, env)
+        return decoded(self, stock(Picker(self), batch_indices, env_indices, env), env, env is None)
 
 
 register(

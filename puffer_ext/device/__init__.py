@@ -1,7 +1,6 @@
 """The stores behind torch tensors."""
 
-from puffer_ext.device.plain import segments_for
 from puffer_ext.device.reader import TensorReader
 from puffer_ext.device.segments import TensorSegments
 
-__all__ = ["TensorReader", "TensorSegments", "segments_for"]
+__all__ = ["TensorReader", "TensorSegments"]

@@ -62,19 +62,21 @@ class Decoder:
         self,
         kind: Hashable,
         on_device: Callable[[], torch.Tensor | None],
-        on_host: Callable[[], np.ndarray],
+        on_host: Callable[[], np.ndarray | None],
     ) -> torch.Tensor | None:
         """`on_device()`, a batch's bytes, or None if the host has to make the batch.
 
-        The first few that the kernels make of each kind of row are compared with `on_host()`.
+        The first few that the kernels make of each kind of row are compared with `on_host()`,
+        which gives None if another thread has changed the rows meanwhile.
         """
         began, launches = clock(), self._launches
         try:
             batch = on_device()
             self.seconds += clock() - began
             decoded = self._launches > launches
-            if batch is not None and decoded and self._checked[kind] < CHECKED_BATCHES:
-                _require_equal(batch, on_host())
+            due = decoded and self._checked[kind] < CHECKED_BATCHES
+            if batch is not None and due and (expected := on_host()) is not None:
+                _require_equal(batch, expected)
                 self._checked[kind] += 1
         except DeviceDecodeError as error:
             _give_up(self.device, str(error))

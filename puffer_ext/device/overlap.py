@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 
 from puffer_ext.store import SegmentStore
 
@@ -15,6 +16,10 @@ from puffer_ext.store import SegmentStore
 def _encoder(pid: int) -> ThreadPoolExecutor:
     """Keyed by process, as a forked child inherits the pool but not its thread."""
     return ThreadPoolExecutor(1, thread_name_prefix="puffer-ext-encode")
+
+
+def _on_host(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
 
 
 def _memory_of(array: np.ndarray) -> tuple[Any, ...]:
@@ -40,11 +45,14 @@ class EarlyWriter:
         self._free_row = self._agents
         self._unclaimed: tuple[tuple[slice, int], np.ndarray] | None = None
 
-    def start(self, observations: np.ndarray, agent_ids: Sequence[int]) -> None:
+    def start(self, step: Any, agent_ids: Sequence[int]) -> None:
+        observations = _on_host(step)
         self.wait()
         place = self._advance(int(agent_ids[0]), int(agent_ids[-1]) + 1)
         self._unclaimed = place, observations
-        self._running = _encoder(os.getpid()).submit(self._store.__setitem__, place, observations)
+        self._running = _encoder(os.getpid()).submit(
+            self._store.write, place[0].start, place[0].stop, place[1], observations
+        )
 
     def wait(self) -> None:
         """Return once the observations have been read, raising what the write raised."""
@@ -65,7 +73,7 @@ class EarlyWriter:
                 f"A step was stored at {place} ahead of time, but is written to {index}. Call "
                 "clear() before each rollout, and prefetch() only for PuffeRL's own writes."
             )
-        if _memory_of(np.asarray(value)) != _memory_of(observations):
+        if _memory_of(np.asarray(_on_host(value))) != _memory_of(observations):
             raise RuntimeError(
                 f"The observations written to {index} are not the array that was prefetched. "
                 "Write that array itself, or leave out prefetch()."
@@ -76,7 +84,7 @@ class EarlyWriter:
         step = self._steps.item(first)
         rows = slice(self._rows.item(first), self._rows.item(stop - 1) + 1)
         self._steps[first:stop] += 1
-        if step + 1 >= self._store.shape[1]:
+        if step + 1 >= self._store.horizon:
             self._rows[first:stop] = self._free_row + np.arange(stop - first)
             self._steps[first:stop] = 0
             self._free_row += stop - first

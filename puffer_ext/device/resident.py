@@ -10,7 +10,8 @@ from puffer_ext.codec.delta.chunks import DEST
 from puffer_ext.device.decoder import Decoder
 from puffer_ext.device.launch import Work, most_records
 from puffer_ext.device.uploads import PIECE_BYTES
-from puffer_ext.store import FrameRing, SegmentStore
+from puffer_ext.store import SegmentStore
+from puffer_ext.store.ring.stacks import Stack
 
 
 class CodedCopy:
@@ -39,10 +40,10 @@ class DenseCopy:
         self._data = torch.empty(
             (segments, segment_bytes), dtype=torch.uint8, device=decoder.device
         )
-        step = max(1, PIECE_BYTES // segment_bytes)
+        step, ids = max(1, PIECE_BYTES // segment_bytes), np.arange(segments, dtype=np.int64)
         for start in range(0, segments, step):
             part = slice(start, start + step)
-            decoder.uploader.send_into(self._data[part].view(-1), store[part])
+            decoder.uploader.send_into(self._data[part].view(-1), store.read_segments(ids[part]))
         self.device_bytes = self._data.nbytes
         self.transient_bytes = min(step, segments) * segment_bytes
 
@@ -53,8 +54,8 @@ class DenseCopy:
 class FramesCopy:
     """Every group of a ring. The jobs stay on the host, where SB3 draws its indices."""
 
-    def __init__(self, ring: FrameRing, packed: Packed, depth: int, decoder: Decoder) -> None:
-        self.changes = ring.changes
+    def __init__(self, changes: int, packed: Packed, stack: Stack, decoder: Decoder) -> None:
+        self.changes, self.stack, depth = changes, stack, stack.frames
         self._depth, self._width, self._send = depth, packed.width, decoder.uploader.send
         self._data = self._send(packed.data)
         self._jobs = packed.jobs.copy()

@@ -1,8 +1,8 @@
-"""The stand-in for `PuffeRL.observations`."""
+"""`PuffeRL.observations`."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from threading import RLock
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,25 +12,30 @@ from puffer_ext.codec import Method
 from puffer_ext.device.decoder import Decoder, decoder_for, parse_decode
 from puffer_ext.device.overlap import EarlyWriter
 from puffer_ext.device.resident import CodedCopy, DenseCopy
+from puffer_ext.device.tensor import StoredTensor
 from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.store import SegmentStore, Stats
-from puffer_ext.store.indexing import StandIn, positions
+from puffer_ext.store.array.copies import mark_assigned
+from puffer_ext.store.array.layout import position, positions
+from puffer_ext.store.array.selection import require_room
 from puffer_ext.store.stats import make_stats
 
-
-def _on_host(value: Any) -> Any:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+_INDEX_DTYPES = torch.int64, torch.int32
 
 
-class TensorSegments(StandIn):
-    """A `SegmentStore` that is written from host tensors and read as tensors on `device`.
+class TensorSegments(StoredTensor):
+    """A `SegmentStore` as a tensor on `device`, with fast ways for PuffeRL's write and read.
 
     Where the device decodes, the first read after a write copies the whole store there, unless
     `offload` is set: then each batch sends its own bytes. `prefetch` needs the number of `agents`.
     """
 
-    def __init__(
-        self,
+    _store: SegmentStore
+    _writer: EarlyWriter | None
+    _reader: "_DeviceReader | None"
+
+    def __new__(
+        cls,
         segments: int,
         horizon: int,
         shape: Sequence[int],
@@ -40,41 +45,61 @@ class TensorSegments(StandIn):
         offload: bool = False,
         decode: str = "auto",
         agents: int | None = None,
-    ) -> None:
+    ) -> Self:
         parse_decode(decode)
-        self._store = SegmentStore(segments, horizon, shape, dtype, method)
-        self.shape = torch.Size(self._store.shape)
-        self.dtype = torch_dtype(self._store.dtype)
-        self.device = torch.device(device)
-        self._row_bytes = math.prod(shape) * self.dtype.itemsize
-        self._offload, self._on_cpu = offload, self.device.type == "cpu"
-        self._decoder = decoder_for(decode, self.device) if self._row_bytes else None
-        self._copy: CodedCopy | DenseCopy | None = None
-        self._copy_is_current = False
-        self._peak = 0
+        store = SegmentStore(segments, horizon, shape, dtype, method)
+        device = torch.empty(0, device=device).device  # "cuda" becomes the current one
         # On a CPU the policy needs the cores, and may change the env's buffer in place.
-        overlaps = not self._on_cpu or decode == "device"
-        self._writer = EarlyWriter(self._store, agents) if agents and overlaps else None
+        overlaps = device.type != "cpu" or decode == "device"
+        writer = EarlyWriter(store, agents) if agents and overlaps else None
+        blank = torch.empty(store.layout.shape, dtype=torch_dtype(np.dtype(dtype)), device="meta")
+        self = cls.over(store, store.layout, blank, device, writer.wait if writer else lambda: None)
+        decoder = decoder_for(decode, device) if store.row_type.size else None
+        self._writer = writer
+        self._reader = _DeviceReader(store, decoder, offload) if decoder else None
+        return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        value = _on_host(value)
-        self._copy_is_current = False
+        store = self._store
+        is_step = type(index) is tuple and len(index) == 2 and type(index[1]) is int
+        if not (is_step and type(index[0]) is slice and index[0].step is None):
+            super().__setitem__(index, value)
+            return
+        first, stop, _ = index[0].indices(store.segments)
+        step, shape = position(index[1], store.horizon), (max(0, stop - first), *store.layout.item)
         if self._writer:
             if self._writer.claim(index, value):
                 return
             self._writer.wait()
-        self._store[index] = value
+        if (
+            type(value) is torch.Tensor
+            and value.dtype == self._blank.dtype
+            and value.shape == shape
+        ):
+            value = value.numpy(force=True)
+        elif type(value) is not np.ndarray:
+            value = self._cast(value, shape)
+        store.write(first, stop, step, value)
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        self.wait()
-        if self._decoder:
-            batch = self._read_on_device(self._decoder, index) if self._decoder.works else None
-            if batch is not None:
-                return batch
-            if not self._decoder.works:
-                self._copy = None
-        batch = torch.from_numpy(self._store[_on_host(index)])
-        return batch if self._on_cpu else batch.to(self.device)
+        if isinstance(index, list | np.ndarray) and np.asarray(index).dtype.kind == "i":
+            index = torch.from_numpy(np.array(index, np.int64))
+        if not (isinstance(index, torch.Tensor) and index.dtype in _INDEX_DTYPES and index.ndim):
+            return super().__getitem__(index)
+        self._settle()
+        store = self._store
+        if self._reader and (data := self._reader.read(index)) is not None:
+            return data.view(-1).view(self._blank.dtype).view(index.shape + self._blank.shape[1:])
+        ids = positions(index.numpy(force=True), store.segments)
+        require_room(store, store.layout, ids.size * store.horizon)
+        return torch.from_numpy(store.read_segments(ids)).to(self._device)
+
+    def _cast(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        """The value as torch would assign it."""
+        mark_assigned(value)
+        block = self._blank.new_empty(shape, device=self._device)
+        block[...] = value
+        return block.numpy(force=True)
 
     def prefetch(self, observations: Any, agent_ids: Sequence[int] | None = None) -> None:
         """Start on the write that PuffeRL will make of what `recv` just returned.
@@ -82,77 +107,85 @@ class TensorSegments(StandIn):
         The observations must stay as they are until `wait` returns.
         """
         if self._writer and agent_ids is not None:
-            self._copy_is_current = False
-            self._writer.start(_on_host(observations), agent_ids)
+            self._writer.start(observations, agent_ids)
 
     def wait(self) -> None:
-        if self._writer:
-            self._writer.wait()
+        self._settle()
 
     def clear(self) -> None:
         """Begin a rollout."""
         if self._writer:
             self._writer.wait()
             self._writer.rewind()
-        self._copy_is_current = False
         self._store.clear()
 
     def stats(self) -> Stats:
-        self.wait()
-        host = self._store.stats()
-        if self._decoder is None:
-            return host
-        pinned = self._decoder.uploader.held_bytes
+        self._settle()
+        return self._reader.stats() if self._reader else self._store.stats()
+
+
+class _DeviceReader:
+    """Decodes whole segments on the device, one batch at a time."""
+
+    def __init__(self, store: SegmentStore, decoder: Decoder, offload: bool) -> None:
+        self._store, self._decoder, self._offload = store, decoder, offload
+        self._copy: CodedCopy | DenseCopy | None = None
+        self._copied_at = self._peak = 0
+        self._lock = RLock()
+
+    def read(self, index: torch.Tensor) -> torch.Tensor | None:
+        """The bytes of those segments, or None if the host has to decode them."""
+        with self._lock:
+            batch = self._read(index) if self._decoder.works else None
+            if not self._decoder.works:
+                self._copy = None
+            return batch
+
+    def stats(self) -> Stats:
+        host, pinned = self._store.stats(), self._decoder.uploader.held_bytes
         return make_stats(
             host["raw_bytes"],
             host["host_bytes"] + pinned,
             max(self._peak, host["peak_bytes"] + pinned),
             host["codec_seconds"] + self._decoder.seconds,
-            self._copy.device_bytes if self._copy else 0,
+            copy.device_bytes if (copy := self._copy) else 0,
         )
 
-    def _read_on_device(self, decoder: Decoder, index: Any) -> torch.Tensor | None:
-        # An index that is on the device stays there, as looking at it would wait for the device.
-        stays = (
-            not self._offload
-            and isinstance(index, torch.Tensor)
-            and index.device == decoder.device
-            and index.dtype in (torch.int64, torch.int32)
-        )
-        picked = index if stays else positions(_on_host(index), len(self))
-        ids: Any = picked.reshape(-1)
+    def _read(self, index: torch.Tensor) -> torch.Tensor | None:
+        store, decoder, ids = self._store, self._decoder, index.reshape(-1)
         if not len(ids):
             return None
 
+        def on_host() -> np.ndarray:
+            return positions(ids.numpy(force=True), store.segments)
+
         def decode() -> torch.Tensor | None:
-            if self._offload:
-                return self._decode_sent(decoder, ids)
-            return self._current_copy(decoder).read(ids if stays else decoder.uploader.send(ids))
-
-        batch = decoder.read(self._row_bytes, decode, lambda: self._store[_on_host(ids)])
-        if batch is None:
-            return None
-        return batch.view(-1).view(self.dtype).view(picked.shape + self.shape[1:])
-
-    def _decode_sent(self, decoder: Decoder, ids: np.ndarray) -> torch.Tensor | None:
-        packed = self._store.pack(ids)
-        if packed is None:
-            return None
-        return decoder.rows(decoder.upload(packed), len(ids) * self.shape[1], self._row_bytes)
-
-    def _current_copy(self, decoder: Decoder) -> CodedCopy | DenseCopy:
-        if self._copy is None or not self._copy_is_current:
-            self._copy = None  # its memory serves the next one
-            shape = len(self), self.shape[1], self._row_bytes
-            packed = self._store.pack(slice(len(self)))
-            self._copy = (
-                CodedCopy(packed, shape, decoder)
-                if packed
-                else DenseCopy(self._store, shape, decoder)
+            if not self._offload:
+                # An index on the device stays there, as looking at it would wait for the device.
+                stays = ids.device == decoder.device
+                return self._current_copy().read(ids if stays else decoder.uploader.send(on_host()))
+            packed = store.pack(on_host())
+            if packed is None:
+                return None
+            return decoder.rows(
+                decoder.upload(packed), len(ids) * store.horizon, store.row_type.size
             )
-            self._copy_is_current = True
-            held = self._store.stats()["held_bytes"] + decoder.uploader.held_bytes
-            self._peak = max(
-                self._peak, held + self._copy.device_bytes + self._copy.transient_bytes
-            )
+
+        def expected() -> np.ndarray | None:
+            batch = store.read_segments(on_host())
+            return batch if store.changes == changes else None
+
+        changes = store.changes
+        return decoder.read(store.row_type.size, decode, expected)
+
+    def _current_copy(self) -> CodedCopy | DenseCopy:
+        store, decoder = self._store, self._decoder
+        if self._copy is None or self._copied_at != store.changes:
+            self._copy, self._copied_at = None, store.changes  # its memory serves the next one
+            shape = store.segments, store.horizon, store.row_type.size
+            packed = store.pack(np.arange(store.segments, dtype=np.int64))
+            copy = CodedCopy(packed, shape, decoder) if packed else DenseCopy(store, shape, decoder)
+            held = store.stats()["held_bytes"] + decoder.uploader.held_bytes
+            self._peak = max(self._peak, held + copy.device_bytes + copy.transient_bytes)
+            self._copy = copy
         return self._copy

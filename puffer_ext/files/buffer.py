@@ -1,7 +1,7 @@
 """What a saved replay buffer holds. It needs neither torch nor Stable-Baselines3 to be read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import numpy as np
@@ -77,31 +77,45 @@ class SavedBuffer:
             "settings": self.settings,
             "observations": ring_metas,
         }
+        try:
+            _read_all_but_rings(meta, self.arrays)
+        except DamagedDataError as error:
+            raise UsageError(
+                f"A file of this buffer would not load, since {error}. Undo what was changed by "
+                "hand, or pickle the buffer."
+            ) from error
         return container.Contents(KIND, meta, self.arrays | chunks)
 
     @classmethod
     def read(cls, file: BinaryIO) -> "SavedBuffer":
         _, meta, stored = container.read(file, KIND, "Loading a replay buffer")
-        variant = checks.choice(meta, "variant", VARIANTS)
-        envs = checks.integer(meta, "envs", 1, _capacity_limit(variant))
-        rows = checks.integer(meta, "rows", 1, _capacity_limit(variant) // envs)
-        pos, full = checks.integer(meta, "pos", 0, rows - 1), checks.field(meta, "full", bool)
-        stored_rows = checks.integer(meta, "stored_rows", rows if full else pos, rows)
-        settings = _read_settings(checks.field(meta, "settings", dict), variant)
-
-        observation_space = build_space(meta, "observation_space", allow_dict=True)
-        if isinstance(observation_space, spaces.Dict) != (variant in ("dict", "her")):
-            raise DamagedDataError(f"its observation space does not suit a {variant} buffer")
-        columns = 1 if settings["optimize_memory_usage"] else 2
-        rings = _read_rings(meta, stored, observation_space, (rows, envs), columns)
-
-        action_space = build_space(meta, "action_space")
-        arrays = _read_arrays(stored, action_space, (stored_rows, envs))
-        if variant == "her":
-            arrays |= _read_episodes(stored, rows, (stored_rows, envs))
-        return cls(
-            variant, rows, envs, pos, full, observation_space, action_space, settings, rings, arrays
+        saved = _read_all_but_rings(meta, stored)
+        columns, grid = (
+            1 if saved.settings["optimize_memory_usage"] else 2,
+            (saved.rows, saved.envs),
         )
+        return replace(
+            saved, rings=_read_rings(meta, stored, saved.observation_space, grid, columns)
+        )
+
+
+def _read_all_but_rings(meta: Json, stored: Arrays) -> SavedBuffer:
+    variant = checks.choice(meta, "variant", VARIANTS)
+    envs = checks.integer(meta, "envs", 1, _capacity_limit(variant))
+    rows = checks.integer(meta, "rows", 1, _capacity_limit(variant) // envs)
+    pos, full = checks.integer(meta, "pos", 0, rows - 1), checks.field(meta, "full", bool)
+    stored_rows = checks.integer(meta, "stored_rows", rows if full else pos, rows)
+    settings = _read_settings(checks.field(meta, "settings", dict), variant)
+    observation_space = build_space(meta, "observation_space", allow_dict=True)
+    if isinstance(observation_space, spaces.Dict) != (variant in ("dict", "her")):
+        raise DamagedDataError(f"its observation space does not suit a {variant} buffer")
+    action_space = build_space(meta, "action_space")
+    arrays = _read_arrays(stored, action_space, (stored_rows, envs))
+    if variant == "her":
+        arrays |= _read_episodes(stored, rows, (stored_rows, envs))
+    return SavedBuffer(
+        variant, rows, envs, pos, full, observation_space, action_space, settings, [], arrays
+    )
 
 
 def _capacity_limit(variant: str) -> int:

@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -65,15 +65,33 @@ class Header:
 
 
 def write(file: BinaryIO, contents: Contents, label: str) -> None:
+    """Fill an empty file. The header is written again at the end, with the checksums."""
     # Widest items first, so that every array starts at a multiple of its item size.
     arrays = dict(sorted(contents.arrays.items(), key=lambda item: -item[1].itemsize))
     payloads = {name: _bytes_of(np.ascontiguousarray(array)) for name, array in arrays.items()}
-    file.write(_encode_header(contents, payloads))
+    checksums = dict.fromkeys(payloads, "0" * _CHECKSUM_BYTES)
+    file.write(_encode_header(contents, payloads, checksums))
     with progress(label, sum(map(len, payloads.values())), "B") as bar:
-        for payload in payloads.values():
-            for piece in _pieces(payload):
+        for name, payload in payloads.items():
+            checksum = xxhash.xxh3_64()
+            # Copied first, so that the sum is of what is written, whatever other threads do.
+            for piece in map(bytes, _pieces(payload)):
+                checksum.update(piece)
                 file.write(piece)
                 bar.update(len(piece))
+            checksums[name] = checksum.hexdigest()
+    file.seek(0)
+    file.write(_encode_header(contents, payloads, checksums))
+
+
+def begins_here(file: Any) -> bool:
+    """Whether an open file that may be of any kind is one of ours. It stays where it is."""
+    if not file.seekable():
+        return False
+    start = file.tell()
+    preamble = file.read(_PREAMBLE_BYTES)
+    file.seek(start)
+    return preamble.startswith(MAGIC, _LENGTH_BYTES)
 
 
 @contextmanager
@@ -129,8 +147,9 @@ def _pieces(payload: memoryview) -> Iterator[memoryview]:
     return (payload[at : at + _PIECE_BYTES] for at in range(0, len(payload), _PIECE_BYTES))
 
 
-def _encode_header(contents: Contents, payloads: dict[str, memoryview]) -> bytes:
-    checksums = {name: xxhash.xxh3_64_hexdigest(payload) for name, payload in payloads.items()}
+def _encode_header(
+    contents: Contents, payloads: dict[str, memoryview], checksums: dict[str, str]
+) -> bytes:
     table: Json = {
         "__metadata__": {
             "puffer-ext": "0" * _CHECKSUM_BYTES,

@@ -87,7 +87,7 @@ class BlockRecorder:
     def act(self, actions: np.ndarray) -> None:
         """Note the actions. A full shard is written first: if that fails, nothing has changed."""
         if self._is_full():
-            latest = self._observations[self._steps]
+            latest = np.asarray(self._observations[self._steps])
             self._write_shard()
             self._open_shard(latest)
         row = self._arrays["actions"][self._steps]

@@ -29,7 +29,10 @@ def describe_space(space: Any) -> Json:
     if not is_dict:
         return descriptions[0]
     if not all(isinstance(key, str) for key in space.spaces):
-        raise UsageError(f"A file needs string keys in a Dict space, not {list(space.spaces)}.")
+        raise UsageError(
+            f"A file needs string keys in a Dict space, not {list(space.spaces)}. Rename them, or "
+            "pickle the buffer."
+        )
     return {"type": "Dict", "spaces": dict(zip(space.spaces, descriptions, strict=True))}
 
 
@@ -49,14 +52,20 @@ def build_space(parent: object, name: str, allow_dict: bool = False) -> spaces.S
     return spaces.Dict(built) if is_dict else built[0][1]
 
 
+def rebuilt_space(space: Any) -> spaces.Space:
+    """The space as a file brings it back."""
+    return build_space({"space": describe_space(space)}, "space", allow_dict=True)
+
+
 def _describe_leaf(space: Any) -> Json:
     kind = next((c.__name__ for c in type(space).__mro__ if c.__name__ in _ARRAY_SPACES), None)
-    if kind is None or space.dtype not in DTYPES.values():
+    dtype = np.dtype(space.dtype)  # some programs set it to a type, such as np.float32
+    if kind is None or dtype not in DTYPES.values():
         raise UsageError(
             f"A file cannot describe the space {space}. Use {', '.join(_ARRAY_SPACES)} or a flat "
             "Dict of them, with booleans, integers or floats of up to 64 bits."
         )
-    description = {"type": kind, "shape": list(map(int, space.shape)), "dtype": space.dtype.name}
+    description = {"type": kind, "shape": list(map(int, space.shape)), "dtype": dtype.name}
     if kind == "Box":
         parameters = {"low": space.low, "high": space.high}
     elif kind == "MultiBinary":
@@ -64,7 +73,7 @@ def _describe_leaf(space: Any) -> Json:
     else:
         count = space.n if kind == "Discrete" else space.nvec
         parameters = {"count": count, "start": getattr(space, "start", 0)}
-    return description | {name: _pack(value, space.dtype) for name, value in parameters.items()}
+    return description | {name: _pack(value, dtype) for name, value in parameters.items()}
 
 
 def _nbytes(description: object) -> int:

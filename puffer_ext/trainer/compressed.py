@@ -6,12 +6,14 @@ import warnings
 import weakref
 from collections import ChainMap, defaultdict
 from collections.abc import MutableMapping
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from puffer_ext.atomic import StrPath
-from puffer_ext.device import segments_for
+from puffer_ext.device import TensorSegments
 from puffer_ext.store import Stats, sum_stats
+from puffer_ext.subclassing import put_users_first
 from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.config.sizes import checked_sizes
 from puffer_ext.trainer.config.values import OPTIONS
@@ -48,6 +50,13 @@ def _agents_per_batch(vecenv: Any) -> int:
     return getattr(vecenv, "agents_per_batch", vecenv.num_agents)  # a bare PufferEnv has none
 
 
+class _Phase(Enum):
+    BUILDING = auto()
+    READY = auto()
+    UPDATING = auto()
+    APART = auto()  # in a rollout or after a failure, when the other ranks may be anywhere
+
+
 class PuffeRL(stock.PuffeRL):
     """Trains as upstream's class does, to the same weights, with `observations` compressed.
 
@@ -60,6 +69,10 @@ class PuffeRL(stock.PuffeRL):
     stats: defaultdict[str, list[Any]]
     utilization: Any
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        put_users_first(cls, stock.PuffeRL, PuffeRL)
+
     def __init__(
         self, config: MutableMapping[str, Any], vecenv: Any, policy: Any, logger: Any = None
     ) -> None:
@@ -68,7 +81,7 @@ class PuffeRL(stock.PuffeRL):
         check_device(config["device"])
         prepare_policy(unwrapped(policy), vecenv, config["use_rnn"])
         space, horizon = vecenv.single_observation_space, config["bptt_horizon"]
-        observations = segments_for(
+        observations = TensorSegments(
             config["batch_size"] // horizon,
             horizon,
             space.shape,
@@ -82,10 +95,9 @@ class PuffeRL(stock.PuffeRL):
         self._ranks = Ranks()
         self._progress = Progress(self._ranks.size)
         self._job_memory: Stats | None = None
-        self._trained_steps = 0
         self._saved_epoch: int | None = None
         self._resumed_dir: Path | None = None
-        self._built = self._updating = self._failed = self._closed = False
+        self._phase, self._closed = _Phase.BUILDING, False
         self._stop_signal = 0
         self._settings = snapshot.fixed_settings(config, self._ranks.size)
 
@@ -104,23 +116,32 @@ class PuffeRL(stock.PuffeRL):
         self.utilization = BackgroundUtilization()
         weakref.finalize(self, self.utilization.stop)
         self.vecenv = vecenv
-        self.observations = observations
+        self.observations = self._segments = observations
         if logger is None:
             self.logger.run_id = self._ranks.share(lambda: self.logger.run_id)
-        self._built = True
+        self._phase = _Phase.READY
         if sys.stdout.isatty():
             self.print_dashboard(clear=True)
 
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        # Every `train` ends by counting its epoch, a subclass's own copy of it too.
+        self._epoch, self._trained_steps = epoch, getattr(self, "global_step", 0)
+
     def evaluate(self) -> dict[str, list[Any]]:
         """Collect one batch of experience, and return the envs' stats since the last log."""
-        self._failed = True
+        self._phase = _Phase.APART
         random_state = snapshot.random_state(self.config["device"])
         if self._ranks.size == 1:
             self._roll_out()
             stop = self._stop_signal
         else:
             stop = self._roll_out_together()
-        self._failed = False
+        self._phase = _Phase.READY
         if stop:
             self._stop_signal = stop
             # The rollout is dropped, so the checkpoint must not depend on how far it got.
@@ -129,14 +150,15 @@ class PuffeRL(stock.PuffeRL):
         return self.stats
 
     def _roll_out(self) -> None:
-        vecenv, config, store = self.vecenv, self.config, self.observations
+        vecenv, config, store = self.vecenv, self.config, self._segments
 
         def recv() -> tuple[Any, ...]:
             if self._stop_signal:
                 raise StopRequested
             wait_for_batch(vecenv)
             step = vecenv.recv()
-            store.prefetch(step[0], step[5])  # the observations and their agents
+            if self.observations is store:  # else the user has put a tensor of their own there
+                store.prefetch(step[0], step[5])  # the observations and their agents
             return step
 
         def send(actions: Any) -> None:
@@ -168,7 +190,7 @@ class PuffeRL(stock.PuffeRL):
         own = (
             self.global_step,
             summarize(self.stats),
-            self.observations.stats(),
+            self._segments.stats(),
             self._stop_signal,
         )
         steps, summaries, memory, signals = zip(*self._ranks.gather(own), strict=True)
@@ -181,13 +203,13 @@ class PuffeRL(stock.PuffeRL):
 
     def train(self) -> dict[str, Any] | None:
         """Learn from the batch. Return the logs if they were due, on rank 0, and else None."""
-        self._trained_steps = self.global_step
-        self._updating = self._failed = True
+        self._phase = _Phase.UPDATING
         try:
             logs = super().train()
-        finally:
-            self._updating = False
-        self._failed = False
+        except BaseException:
+            self._phase = _Phase.APART
+            raise
+        self._phase = _Phase.READY
         return logs
 
     def mean_and_log(self) -> dict[str, Any] | None:
@@ -199,16 +221,16 @@ class PuffeRL(stock.PuffeRL):
 
     def print_dashboard(self, clear: bool = False, **style: Any) -> None:
         """Draw the dashboard on a terminal. Anywhere else, print one plain line."""
-        if self._ranks.rank or not self._built:
+        if self._ranks.rank or self._phase is _Phase.BUILDING:
             return
         if self.stats:
             self.last_stats = self.stats
         finished = self.global_step >= self.config["total_timesteps"]
-        if not self._updating or finished or self._progress.due():
+        if self._phase is not _Phase.UPDATING or finished or self._progress.due():
             self._progress.show(self, self._memory(), clear, **style)
 
     def _memory(self) -> Stats:
-        return self._job_memory or self.observations.stats()
+        return self._job_memory or self._segments.stats()
 
     @property
     def run_dir(self) -> Path:
@@ -219,8 +241,7 @@ class PuffeRL(stock.PuffeRL):
         """Save this epoch unless it is saved, and on rank 0 return the model file's path."""
         if self._saved_epoch != self.epoch:
             own = snapshot.random_state(self.config["device"])
-            # After a failure the other ranks are elsewhere, and would never answer.
-            alone = self._failed and not self._updating
+            alone = self._phase is _Phase.APART  # the others would never answer
             random_states = [own] if alone else self._ranks.gather(own)
             if self._ranks.rank == 0:
                 state = snapshot.capture(self, self._trained_steps, random_states)

@@ -1,28 +1,30 @@
 """The methods that every compressed replay buffer has for files and for stock buffers."""
 
-from typing import Any, Self, SupportsIndex
+from typing import Any, BinaryIO, Self, SupportsIndex
 
 import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
 from puffer_ext.atomic import StrPath, atomic_write
-from puffer_ext.files import checks, container
+from puffer_ext.files import container
 from puffer_ext.files.buffer import SavedBuffer
+from puffer_ext.store.array.notices import warn_caller
+from sb3_bridge.base import Compression
 from sb3_bridge.persistence import pickles, stock
 from sb3_bridge.persistence.recordings import import_recording
-from sb3_bridge.persistence.snapshots import JSON_INFOS, fill, snapshot
-from sb3_bridge.persistence.variants import arguments, class_to_build
+from sb3_bridge.persistence.snapshots import JSON_INFOS, beyond_a_file, fill, snapshot
+from sb3_bridge.persistence.variants import arguments, build, class_to_build
 
 
 class Persistent:
     """Saving, loading, import and export. It comes first among a replay class's bases."""
 
+    _compression: Compression
+
     def save(self, path: StrPath) -> None:
         """Write the filled rows, still compressed, to `path`. A failure leaves an earlier file."""
-        contents = snapshot(self, JSON_INFOS).contents()
-        with atomic_write(path) as file:
-            container.write(file, contents, "Saving a replay buffer")
+        self._compression.lock.read(_save, self, path)
 
     @classmethod
     def load(
@@ -39,14 +41,7 @@ class Persistent:
         buffer needs `env`, or `set_env` later, to compute rewards. `decode` replaces the saved one.
         """
         with container.opened(path) as file:
-            saved = SavedBuffer.read(file)
-        with checks.naming(path):
-            buffer_class = class_to_build(cls, saved.variant)
-            size = arguments(buffer_class, saved, saved.rows, saved.envs, env)
-            settings = saved.settings | ({"decode": decode} if decode else {})
-            buffer = buffer_class(**size, **settings, device=device)
-            fill(buffer, saved, JSON_INFOS)
-        return buffer
+            return read_buffer(cls, file, device, env, **({"decode": decode} if decode else {}))
 
     @classmethod
     def from_buffer(cls, buffer: ReplayBuffer, **options: Any) -> Self:
@@ -73,3 +68,33 @@ class Persistent:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return pickles.reduce(self)
+
+    def __copy__(self) -> Self:
+        return pickles.copied(self)
+
+
+def _save(buffer: Any, path: StrPath) -> None:
+    saved = snapshot(buffer, JSON_INFOS)
+    contents = saved.contents()
+    attributes = {name: value for name, value in vars(buffer).items() if name != "_compression"}
+    added, _ = beyond_a_file(buffer, saved, attributes)
+    # A space of a class of its own comes back as the plain one, which holds the same values.
+    lost = added.keys() - {"observation_space", "action_space"}
+    if lost and not buffer._compression.said_unsaved:
+        buffer._compression.said_unsaved = True
+        warn_caller(
+            f"A file does not keep these attributes of {type(buffer).__name__}: "
+            f"{', '.join(sorted(lost))}. To keep them, pickle the buffer, as "
+            "model.save_replay_buffer does."
+        )
+    with atomic_write(path) as file:
+        container.write(file, contents, "Saving a replay buffer")
+
+
+def read_buffer(called_on: type, file: BinaryIO, device: Any, env: Any, **settings: Any) -> Any:
+    saved = SavedBuffer.read(file)
+    buffer_class = class_to_build(called_on, saved.variant)
+    size = arguments(buffer_class, saved, saved.rows, saved.envs, env)
+    buffer = build(buffer_class, size | saved.settings | settings | {"device": device})
+    fill(buffer, saved, JSON_INFOS)
+    return buffer

@@ -1,44 +1,168 @@
-"""A buffer's pickle is the bytes of its file, so it has the same version and checksums."""
+"""Pickles of buffers. Their observations are a file's bytes, with its version and checksums.
+
+A replay buffer that a file can describe is pickled as that file, and whatever was added to it.
+Any other buffer is pickled as its attributes, with only its rings in a file. Either way
+`__getstate__` and `__setstate__` see all the attributes, as they do on any other object.
+
+Saved pickles call `blank`, `from_file`, `from_rings` and `restore` by module and name, so none of
+these may change.
+"""
 
 import io
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from puffer_ext.errors import DamagedDataError
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container
 from puffer_ext.files.buffer import SavedBuffer
-from sb3_bridge.persistence.snapshots import PICKLED_INFOS, fill, snapshot
+from puffer_ext.files.rings import dump_rings, load_rings
+from puffer_ext.store import StoredArray
+from puffer_ext.store.array.layout import Layout
+from puffer_ext.store.ring.ring import Column
+from sb3_bridge.arrays import joined, parts_of
+from sb3_bridge.base import Compression
+from sb3_bridge.options import Options
+from sb3_bridge.persistence.snapshots import PICKLED_INFOS, beyond_a_file, fill, snapshot
 from sb3_bridge.persistence.variants import arguments, compressed_class
+
+State = dict[str, Any]
+
+# Stock's arrays that `add` writes. They are copied, as pickle reads them after the lock is let go.
+_STEP_ARRAYS = {
+    *("actions", "rewards", "dones", "timeouts"),
+    *("infos", "ep_start", "ep_length", "_current_ep_start"),
+    *("episode_starts", "values", "log_probs", "action_masks"),
+    *("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cell_states_vf"),
+}
+
+
+class _Call:
+    """Is unpickled as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
 
 
 def reduce(buffer: Any) -> tuple[Any, ...]:
-    saved = snapshot(buffer, PICKLED_INFOS)
+    return blank, (type(buffer),), buffer._compression.lock.read(_state, buffer)
+
+
+def copied(buffer: Any) -> Any:
+    """For `copy.copy`: a buffer with rows of its own, which shares whatever was added to it."""
+    _, _, call = reduce(buffer)
+    state = call.function(*call.arguments) if isinstance(call, _Call) else call
+    twin = blank(type(buffer))
+    getattr(twin, "__setstate__", vars(twin).update)(state)
+    return twin
+
+
+def _state(buffer: Any) -> Any:
+    state = buffer.__getstate__()
+    if not isinstance(state, dict):  # a class's own form, in which arrays are pickled dense
+        return state
+    state = {name: value for name, value in state.items() if name != "_compression"}
+    if isinstance(buffer, ReplayBuffer):
+        with suppress(UsageError):
+            return _as_file(buffer, state)
+    return _as_rings(buffer, state)
+
+
+def _as_file(buffer: Any, state: State) -> _Call:
+    saved = snapshot(buffer, PICKLED_INFOS, exactly=True)
+    added, dropped = beyond_a_file(buffer, saved, state)
+    if any(_stored_parts(value) for value in added.values()):
+        raise UsageError("it has observations beyond stock's")
     contents = saved.contents()
     contents.meta["device"] = str(buffer.device)
     payload = io.BytesIO()
     container.write(payload, contents, "Pickling a replay buffer")
-    # What a subclass or a user added to the buffer is pickled as on any other object.
-    base = compressed_class(saved.variant)
-    standard = vars(base(**arguments(base, saved, 1, 1, None), **saved.settings, device="cpu"))
-    added = {name: value for name, value in buffer.__getstate__().items() if name not in standard}
-    return restore, (type(buffer), payload.getvalue()), added or None
+    return _Call(from_file, payload.getvalue(), added, dropped)
 
 
-def restore(buffer_class: Any, payload: bytes) -> Any:
-    """Unpickle a buffer. Saved pickles call this by module and name, so neither may change."""
+def _as_rings(buffer: Any, state: State) -> _Call:
+    rings: dict[Any, int] = {}
+    views = []
+    for name, value in state.items():
+        if stored := _stored_parts(value):
+            state[name] = joined(parts_of(value) | dict.fromkeys(stored))
+        elif name in _STEP_ARRAYS and isinstance(value, np.ndarray):
+            state[name] = buffer._compression.timeouts_lock.read(value.copy)
+        for key, array in stored.items():
+            form = array.number if isinstance(array, Column) else tuple(array.layout)
+            views.append((name, key, rings.setdefault(array.store, len(rings)), form))
+    own = buffer._compression
+    is_rollout = not isinstance(buffer, ReplayBuffer)
+    return _Call(
+        from_rings, dump_rings(rings), state, views, own.options, is_rollout, own.multi_step
+    )
+
+
+def _stored_parts(value: Any) -> dict[Any, StoredArray]:
+    parts = parts_of(value) if type(value) is dict else {None: value}
+    return {key: part for key, part in parts.items() if isinstance(part, StoredArray)}
+
+
+def blank(buffer_class: Any) -> Any:
+    """As with any pickle, no constructor runs."""
+    return buffer_class.__new__(buffer_class)
+
+
+def from_file(payload: bytes, added: State, dropped: list[str]) -> State:
     with checks.naming("The pickled replay buffer"):
         file = io.BytesIO(payload)
         device = checks.field(container.read_header(file).meta, "device", str)
         saved = SavedBuffer.read(file)
         base = compressed_class(saved.variant)
-        # As with any pickle, a subclass's own constructor does not run.
-        buffer = buffer_class.__new__(buffer_class)
         size = arguments(base, saved, saved.rows, saved.envs, None)
-        base.__init__(buffer, **size, **saved.settings, device=device)
+        buffer = base(**size, **saved.settings, device=device)
         fill(buffer, saved, PICKLED_INFOS)
+    return {name: value for name, value in vars(buffer).items() if name not in dropped} | added
+
+
+def from_rings(
+    payload: bytes,
+    state: State,
+    views: list[tuple[str, Any, int, Any]],
+    options: Options,
+    is_rollout: bool,
+    multi_step: bool,
+) -> State:
+    """Each view is an attribute, a key in it, a ring, and a column's number or a layout."""
+    rings, state = load_rings(payload), dict(state)
+    for name, key, number, form in views:
+        ring = rings[number]
+        array = ring.column(form) if isinstance(form, int) else StoredArray(ring, Layout(*form))
+        state[name] = joined(parts_of(state[name]) | {key: array})
+    return state | {"_compression": Compression(options, is_rollout, multi_step)}
+
+
+def restore(buffer_class: Any, payload: bytes) -> Any:
+    """What the first release's pickles of replay buffers call."""
+    buffer = blank(buffer_class)
+    vars(buffer).update(from_file(payload, {}, []))
     return buffer
+
+
+def upgraded_rollout(state: State) -> State:
+    """The first release pickled a rollout buffer with a file's bytes as its `observations`."""
+    if not isinstance(state.get("observations"), bytes):
+        return state
+    arrays: list[Any] = [ring.column(0) for ring in load_rings(state["observations"])]
+    if state["generator_ready"]:  # `get` had flattened them
+        arrays = [ReplayBuffer.swap_and_flatten(array) for array in arrays]
+    observations = joined(dict(zip(parts_of(state["observation_space"]), arrays, strict=True)))
+    return state | {
+        "observations": observations,
+        "_compression": Compression(state["options"], True),
+    }
 
 
 @contextmanager
@@ -50,6 +174,5 @@ def reading_pickle(path: object) -> Iterator[None]:
         raise DamagedDataError(f"{path} is damaged: {error.__cause__ or error}") from error
     except (pickle.UnpicklingError, EOFError) as error:
         raise DamagedDataError(
-            f"{path} is damaged: it is cut off, or is not a pickle ({error}). "
-            "A file from buffer.save opens with CompressedReplayBuffer.load."
+            f"{path} is damaged: it is cut off, or is no pickle or saved buffer ({error})."
         ) from error

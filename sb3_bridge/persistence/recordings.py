@@ -12,7 +12,7 @@ from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording, Transitions
 from puffer_ext.files.progress import progress
-from sb3_bridge.persistence.stock import BATCH_BYTES
+from sb3_bridge.arrays import BATCH_BYTES
 
 
 def import_recording(
@@ -75,7 +75,7 @@ def _append(buffer: Any, batch: Transitions) -> None:
     def by_env(field: np.ndarray, *shape: int) -> np.ndarray:
         return field.reshape(envs, count, *shape).swapaxes(0, 1)
 
-    buffer._rings[None].write_rows(
+    buffer.observations.store.write_rows(
         rows.start,
         by_env(batch.observations, *buffer.obs_shape),
         by_env(batch.next_observations, *buffer.obs_shape),

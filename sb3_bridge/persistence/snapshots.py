@@ -2,14 +2,35 @@
 
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.preprocessing import get_obs_shape
 
-from puffer_ext.errors import DamagedDataError
+from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files.buffer import SavedBuffer, row_array_names
 from puffer_ext.files.infos import decode_infos, encode_infos
-from sb3_bridge.persistence.variants import rows_in_use, stock_settings, variant_of
+from puffer_ext.files.spaces import rebuilt_space
+from puffer_ext.store import FrameRing
+from sb3_bridge.arrays import ARRAY_NAMES, attach, common_ring, parts_of
+from sb3_bridge.persistence.stock import columns_of, rings_like
+from sb3_bridge.persistence.variants import (
+    arguments,
+    compressed_class,
+    rows_in_use,
+    stock_settings,
+    variant_of,
+)
+
+_SPACE_NAMES = "observation_space", "action_space"
+# Attributes that a file has, or that loading is given, beside the arrays of each row.
+_IN_EVERY_FILE = (
+    *ARRAY_NAMES,
+    *("buffer_size", "n_envs", "pos", "full", "device"),
+    *("env", "infos", "her_ratio", "_current_ep_start"),
+)
 
 
 class InfoFormat(NamedTuple):
@@ -25,10 +46,19 @@ JSON_INFOS = InfoFormat("infos.json", encode_infos, decode_infos)
 PICKLED_INFOS = InfoFormat("infos.pickle", pickle.dumps, pickle.loads)
 
 
-def snapshot(buffer: Any, info_format: InfoFormat) -> SavedBuffer:
-    """Describe `buffer` without copying it. The result is good until the buffer next changes."""
+def snapshot(buffer: Any, info_format: InfoFormat, exactly: bool = False) -> SavedBuffer:
+    """Describe `buffer`, while its lock is held. The result is good until that is let go.
+
+    Raises UsageError if no file can hold it, or with `exactly`, if it would come back changed.
+    """
     variant, rows = variant_of(type(buffer)), rows_in_use(buffer)
-    arrays = {name: getattr(buffer, name)[:rows] for name in row_array_names(variant)}
+    arrays = {}
+    for name in row_array_names(variant):
+        array = getattr(buffer, name, None)
+        if not isinstance(array, np.ndarray) or (exactly and len(array) != buffer.buffer_size):
+            raise UsageError(f"Its {name} are no NumPy array of stock's shape. Pickle the buffer.")
+        arrays[name] = array[:rows]
+    arrays["timeouts"] = buffer._compression.timeouts_lock.read(arrays["timeouts"].copy)
     if variant == "her":
         arrays["current_ep_start"] = buffer._current_ep_start
         arrays["her_ratio"] = np.array(buffer.her_ratio, np.float64)
@@ -43,15 +73,55 @@ def snapshot(buffer: Any, info_format: InfoFormat) -> SavedBuffer:
         full=bool(buffer.full),
         observation_space=buffer.observation_space,
         action_space=buffer.action_space,
-        settings=stock_settings(buffer) | buffer.options,
-        rings=list(buffer._rings.values()),
+        settings=stock_settings(buffer) | buffer._compression.options,
+        rings=_rings(buffer, exactly),
         arrays=arrays,
     )
 
 
+def _rings(buffer: Any, exactly: bool) -> list[FrameRing]:
+    """The buffer's own, unless its arrays or its size were changed by hand."""
+    rings = []
+    for key, part in parts_of(buffer.observation_space).items():
+        ring = common_ring(columns_of(buffer, key))
+        sizes = buffer.buffer_size, buffer.n_envs, get_obs_shape(part), np.dtype(part.dtype)
+        if ring is None or (ring.rows, ring.envs, ring.shape, ring.dtype) != sizes:
+            if exactly:
+                raise UsageError("Its observations are not laid out as a file's.")
+            return [*rings_like(buffer, buffer._compression.options["compression_method"]).values()]
+        rings.append(ring)
+    return rings
+
+
+def beyond_a_file(
+    buffer: Any, saved: SavedBuffer, state: dict[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The attributes in `state` that a file would not bring back, and those that it would add."""
+    base = compressed_class(saved.variant)
+    spaces: Any = {name: rebuilt_space(getattr(saved, name)) for name in _SPACE_NAMES}
+    like = replace(saved, **spaces)
+    loaded = vars(base(**arguments(base, like, 1, 1, None), **saved.settings, device="cpu"))
+    del loaded["_compression"]
+    in_file = {*_IN_EVERY_FILE, *row_array_names(saved.variant)} & loaded.keys()
+
+    def comes_back(name: str, value: Any) -> bool:
+        if name in in_file:
+            return value is getattr(buffer, name)
+        return name in loaded and _same(value, loaded[name])
+
+    added = {name: value for name, value in state.items() if not comes_back(name, value)}
+    return added, [name for name in loaded if name not in state]
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Number) and isinstance(other, Number):
+        return one == other
+    return type(one) is type(other) and bool(one == other)
+
+
 def fill(buffer: Any, saved: SavedBuffer, info_format: InfoFormat) -> None:
     """Move what was saved into a new buffer of the same kind, size and settings."""
-    buffer._attach(dict(zip(buffer._rings, saved.rings, strict=True)))
+    attach(buffer, dict(zip(parts_of(saved.observation_space), saved.rings, strict=True)))
     buffer.pos, buffer.full = saved.pos, saved.full
     rows = len(saved.arrays["rewards"])
     for name in row_array_names(saved.variant):

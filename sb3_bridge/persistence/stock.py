@@ -1,25 +1,28 @@
 """Copies between stock and compressed replay buffers, a few megabytes at a time."""
 
 import copy
-import math
 from collections.abc import Iterator
 from typing import Any
 
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.preprocessing import get_obs_shape
 
 from puffer_ext.errors import UsageError
 from puffer_ext.files.buffer import row_array_names
 from puffer_ext.files.progress import progress
-from sb3_bridge.options import parse_options
+from puffer_ext.store import FrameRing
+from sb3_bridge.arrays import ARRAY_NAMES, Key, attach, parts_of, row_batches
+from sb3_bridge.base import Compression
+from sb3_bridge.options import Options, parse_options
 from sb3_bridge.persistence.variants import (
+    STOCK_CLASSES,
     arguments,
+    build,
     class_to_build,
     rows_in_use,
     stock_settings,
     variant_of,
 )
-
-BATCH_BYTES = 2**22
 
 
 def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
@@ -28,32 +31,58 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
             f"from_buffer takes a Stable-Baselines3 replay buffer, such as model.replay_buffer, "
             f"not a {type(source).__name__}."
         )
-    buffer_class = class_to_build(called_on, variant_of(type(source)))
-    target = _empty_twin(buffer_class, source, stock_settings(source) | parse_options(options))
-    for key, ring in target._rings.items():
-        columns = _columns(source, key)
-        for column in columns:
-            _require_same_layout(column, ring.column(0))
-        for rows in _batches(source, columns[0], "Compressing"):
-            ring.write_rows(rows.start, *(column[rows] for column in columns))
+    buffer_class, parsed = (
+        class_to_build(called_on, variant_of(type(source))),
+        parse_options(options),
+    )
+    target = _empty_twin(buffer_class, source, stock_settings(source) | parsed)
+    attach(target, rings_like(source, parsed["compression_method"]))
     _copy_the_rest(source, target)
     return target
 
 
+def compressed_as(buffer_class: Any, source: Any, options: Options) -> Any:
+    """`source` with all its attributes, as an instance of its class's compressed counterpart."""
+    target = buffer_class.__new__(buffer_class)
+    vars(target).update({"options": options, "n_steps": 1, "gamma": 0.99} | vars(source))
+    target._compression = Compression(options, resident=False)
+    try:
+        attach(target, rings_like(source, options["compression_method"]))
+    except UsageError:  # they are not laid out as stock's, so each is taken as if it were assigned
+        for name in vars(source).keys() & ARRAY_NAMES:
+            setattr(target, name, getattr(source, name))
+    return target
+
+
+def rings_like(buffer: Any, method: str) -> dict[Key, FrameRing]:
+    """New rings that hold the rows in use, with the sizes that its settings and space call for."""
+    rings = {}
+    for key, part in parts_of(buffer.observation_space).items():
+        columns = columns_of(buffer, key)
+        shape: Any = get_obs_shape(part)
+        ring = FrameRing(buffer.buffer_size, buffer.n_envs, shape, part.dtype, method, len(columns))
+        for column in columns:
+            _require_same_layout(column, ring.column(0))
+        for rows in _batches(buffer, columns[0], "Compressing"):
+            ring.write_rows(rows.start, *(column[rows] for column in columns))
+        rings[key] = ring
+    return rings
+
+
 def decompress(source: Any) -> Any:
-    stock_class, settings = source.stock_class, stock_settings(source)
-    if source.n_steps > 1:
-        if None not in source._rings:
+    stock_class, settings = STOCK_CLASSES[variant_of(type(source))], stock_settings(source)
+    if settings["n_steps"] > 1:
+        if isinstance(source, DictReplayBuffer):
             raise UsageError(
                 f"Stable-Baselines3 has no buffer for Dict observations with n_steps="
-                f"{source.n_steps}. Set buffer.n_steps = 1 first to get its single steps."
+                f"{settings['n_steps']}. Set buffer.n_steps = 1 first to get its single steps."
             )
         stock_class = NStepReplayBuffer
     if stock_class is not NStepReplayBuffer:
         del settings["n_steps"], settings["gamma"]
     target = _empty_twin(stock_class, source, settings)
-    for key in source._rings:
-        for column, array in zip(_columns(source, key), _columns(target, key), strict=True):
+    for key in parts_of(source.observation_space):
+        for column, array in zip(columns_of(source, key), columns_of(target, key), strict=True):
             for rows in _batches(source, column, "Decompressing"):
                 array[rows] = column[rows]
     _copy_the_rest(source, target)
@@ -63,34 +92,33 @@ def decompress(source: Any) -> Any:
 def _empty_twin(buffer_class: Any, source: Any, settings: dict[str, Any]) -> Any:
     env = getattr(source, "env", None)
     size = arguments(buffer_class, source, source.buffer_size, source.n_envs, env)
-    return buffer_class(**size, **settings, device=source.device)
+    return build(buffer_class, size | settings | {"device": source.device})
 
 
-def _columns(buffer: Any, key: str | None) -> list[Any]:
-    arrays = [buffer.observations]
-    if not buffer.optimize_memory_usage:
-        arrays.append(buffer.next_observations)
-    return arrays if key is None else [array[key] for array in arrays]
+def columns_of(buffer: Any, key: Key) -> list[Any]:
+    names = ARRAY_NAMES[:1] if buffer.optimize_memory_usage else ARRAY_NAMES
+    return [parts_of(getattr(buffer, name, None)).get(key) for name in names]
 
 
 def _require_same_layout(found: Any, expected: Any) -> None:
-    layout = getattr(found, "dtype", None), getattr(found, "shape", None)
-    if layout != (expected.dtype, expected.shape):
+    dtype, shape = getattr(found, "dtype", None), tuple(getattr(found, "shape", ()))
+    if (dtype, shape[1:]) != (expected.dtype, expected.shape[1:]) or shape < expected.shape:
         raise UsageError(
-            f"The buffer's observations have dtype and shape {layout}, but its space calls for "
-            f"{(expected.dtype, expected.shape)}. Only buffers laid out as stock's can be imported."
+            f"The buffer's observations have dtype and shape {(dtype, shape)}, but its space and "
+            f"size call for {(expected.dtype, expected.shape)}. Only a buffer that is laid out as "
+            "stock's can be imported or saved as a file. Any buffer can be pickled."
         )
 
 
 def _batches(buffer: Any, column: Any, label: str) -> Iterator[slice]:
     count = rows_in_use(buffer)
     if buffer.optimize_memory_usage and count:  # The last next_obs lies one row further on.
-        count = min(count + 1, buffer.buffer_size)
-    step = max(BATCH_BYTES // max(math.prod(column.shape[1:]) * column.dtype.itemsize, 1), 1)
+        count += 1
+    count = min(count, buffer.buffer_size)
     with progress(label, count, " rows") as bar:
-        for start in range(0, count, step):
-            yield slice(start, min(start + step, count))
-            bar.update(min(step, count - start))
+        for rows in row_batches(column, count):
+            yield rows
+            bar.update(rows.stop - rows.start)
 
 
 def _copy_the_rest(source: Any, target: Any) -> None:

@@ -1,19 +1,40 @@
 """The four kinds of replay buffer, and the arguments that make another buffer of the same kind."""
 
+import inspect
+from numbers import Real
 from typing import Any
 
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
+from stable_baselines3.common.buffers import (
+    BaseBuffer,
+    DictReplayBuffer,
+    NStepReplayBuffer,
+    ReplayBuffer,
+)
 from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
+from sb3_bridge.base import CompressedBuffer, TakesOptions
+from sb3_bridge.options import parse_options
 
+STOCK_CLASSES: dict[str, type] = {
+    "her": HerReplayBuffer,
+    "dict": DictReplayBuffer,
+    "n-step": NStepReplayBuffer,
+    "plain": ReplayBuffer,
+}
+_DEFAULTS: dict[str, Any] = {
+    "optimize_memory_usage": False,
+    "handle_timeout_termination": True,
+    "n_envs": 1,
+    "n_steps": 1,
+    "gamma": 0.99,
+}
 _CLASSES: dict[str, type] = {}
 
 
 def variant_of(buffer_class: type) -> str:
     """Name the kind of a stock or compressed class, as files do."""
-    kinds = {"her": HerReplayBuffer, "dict": DictReplayBuffer, "n-step": NStepReplayBuffer}
-    return next((name for name, stock in kinds.items() if issubclass(buffer_class, stock)), "plain")
+    return next(name for name, stock in STOCK_CLASSES.items() if issubclass(buffer_class, stock))
 
 
 def register(*classes: type) -> None:
@@ -37,14 +58,26 @@ def class_to_build(called_on: type, variant: str) -> Any:
     )
 
 
+def n_steps_of(buffer: Any) -> int:
+    """The steps in its returns. A class written for stock may mean something else by `n_steps`."""
+    if isinstance(buffer, NStepReplayBuffer):
+        return buffer.n_steps
+    ours = isinstance(buffer, CompressedBuffer)
+    if ours and (buffer._compression.multi_step or not isinstance(buffer, TakesOptions)):
+        return buffer.n_steps
+    return 1
+
+
 def stock_settings(buffer: Any) -> dict[str, Any]:
-    """Return, as plain JSON values, the buffer's keyword arguments that stock classes know."""
+    """Return, as plain JSON values, the buffer's keyword arguments beside the options."""
     settings: dict[str, Any] = {
         "optimize_memory_usage": bool(buffer.optimize_memory_usage),
         "handle_timeout_termination": bool(buffer.handle_timeout_termination),
     }
-    if hasattr(buffer, "n_steps"):
-        settings.update(n_steps=int(buffer.n_steps), gamma=float(buffer.gamma))
+    steps, gamma = int(n_steps_of(buffer)), getattr(buffer, "gamma", None)
+    settings.update(
+        n_steps=steps, gamma=float(gamma) if isinstance(gamma, Real) else _DEFAULTS["gamma"]
+    )
     if isinstance(buffer, HerReplayBuffer):
         settings.update(
             n_sampled_goal=int(buffer.n_sampled_goal),
@@ -65,8 +98,25 @@ def arguments(buffer_class: type, like: Any, rows: int, envs: int, env: Any) -> 
     }
 
 
+def build(buffer_class: Any, given: dict[str, Any]) -> Any:
+    """Call the class. A subclass's constructor need not take an argument that has its default."""
+    bases = (base for base in buffer_class.__mro__ if base is not TakesOptions)
+    taken = inspect.signature(next(base for base in bases if "__init__" in vars(base)).__init__)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.parameters.values()):
+        unwanted = (_DEFAULTS | parse_options({})).items()
+        given = {n: v for n, v in given.items() if n in taken.parameters or (n, v) not in unwanted}
+    try:
+        return buffer_class(**given)
+    except TypeError as error:
+        raise UsageError(
+            f"{buffer_class.__name__} cannot be built from a buffer's usual arguments ({error}). "
+            "Pickle such a buffer, or call this on CompressedReplayBuffer to get only its rows."
+        ) from error
+
+
 def rows_in_use(buffer: Any) -> int:
     """Count the leading rows that can be sampled. HER goes on sampling old rows after `reset`."""
+    size = BaseBuffer.size(buffer)
     if isinstance(buffer, HerReplayBuffer):
-        return max(buffer.size(), int(buffer.ep_length.nonzero()[0].max(initial=-1)) + 1)
-    return buffer.size()
+        return max(size, int(buffer.ep_length.nonzero()[0].max(initial=-1)) + 1)
+    return size

@@ -40,8 +40,8 @@ def test_kernels_write_and_read_the_reference_format(seed, width, change):
     series = drifting(seed, 5, (width,), change)
     store = SegmentStore(1, 5, (width,), np.uint8, "delta")
     for t, row in enumerate(series):
-        store[0, t] = row
-    written = store.pack([0])
+        store.write(0, 1, t, row[None])
+    written = store.pack(np.array([0]))
     expected = reference.chunk(series)
     assert written.data[written.jobs[0, START] : written.jobs[0, END]].tobytes() == expected
     assert_same(decoded(packed(series[-1], expected, 5), 5), series)

@@ -7,13 +7,13 @@ import sys
 import pytest
 
 WRITE_A_STEP = """
-import sys, time
+import sys, time, numpy as np
 from puffer_ext.store import SegmentStore
 store = SegmentStore(4, 8, (100,), "u1", "none")
 began = time.perf_counter()
-store[:, 0] = 7
+store.write(0, 4, 0, 7)
 share = store.stats()["codec_seconds"] / (time.perf_counter() - began)
-print(store[0][0, 0], "numba.np.linalg" in sys.modules, share)
+print(store.read(np.array(0))[0], "numba.np.linalg" in sys.modules, share)
 """
 
 

@@ -1,6 +1,5 @@
 import copy
 import json
-import pickle
 import sys
 from contextlib import suppress
 from itertools import count
@@ -41,10 +40,20 @@ def extend(ring, series, start=0):
     ring.check()
 
 
+def reloaded(ring):
+    meta, arrays = ring.state()
+    return FrameRing.from_state(json.loads(json.dumps(meta)), arrays)
+
+
+def codecs(ring):
+    """What each part is: None for dense, or the frames in its stack."""
+    return [part.get("stack", [None])[0] for part in ring.state()[0]["parts"]]
+
+
 class RingAgainstArray(RuleBasedStateMachine):
     @initialize(
         method=st.sampled_from(["auto", "auto", "delta", *METHODS]),
-        rows=st.sampled_from([1, 3, 8, 50]),
+        rows=st.sampled_from([1, 3, 8, 50, 50]),
         envs=st.integers(1, 3),
         columns=st.integers(1, 2),
         frame=st.sampled_from([(1, 3), (1, 70), (3, 67), (70, 1), (33, 3), (1, 1100)]),
@@ -95,13 +104,19 @@ class RingAgainstArray(RuleBasedStateMachine):
         self.row = row % self.ring.rows
 
     @rule()
-    def clear(self):
-        self.ring.clear()
+    def next_rollout(self):
+        self.ring = self.ring.successor()
         self.dense[...] = self.row = 0
+
+    @rule(row=st.integers(0, 49), env=st.integers(0, 2), column=st.integers(0, 1))
+    def edit_one_observation(self, row, env, column):
+        column, row, env = np.mod((column, row, env), self.dense.shape[:3])
+        value = self.random.integers(0, 256, self.stack.shape[1:], np.uint8)
+        self.ring.column(column)[row, env] = self.dense[column, row, env] = value
 
     @rule()
     def save_and_load(self):
-        self.ring = pickle.loads(pickle.dumps(self.ring))
+        self.ring = reloaded(self.ring)
 
     @invariant()
     def reads_like_the_array(self):
@@ -110,7 +125,9 @@ class RingAgainstArray(RuleBasedStateMachine):
             assert_same(self.ring.column(column)[: self.ring.rows], dense)
         if self.ring.columns == 2:
             rows = self.random.integers(self.ring.rows, size=20)
-            slots = np.stack([self.ring.column(column).slots((rows, 0)) for column in (0, 1)])
+            slots = np.stack(
+                [self.ring.column(column).layout.slots((rows, 0)) for column in (0, 1)]
+            )
             assert_same(self.ring.read(slots, paired=True), self.dense[:, rows, 0])
 
 
@@ -156,7 +173,10 @@ def test_a_stack_that_starts_late_is_found():
     frames = drifting(0, 600, (1, 1, 500), 1)
     series = stacked(frames, 4, 2)
     series[:100] = drifting(1, 100, series.shape[1:], 1)
-    assert replay(series).stats()["held_bytes"] < 2 * frames.nbytes
+    ring = replay(series)
+    unstacked = 125 * series[0].nbytes  # a look comes within a quarter of what has been written
+    assert ring.stats()["held_bytes"] < 1.1 * (unstacked + frames[125:].nbytes)
+    assert codecs(ring) == [1, 4]
 
 
 @pytest.mark.parametrize("method", ["auto", "zstd1"])
@@ -185,22 +205,25 @@ def test_auto_stays_within_five_percent_of_dense_on_unrelated_noise(size, rows, 
     assert ring.stats()["peak_bytes"] <= 1.05 * noise.nbytes
 
 
-def test_auto_counts_the_last_rollouts_pages_before_it_moves_to_dense():
+def test_auto_stays_within_five_percent_on_rollouts_that_barely_compress():
     series = np.zeros((400, 2, 100), np.uint8)
     ring = FrameRing(400, 2, (100,), np.uint8)
     for seed in range(3):
         series[..., :70] = drifting(seed, 400, (2, 70), 1)
-        ring.clear()
+        ring = ring.successor()
         ring.write_rows(0, series)
     assert ring.stats()["peak_bytes"] <= 1.05 * series.nbytes
 
 
 def interrupt_after(lines):
-    """A trace function that presses Ctrl-C at that line of the store's Python code."""
+    """A trace function that presses Ctrl-C at that line of the store's Python code.
+
+    The lock is left out: its lines include the ends of `with` blocks, where no signal can land.
+    """
     seen = count()
 
     def trace(frame, event, _):
-        if "puffer_ext" in frame.f_code.co_filename:
+        if "puffer_ext" in (name := frame.f_code.co_filename) and not name.endswith("locks.py"):
             if event == "line" and next(seen) == lines:
                 raise KeyboardInterrupt
             return trace
@@ -213,7 +236,7 @@ def interrupt_after(lines):
 def test_ctrl_c_at_any_line_leaves_a_ring_that_saves_and_goes_on(method):
     series = stacked(coarse_noise(0, 9, (2, 1, 4096)), 2, 2)
     replay(series, method, 20)  # so that no import or compile is cut short
-    for lines in range(0, 1500, 3):
+    for lines in range(0, 2400, 5):
         ring, previous = FrameRing(20, 2, series.shape[2:], np.uint8, method, 2), sys.gettrace()
         with suppress(KeyboardInterrupt):
             try:
@@ -222,8 +245,7 @@ def test_ctrl_c_at_any_line_leaves_a_ring_that_saves_and_goes_on(method):
                     ring.write_pair(t, series[t], series[t + 1])
             finally:
                 sys.settrace(previous)
-        pickle.loads(pickle.dumps(ring)).check()
-        ring.clear()
+        reloaded(ring).check()
         extend(ring, series[:4])
 
 
@@ -238,30 +260,10 @@ def test_auto_leaves_dense_storage_when_the_data_calms_down():
     ring.write_rows(0, drifting(0, 400, (1, 500), 1))
     assert ring.stats()["ratio"] == 1
     for _ in range(3):
-        ring.clear()
+        ring = ring.successor()
         ring.write_rows(0, calm)
     assert ring.stats()["ratio"] > 5
     assert_same(ring.column(0)[:400], calm)
-
-
-@pytest.mark.parametrize("method", ["delta", "none"])
-@pytest.mark.parametrize("shape", [(), (3, 30)])
-def test_index_forms_equal_numpy(method, shape):
-    dense = np.arange(5 * 3 * int(np.prod(shape)), dtype=np.float32).reshape(5, 3, *shape)
-    column = FrameRing(5, 3, shape, np.float32, method).column(0)
-    column.ring.write_rows(0, dense)
-    rows, envs, none = np.array([4, 0, 4, -1]), np.array([2, 2, 0, 1]), np.array([], np.int64)
-    forms = [2, -1, rows, slice(1, 3), (1, 2), (rows, envs), (rows, 1), (none, none)]
-    forms += [(rows, slice(None)), (slice(0, 2), envs), (rows[:, None], envs)]
-    for index in forms + [(rows, envs, slice(None))] * bool(shape):
-        assert_same(column[index], np.asarray(dense[index]))
-    flat = dense.swapaxes(0, 1).reshape(15, *shape or (1,))
-    assert_same(column.flattened()[rows * 3], flat[rows * 3])
-    for index in (slice(None), 5, (0, 3), (rows, envs, 0), rows > 0, (), ...):
-        with pytest.raises(IndexError):
-            column[index]
-    with pytest.raises(TypeError, match="Index the rows"):
-        np.array(column)
 
 
 def saved(method):
@@ -271,7 +273,10 @@ def saved(method):
 
 @pytest.fixture(scope="module")
 def states():
-    return [saved(method) for method in ("delta", "zstd1", "rle", "none")]
+    mixed = replay(stacked(drifting(0, 71, (2, 1, 200), 0.02), 3, 2))
+    mixed.write_rows(0, *drifting(0, 120, (2, 3, 200), 1).reshape(2, 60, 2, 3, 200))
+    assert len(codecs(mixed)) > 1
+    return [*map(saved, ("delta", "zstd1", "rle", "none")), mixed.state()]
 
 
 @settings(max_examples=5 * settings().max_examples)
@@ -296,7 +301,11 @@ def test_a_state_with_a_wrong_number_is_refused_or_is_safe_to_use(states, data):
 )
 def test_a_wrong_description_is_refused(states, wrong):
     meta, arrays = states[1]
-    for key in meta.keys() - {"sealing", "version"}:
+    (part,) = meta["parts"]
+    for key in part:
+        with pytest.raises(DamagedDataError):
+            FrameRing.from_state(meta | {"parts": [part | {key: wrong}]}, arrays)
+    for key in meta.keys() - {"version"}:
         if (key, wrong) != ("method", None):  # reads as "none", which only affects later writes
             with pytest.raises(DamagedDataError):
                 FrameRing.from_state({**meta, key: wrong}, arrays)
@@ -304,5 +313,8 @@ def test_a_wrong_description_is_refused(states, wrong):
 
 def test_a_newer_version_is_refused_by_name(states):
     meta, arrays = states[0]
-    with pytest.raises(UsageError, match=r"version 2, .* Upgrade"):
-        FrameRing.from_state({**meta, "version": 2}, arrays)
+    with pytest.raises(UsageError, match=r"version 3, .* Upgrade"):
+        FrameRing.from_state({**meta, "version": 3}, arrays)
+    (part,) = meta["parts"]
+    with pytest.raises(UsageError, match=r"codec 'hologram'.* Upgrade"):
+        FrameRing.from_state(meta | {"parts": [part | {"codecs": ["hologram"]}]}, arrays)

@@ -1,4 +1,3 @@
-import copy
 import random
 import subprocess
 import sys
@@ -9,19 +8,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puffer_ext.errors import UsageError
-from puffer_ext.store import SegmentStore
+from puffer_ext.store import SegmentStore, StoredArray
+from puffer_ext.store.segments import kernels
 from tests.core.reference import METHODS, assert_same, coarse_noise, drifting
 
 DTYPES = ["u1", "i1", "?", "f2", "f4", ">f4", "f8", "i8", "c8", [("a", "u1"), ("b", "f4")]]
 SHAPES = [(), (0,), (1,), (16,), (17, 4), (3, 5, 7), (300,), (2, 33, 33)]
 
 
-def fill(store, series):
-    store.clear()
+def fill(store, series, clear=True):
+    if clear:
+        store.clear()
     for t, batch in enumerate(series):
-        store[:, t] = batch
-    assert_same(store[np.arange(len(store))], series.swapaxes(0, 1))
+        store.write(0, store.segments, t, batch)
+    assert_same(store.read_segments(np.arange(store.segments)), series.swapaxes(0, 1))
     return store.stats()
+
+
+def array_of(store):
+    return StoredArray(store, store.layout)
 
 
 def store_for(series, method="auto"):
@@ -38,26 +43,34 @@ def store_for(series, method="auto"):
 )
 def test_any_order_of_blocks_reads_like_a_dense_array(method, dtype, shape, horizon, change, data):
     store = SegmentStore(6, horizon, shape, dtype, method)
-    dense = np.zeros(store.shape, dtype)
+    dense = np.zeros(store.layout.shape, dtype)
     steps = {(0, 1): 0, (1, 4): 0, (4, 6): 0}
     for turn in range(data.draw(st.integers(1, 10))):
-        (first, stop), step = data.draw(st.sampled_from(sorted(steps.items())))
-        action = data.draw(st.sampled_from(["go on", "go on", "restart", "clear"]))
+        action = data.draw(st.sampled_from(["go on", "go on", "jump", "clear", "fill"]))
         if action == "clear":
             store.clear()
-            dense[...] = np.zeros((), dtype)
-            steps = dict.fromkeys(steps, 0)
-        if action != "go on" or step in (0, horizon):
-            dense[first:stop], step = np.zeros((), dtype), 0
-        count = data.draw(st.integers(1, horizon - step))
-        raw = drifting(turn, count, (dense[first:stop, 0].nbytes,), change)
-        for batch in raw.view(dtype).reshape(count, stop - first, *shape):
-            store[first:stop, step] = dense[first:stop, step] = batch
-            step += 1
-        steps[first, stop] = step
-        index = np.array(data.draw(st.lists(st.integers(-6, 5), max_size=8)), np.int64)
-        assert_same(store[index], dense[index])
+            # Dense storage keeps the last rollout, as stock does, and coded storage drops it.
+            kept = store.read_segments(np.arange(6))
+            assert kept.tobytes() in (dense.tobytes(), bytes(dense.nbytes))
+            dense, steps = kept, dict.fromkeys(steps, 0)
+        blocks = sorted(steps) if action == "fill" else [data.draw(st.sampled_from(sorted(steps)))]
+        for first, stop in blocks:
+            step = steps[first, stop] % horizon
+            step = data.draw(st.integers(0, horizon - 1)) if action == "jump" else step
+            count = (
+                horizon - step if action == "fill" else data.draw(st.integers(1, horizon - step))
+            )
+            raw = drifting(turn, count, (dense[first:stop, 0].nbytes,), change)
+            for batch in raw.view(dtype).reshape(count, stop - first, *shape):
+                dense[first:stop, step] = batch
+                store.write(first, stop, step, batch)
+                step += 1
+            steps[first, stop] = step
+        if data.draw(st.booleans()):  # a read puts two rollouts together, so not always
+            index = np.array(data.draw(st.lists(st.integers(0, 5), max_size=8)), np.int64)
+            assert_same(store.read_segments(index), dense[index])
         store.check()
+    assert_same(store.read_segments(np.arange(6)), dense)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -68,19 +81,20 @@ def test_special_floats_keep_their_bits(method):
     store = store_for(series, method)
     fill(store, series)
     index = np.array([3, 0, 3])
-    assert_same(store[index], series.swapaxes(0, 1)[[3, 0, 3]])
-    assert_same(store[2], series[:, 2])
+    assert_same(store.read_segments(index), series.swapaxes(0, 1)[[3, 0, 3]])
+    assert_same(array_of(store)[2], series[:, 2])
     assert index.tolist() == [3, 0, 3]
 
 
 def test_writes_cast_and_broadcast_and_take_any_layout():
     store = SegmentStore(2, 3, (4, 6, 6), np.uint8, "delta")
-    dense = np.zeros(store.shape, np.uint8)
+    dense = np.zeros(store.layout.shape, np.uint8)
     images = drifting(0, 2, (6, 6, 4), 1)
     images.flags.writeable = False
     for t, value in enumerate([7.9, images.transpose(0, 3, 1, 2), images.reshape(2, 4, 6, 6)]):
-        store[:, t] = dense[:, t] = value
-    assert_same(store[[0, 1]], dense)
+        dense[:, t] = value
+        store.write(0, 2, t, value)
+    assert_same(array_of(store)[[0, 1]], dense)
 
 
 def test_batches_are_aligned_and_neither_they_nor_the_input_are_kept():
@@ -88,8 +102,8 @@ def test_batches_are_aligned_and_neither_they_nor_the_input_are_kept():
     store, shared = store_for(series), np.empty_like(series[0])
     for t, batch in enumerate(series):
         shared[:] = batch
-        store[:, t] = shared
-    first = store[[1]]
+        store.write(0, 4, t, shared)
+    first = store.read_segments(np.array([1]))
     fill(store, drifting(1, 8, (4, 500)))
     assert_same(first[0], series[:, 1])
     assert first.ctypes.data % 64 == 0
@@ -116,22 +130,31 @@ def test_auto_follows_the_data_from_rollout_to_rollout():
     assert ratios[3] > 15
 
 
-def test_a_copy_of_a_dense_store_takes_further_writes():
-    store = SegmentStore(3, 2, (1,), np.uint8, "none")
-    store[:, 0] = 1
-    twin = copy.deepcopy(store)
-    twin[:, 1] = 2
-    assert (store[0].ravel().tolist(), twin[0].ravel().tolist()) == ([1, 0], [1, 2])
+def test_rollouts_with_no_clear_between_them_are_not_coded_twice(monkeypatch):
+    monkeypatch.setattr(kernels, "rewrite", None)
+    store = store_for(drifting(0, 16, (8, 500)))
+    for seed in range(3):
+        fill(store, drifting(seed, 16, (8, 500)), clear=False)
+
+
+def test_auto_turns_dense_with_no_clear_too():
+    noise = drifting(0, 16, (8, 500), 1)
+    store = store_for(noise)
+    for series in (noise, noise[::-1], noise):
+        stats = fill(store, series, clear=False)
+    assert stats["held_bytes"] == noise.nbytes
 
 
 def test_memory_is_reused_with_and_without_clear():
     series = drifting(0, 16, (8, 500), 0.02)
     store = store_for(series)
     held = fill(store, series)["held_bytes"]
-    for _ in range(5):
+    assert fill(store, series)["peak_bytes"] == held < series.nbytes / 4
+    for _ in range(5):  # the last rollout stays readable until all of it has been overwritten
         for t, batch in enumerate(series):
-            store[:4, t], store[4:, t] = batch[:4], batch[4:]
-    assert store.stats()["peak_bytes"] == held < series.nbytes / 4
+            store.write(0, 4, t, batch[:4])
+            store.write(4, 8, t, batch[4:])
+    assert (store.stats()["held_bytes"], store.stats()["peak_bytes"]) == (held, 2 * held)
 
 
 def test_pages_beyond_four_gigabytes():
@@ -144,21 +167,13 @@ def test_pages_beyond_four_gigabytes():
     assert fill(store, series)["held_bytes"] > 2**32
 
 
-def test_unknown_index_forms_and_steps_out_of_order_change_nothing():
+def test_a_write_of_the_wrong_shape_changes_nothing():
     series = drifting(0, 8, (4, 500))
     store = store_for(series)
     fill(store, series)
-    for index in (slice(None), (0, 1), np.ones(4, bool), [0.5], [4], [-5], None, ...):
-        with pytest.raises(IndexError):
-            store[index]
-    for index in (0, (slice(0, 4, 2), 0), ([0, 1], 0), (0, 8), (slice(None), 3)):
-        with pytest.raises(IndexError):
-            store[index] = 1
     with pytest.raises(ValueError, match=r"\(3,500\).*\(4,500\)"):
-        store[:, 0] = series[0, :3]
-    with pytest.raises(TypeError, match="Index the rows"):
-        np.asarray(store)
-    assert_same(store[0:4], series.swapaxes(0, 1))
+        store.write(0, 4, 0, series[0, :3])
+    assert_same(store.read_segments(np.arange(4)), series.swapaxes(0, 1))
 
 
 @pytest.mark.parametrize(
@@ -188,19 +203,20 @@ def test_storage_leaves_the_global_generators_alone():
 
 OUT_OF_MEMORY = """
 import resource, numpy as np, psutil
-from puffer_ext.store import SegmentStore
+from puffer_ext.store import SegmentStore, StoredArray
 store = SegmentStore(1000, 1000, (10_000,), np.uint8, "delta")
 noise = np.random.default_rng(0).integers(0, 256, (2, 1000, 10_000), np.uint8)
-store[:, 0], store[:, 1] = noise
-store[0]
+for t in (0, 1):
+    store.write(0, 1000, t, noise[t])
+store.read_segments(np.array([0]))
 _, hard = resource.getrlimit(resource.RLIMIT_DATA)
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 10**8, hard))
 try:
     for t in range(2, 1000):
-        store[:, t] = noise[t % 2]
+        store.write(0, 1000, t, noise[t % 2])
 except MemoryError as error:
     resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
-    assert (store[7][t - 1] == noise[(t - 1) % 2, 7]).all()
+    assert (store.read_segments(np.array(7))[t - 1] == noise[(t - 1) % 2, 7]).all()
     print(error)
 """
 

@@ -33,7 +33,7 @@ def use_stores(threads):
             store.check()
         if threads > 1 and threading.current_thread() is threading.main_thread():
             in_a_fork(lambda: fill(store, series))  # a child takes over the store
-            assert_same(store[0:601], series[::-1].swapaxes(0, 1))
+            assert_same(store.read_segments(np.arange(601)), series[::-1].swapaxes(0, 1))
         replay(stacked(drifting(0, 101, (2, 1, 3000), 0.2), 4, 2), method)
 
     packed = store.pack(np.arange(601))

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 
 from puffer_ext.device import TensorSegments
+from puffer_ext.store.array.selection import select
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,6 +21,15 @@ def drifting(steps, agents, width, rates=(0.05,), seed=0):
 def write(store, series):
     for step, observations in enumerate(series):
         store[0 : len(observations), step] = observations
+
+
+def read_ring(reader, view, index, device="cpu"):
+    """`view[index]` through a `TensorReader`."""
+    return reader.read(view.store, select(view.layout, index).slots, device)
+
+
+def flattened(column):
+    return column.swapaxes(0, 1).reshape(-1, *column.shape[2:])
 
 
 def segments_of(series, method="delta", **options):

@@ -13,7 +13,15 @@ from puffer_ext.codec.delta.chunks import BASE, DEST, END, START
 from puffer_ext.device import TensorReader, TensorSegments, launch
 from puffer_ext.device.launch import Work, decode_into, most_records
 from puffer_ext.store import FrameRing, SegmentStore
-from tests.device.support import assert_reads, assert_same, drifting, segments_of, write
+from tests.device.support import (
+    assert_reads,
+    assert_same,
+    drifting,
+    flattened,
+    read_ring,
+    segments_of,
+    write,
+)
 
 pytestmark = pytest.mark.triton
 
@@ -40,9 +48,10 @@ def test_atari_stacks_are_exact(captured, launches, game, channels_last):
         columns = np.moveaxis(columns, 3, -1).copy()
     ring = FrameRing(columns.shape[1], 1, columns.shape[3:], np.uint8, columns=2)
     ring.write_rows(0, *columns)
-    assert (ring.coded.stack.frames, ring.coded.stack.pixels > 1) == (4, channels_last)
+    _, stack = ring.pack(np.arange(4))
+    assert (stack.frames, stack.pixels > 1) == (4, channels_last)
     rows = np.array([0, 1, 2, 31, 32, 33, 100, 100, 199])  # blank frames, group ends, the open one
-    assert_same(TensorReader("device").read(ring.column(1), (rows, 0), "cpu"), columns[1, rows, 0])
+    assert_same(read_ring(TensorReader("device"), ring.column(1), (rows, 0)), columns[1, rows, 0])
     assert len(launches) == 1
 
 
@@ -81,9 +90,9 @@ def test_any_ring_is_exact(launches, width, depth, channels_last, writes, method
     for step in range(writes):  # fewer than a lap leaves rows unwritten
         column[step % 6] = np.moveaxis(frames[step : step + depth], 0, 2 if channels_last else 1)
     picked = np.random.default_rng(seed).integers(12, size=9)
-    view, index = (column.flattened(), picked) if flat else (column, np.divmod(picked, 2))
+    view, index = (flattened(column), picked) if flat else (column, np.divmod(picked, 2))
     launches.clear()
-    assert_same(TensorReader("device").read(view, index, "cpu"), view[index])
+    assert_same(read_ring(TensorReader("device", flat), view, index), view[index])
     assert len(launches) == 1
 
 
@@ -118,7 +127,8 @@ def test_steps_that_are_not_written_read_as_zeros(offload):
 
 def packed_segments(series):
     store = SegmentStore(series.shape[1], len(series), series.shape[2:], np.uint8, "delta")
-    write(store, series)
+    for step, observations in enumerate(series):
+        store.write(0, store.segments, step, observations)
     return store.pack(np.arange(series.shape[1]))
 
 

@@ -15,7 +15,15 @@ from puffer_ext.device import TensorReader, decoder, reader, resident, uploads
 from puffer_ext.device.uploads import MOST_BUFFERS, Uploader
 from puffer_ext.store import FrameRing
 from sb3_bridge import CompressedRolloutBuffer
-from tests.device.support import assert_reads, assert_same, drifting, segments_of, write
+from tests.device.support import (
+    assert_reads,
+    assert_same,
+    drifting,
+    flattened,
+    read_ring,
+    segments_of,
+    write,
+)
 
 pytestmark = pytest.mark.triton
 
@@ -92,10 +100,10 @@ def test_ocean_batches_send_fifteen_times_fewer_bytes_than_dense(captured, monke
 def test_a_batch_that_was_handed_out_never_changes():
     series = drifting(2, 2, 64)
     store = segments_of(series)
-    batch = store[0]
+    batch = store[[0]]
     store.clear()
-    assert not store[0].any()
-    assert_same(batch, series[:, 0])
+    assert not store[[0]].any()
+    assert_same(batch[0], series[:, 0])
 
 
 def rollout_ring(method="delta"):
@@ -105,12 +113,12 @@ def rollout_ring(method="delta"):
 
 
 def test_an_sb3_rollout_goes_over_once_and_again_after_any_write(launches):
-    ring, tensors, index = rollout_ring(), TensorReader("device"), np.array([11, 0, 5, 5])
-    flat = ring.column(0).flattened()
-    for change in (lambda _: None, lambda ring: ring.write(1, 0, 7), FrameRing.clear):
-        change(ring)
+    ring, tensors, index = rollout_ring(), TensorReader("device", True), np.array([11, 0, 5, 5])
+    flat = flattened(ring.column(0))
+    for change in (lambda _: None, lambda a: a.store.write(1, 0, 7), lambda a: a.fill(3)):
+        change(flat)
         for _ in range(2):
-            assert_same(tensors.read(flat, index, "cpu"), flat[index])
+            assert_same(read_ring(tensors, flat, index), flat[index])
         assert launches[-1].data is launches[-2].data
         assert tensors.stats()["device_bytes"] == launches[-1].data.nbytes
     del ring, flat
@@ -122,9 +130,9 @@ def test_other_rings_send_each_batch(monkeypatch, launches, why):
     if why == "large":
         monkeypatch.setattr(reader, "MOST_RESIDENT_BYTES", 1000)
     column = rollout_ring("zstd1" if why == "staged" else "delta").column(0)
-    view, index = (column, ([3], [0])) if why == "replay" else (column.flattened(), [3])
-    tensors = TensorReader("device")
-    assert_same(tensors.read(view, index, "cpu"), view[index])
+    view, index = (column, ([3], [0])) if why == "replay" else (flattened(column), [3])
+    tensors = TensorReader("device", resident=why != "replay")
+    assert_same(read_ring(tensors, view, index), view[index])
     assert launches[0].data.nbytes < 2 * 500
     assert tensors.stats()["device_bytes"] == 0 < tensors.stats()["host_bytes"]
 

@@ -9,7 +9,15 @@ import torch
 from puffer_ext.device import TensorReader, decoder, kernels, launch
 from puffer_ext.errors import UsageError
 from puffer_ext.store import FrameRing
-from tests.device.support import assert_reads, assert_same, drifting, segments_of, write
+from tests.device.support import (
+    assert_reads,
+    assert_same,
+    drifting,
+    flattened,
+    read_ring,
+    segments_of,
+    write,
+)
 
 pytestmark = pytest.mark.triton
 
@@ -67,12 +75,12 @@ def offloaded_segments():
 
 def replay():
     reader, column = TensorReader("device"), filled_column()
-    return lambda: assert_same(reader.read(column, 1, "cpu"), SERIES[1]), reader
+    return lambda: assert_same(read_ring(reader, column, 1), SERIES[1]), reader
 
 
 def rollout():
-    reader, flat = TensorReader("device"), filled_column().flattened()
-    return lambda: assert_same(reader.read(flat, [0, 1, 2], "cpu"), SERIES[:, 0]), reader
+    reader, flat = TensorReader("device", resident=True), flattened(filled_column())
+    return lambda: assert_same(read_ring(reader, flat, [0, 1, 2]), SERIES[:, 0]), reader
 
 
 READERS = [resident_segments, offloaded_segments, replay, rollout]
@@ -99,10 +107,12 @@ def test_dense_and_empty_batches_do_not_use_up_the_checks(monkeypatch):
     noise, calm = drifting(16, 2, 400, (1,)), drifting(16, 2, 400, (0.01,))
     store = segments_of(noise, "auto")
     for series in (noise, calm):  # `auto` follows the data one rollout later
+        store.clear()
         write(store, series)
         for _ in range(decoder.CHECKED_BATCHES):
             assert_reads(store, series, [0])
             assert store[[]].shape == (0, 16, 400)
+    store.clear()
     write(store, calm)
     with pytest.warns(UserWarning, match=flip_a_bit(monkeypatch)):
         assert_reads(store, calm, [0])
@@ -118,7 +128,7 @@ def test_running_out_of_device_memory_is_not_taken_for_a_fault(monkeypatch):
 
 
 @pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("index", [[2], torch.tensor([-3]), torch.tensor([True, False]), (0, 1)])
+@pytest.mark.parametrize("index", [[2], torch.tensor([-3]), torch.tensor([True]), (0, 3)])
 def test_a_bad_index_is_an_index_error(index, offload):
     with pytest.raises(IndexError):
         segments_of(SERIES, offload=offload)[index]
@@ -129,7 +139,7 @@ def test_the_host_decodes_silently_when_asked_or_when_the_device_is_not_cuda(
     launches, decode, device
 ):
     store = segments_of(SERIES, decode=decode, device=device)
-    batches = store[[0]], TensorReader(decode).read(filled_column(), 0, device)
+    batches = store[[0]], read_ring(TensorReader(decode), filled_column(), 0, device)
     assert [batch.device.type for batch in batches] == [device] * 2
     assert (launches, store.stats()["device_bytes"]) == ([], 0)
 

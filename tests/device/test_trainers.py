@@ -107,7 +107,7 @@ def test_encoding_runs_while_the_policy_sleeps_and_ends_before_the_env_steps(mon
     trainer = new_trainer(pufferl.PuffeRL, env, compression="delta", decode="device")
     began, waiting = threading.Semaphore(0), threading.Semaphore(0)
     real = SimpleNamespace(
-        write=SegmentStore.__setitem__,
+        write=SegmentStore.write,
         forward=trainer.policy.forward_eval,
         wait=trainer.observations.wait,
         step=env.step,
@@ -125,7 +125,7 @@ def test_encoding_runs_while_the_policy_sleeps_and_ends_before_the_env_steps(mon
         events.append("forward")
         return real.forward(*args)
 
-    monkeypatch.setattr(SegmentStore, "__setitem__", slow_write)
+    monkeypatch.setattr(SegmentStore, "write", slow_write)
     trainer.policy.forward_eval = sleeping_forward
     trainer.observations.wait = lambda: (waiting.release(), real.wait())
     env.step = lambda actions: (events.append("step"), real.step(actions))[1]

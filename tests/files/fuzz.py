@@ -21,6 +21,7 @@ from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import Recording
 from puffer_ext.files.recording import shard_paths
 from puffer_ext.files.report import inspect_path
+from sb3_bridge.arrays import rings_of
 from tests.files.support import KINDS, load, make, read_contents, record_counter, write_contents
 
 METHODS = ("auto", "delta", "zstd1", "lz4-block", "rle", "none")
@@ -102,7 +103,7 @@ def read_everything(path):
         assert sum(len(batch.rewards) for batch in recording.batches(50)) == len(recording)
         return
     buffer = load(path)
-    for ring in buffer._rings.values():
+    for ring in rings_of(buffer):
         ring.check()
         for number in range(ring.columns):
             column = ring.column(number)

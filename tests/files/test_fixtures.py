@@ -1,11 +1,19 @@
-"""Files that the first release wrote must open for ever."""
+"""Files that any release wrote must open for ever."""
 
 import pickle
 
+import numpy as np
 import pytest
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 
 from puffer_ext.files import Recording
-from tests.files.make_fixtures import FIXTURES, STEPS
+from puffer_ext.store import FrameRing
+from puffer_ext.store.ring.writer import GROUP_BYTES
+from sb3_bridge import with_compression
+from tests.core import reference
+from tests.core.reference import drifting
+from tests.files.make_fixtures import FIXTURES, STEPS, Weighted, changing, read_rollout
 from tests.files.support import (
     KINDS,
     STOCK_KINDS,
@@ -16,9 +24,15 @@ from tests.files.support import (
     joined,
     load,
     make,
+    read_contents,
 )
 
-V1 = FIXTURES / "v1"
+V2 = FIXTURES / "v2"
+
+
+@pytest.fixture(params=["v1", "v2"])
+def frozen(request):
+    return FIXTURES / request.param
 
 
 def assert_goes_on(buffer, kind):
@@ -28,18 +42,58 @@ def assert_goes_on(buffer, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_version_1_buffer(kind):
-    assert_goes_on(load(V1 / f"{kind}.safetensors"), kind)
+def test_a_buffer(frozen, kind):
+    assert_goes_on(load(frozen / f"{kind}.safetensors"), kind)
 
 
-def test_a_version_1_pickle():
-    buffer = pickle.loads((V1 / "her.pkl").read_bytes())
+def test_a_pickle(frozen):
+    buffer = pickle.loads((frozen / "her.pkl").read_bytes())
     buffer.set_env(GoalRewards())
     assert_goes_on(buffer, "her")
 
 
-def test_a_version_1_recording():
-    rows = joined(Recording(V1 / "recording").batches())
+def test_a_recording(frozen):
+    rows = joined(Recording(frozen / "recording").batches())
     assert rows.ranks.tolist() == [0] * 57 + [1] * 57
     assert rows.steps.tolist() == [step for step in range(20) if step != 11] * 6
     assert_counter_rows(rows)
+
+
+def test_a_ring_of_several_parts():
+    path = V2 / "changing.safetensors"
+    parts = read_contents(path).meta["observations"][0]["parts"]
+    assert [part.get("stack") for part in parts] == [[4, 1], [1, 1], None]
+    assert_same(load(path), changing(ReplayBuffer))
+
+
+def test_a_pickle_of_a_users_class():
+    buffer = pickle.loads((V2 / "subclass.pkl").read_bytes())
+    assert isinstance(buffer, Weighted)
+    assert (buffer.alpha, buffer.options["compression_method"]) == (0.9, "delta")
+    assert_same(feed(buffer, 25, 30), feed(Weighted(0.9), 0, 30))
+
+
+def test_a_pickle_of_a_rollout_that_has_been_read():
+    buffer = pickle.loads((V2 / "rollout.pkl").read_bytes())
+    assert np.array_equal(buffer.observations, read_rollout(RolloutBuffer).observations)
+    assert len(next(buffer.get()).observations) == 12
+
+
+def test_a_pickle_of_a_wrapped_algorithm():
+    wrapped = pickle.loads((V2 / "algorithm.pkl").read_bytes())
+    assert wrapped is with_compression(DQN, compression_method="zstd1")
+
+
+def test_what_was_written_under_other_tuning_loads():
+    """A release with longer groups would write this: the limits are the format's, not ours."""
+    ring = FrameRing(250, 1, (64,), np.uint8, "delta")
+    series = drifting(0, 250, (64,), 0.3)
+    ring.write_rows(0, series[:, None])
+    meta, arrays = ring.state()
+    chunk = np.frombuffer(reference.chunk(series), np.uint8)
+    raw, tail = (meta["parts"][0]["codecs"].index(name) for name in ("raw", "delta-tail"))
+    arrays["0/chunks"] = np.int32([[0] * 5, [tail, 250, 0, 2, len(chunk)], [raw, 1, 0, 0, 64]])
+    arrays["0/bytes"] = np.concatenate([chunk, series[-1], np.zeros(64, np.uint8)])
+    arrays["0/slots"] = np.uint16([[1, 0, place + 256] for place in range(250)])
+    assert len(chunk) > GROUP_BYTES
+    assert np.array_equal(FrameRing.from_state(meta, arrays).column(0)[:, 0], series)

@@ -13,7 +13,7 @@ from tests.project.repository import ROOT
 
 # A part may import itself and parts on earlier lines, never those on its own line or later ones.
 LAYERS = [
-    ["errors", "configs"],
+    ["errors", "configs", "subclassing"],
     ["atomic", "codec"],
     ["store"],
     ["files", "device"],

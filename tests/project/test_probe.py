@@ -120,8 +120,8 @@ def test_the_replay_prediction_matches_a_ring_that_is_really_filled():
 
 
 def test_changed_bytes_are_reported_and_fail_the_command(monkeypatch, capsys):
-    read = SegmentStore.__getitem__
-    monkeypatch.setattr(SegmentStore, "__getitem__", lambda store, index: -read(store, index))
+    read = SegmentStore.read_segments
+    monkeypatch.setattr(SegmentStore, "read_segments", lambda store, index: -read(store, index))
     assert main(["probe", "puffer_breakout", *SMALL, "--methods", "delta"]) == 1
     assert "the bytes came back changed" in capsys.readouterr().out
 

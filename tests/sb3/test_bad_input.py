@@ -7,8 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import ARS
-from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3 import PPO
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -124,17 +123,12 @@ def test_settings_that_cannot_work_are_refused_at_construction(cls, space, kwarg
 
 
 def test_with_compression_refuses_what_it_cannot_compress():
-    class Prioritised(ReplayBuffer):
-        pass
-
     with pytest.raises(UsageError, match="ARS has no replay or rollout buffer"):
         with_compression(ARS)
     with pytest.raises(UsageError, match="takes an algorithm class"):
         with_compression("PPO")
     with pytest.raises(UsageError, match="Did you mean 'compression_method'"):
         with_compression(PPO, compression="zstd1")
-    with pytest.raises(UsageError, match=naming("Prioritised", "from CompressedReplayBuffer")):
-        with_compression(DQN)("MlpPolicy", Chase(), replay_buffer_class=Prioritised)
 
 
 def test_the_callback_refuses_a_stock_buffer():

@@ -68,7 +68,7 @@ class ReplayMachine(RuleBasedStateMachine):
     @invariant()
     def every_live_row_equals_stock(self):
         assert_same_rows(self.ours, self.stock)
-        self.ours._rings[None].check()
+        self.ours.observations.store.check()
 
 
 TestReplayMachine = ReplayMachine.TestCase

@@ -66,7 +66,7 @@ class LargestTensor(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
+        if type(result) is torch.Tensor and not result.is_meta:
             self.nbytes = max(self.nbytes, result.nbytes)
         return result
 

@@ -55,7 +55,7 @@ class Rollout:
         def write() -> None:
             store.clear()
             for step in range(horizon):
-                store[:, step] = data[step]
+                store.write(0, segments, step, data[step])
 
         write_seconds = _fastest(write)
         held = store.stats()["held_bytes"]
@@ -63,8 +63,8 @@ class Rollout:
             method=str(method),
             ratio=data.nbytes / held,
             writes_per_second=self.count / write_seconds,
-            reads_per_second=self.count / _fastest(lambda: store[order]),
-            exact=_same(store[order], data.swapaxes(0, 1)[order]),
+            reads_per_second=self.count / _fastest(lambda: store.read_segments(order)),
+            exact=_same(store.read_segments(order), data.swapaxes(0, 1)[order]),
             predicted_bytes=held * self.size // self.count,
         )
 

@@ -9,6 +9,9 @@ The numbers are little-endian. Where they are equal, the body is the records the
 
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
 
 from puffer_ext.codec.compressors.libraries import COMPRESSORS
 from puffer_ext.errors import DamagedDataError
@@ -21,12 +24,22 @@ class Stage:
     name: str
     level: int
 
+    @property
+    def has_levels(self) -> bool:
+        return bool(COMPRESSORS[self.name].levels)
+
     def seal(self, data: memoryview) -> bytes:
         """One packet."""
         body = COMPRESSORS[self.name].compress(data, self.level)
         if len(body) >= len(data):
             body = bytes(data)
         return _HEADER.pack(len(body), len(data)) + body
+
+    def seal_each(self, data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A packet for each of the pieces that lie end to end in `data`, and the packets' sizes."""
+        ends = [0, *np.cumsum(sizes).tolist()]
+        packets = [self.seal(data.data[start:end]) for start, end in pairwise(ends)]
+        return np.frombuffer(b"".join(packets), np.uint8), np.array([*map(len, packets)], np.int64)
 
     def unseal(self, packets: memoryview, limit: int) -> bytes:
         """The records in a string of packets, which may not come to more than `limit` bytes."""

@@ -85,6 +85,13 @@ class Packed:
         )
 
 
+def in_chunk_order(packed: Packed) -> Packed:
+    """Sort the jobs in place, so that the host's decoder goes through each chunk once."""
+    jobs = packed.jobs
+    jobs[:] = jobs.take(np.lexsort((jobs[:, SKIP], jobs[:, START])), axis=0)
+    return packed
+
+
 def count_records(data: Bytes, spans: np.ndarray, width: int) -> np.ndarray:
     """The number of records in each (start, end) span of padded data; -1 for a damaged one."""
     counts = np.empty(len(spans), np.int64)
@@ -110,7 +117,7 @@ def _same_chunk(jobs: np.ndarray, one: int, other: int) -> bool:
 def _decode_jobs(
     first: int,
     stop: int,
-    seat: int,
+    member: int,
     data: Bytes,
     jobs: np.ndarray,
     width: int,
@@ -118,7 +125,7 @@ def _decode_jobs(
     space: np.ndarray,
 ) -> int:
     """Returns one more than the first job that is damaged, or 0."""
-    row, work = space[seat, ROW], space[seat, WORK]
+    row, work = space[member, ROW], space[member, WORK]
     size = len(data) - PADDING
     rows = len(out) // width
     ahead = width * (1 + 1024 // width)  # rows go out backwards, which hardware does not foresee

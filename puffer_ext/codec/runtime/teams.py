@@ -21,7 +21,7 @@ from puffer_ext.codec.runtime.jit import INTS, config, inline, out_of_line
 # A team serves one kernel call. Its last three fields are counters.
 Team = np.ndarray
 TEAM = INTS
-THREADS, _LAUNCHER, _SEATS_TAKEN, _ITEMS_TAKEN, _TOTAL = range(5)
+THREADS, _LAUNCHER, _MEMBERS, _ITEMS_TAKEN, _TOTAL = range(5)
 ALONE = np.array([1, 0, 0, 0, 0], np.int64)
 
 _LEAST_BYTES = 1 << 17
@@ -74,20 +74,20 @@ def _is_forked() -> bool:
 
 
 def teamwork(function: Callable[..., int]) -> Callable[..., int]:
-    """Turn `function(start, stop, seat, *arguments)` into `run(team, items, arguments)`.
+    """Turn `function(start, stop, member, *arguments)` into `run(team, items, arguments)`.
 
     Kernels call `run`, which covers the items with ranges and returns the sum of their results.
-    Threads that run at the same time have different seats, from 0 up.
+    Threads that run at the same time have different member numbers, from 0 up.
     """
     work = out_of_line(function)
 
     @inline
     def take_ranges(team: Team, items: int, arguments: tuple[Any, ...]) -> None:
-        seat = simd.fetch_add(team, 8 * _SEATS_TAKEN, 1)
+        member = simd.fetch_add(team, 8 * _MEMBERS, 1)
         step = items // (_RANGES_A_THREAD * team[THREADS]) + 1
         start = simd.fetch_add(team, 8 * _ITEMS_TAKEN, step)
         while start < items:
-            place = start, min(start + step, items), seat
+            place = start, min(start + step, items), member
             simd.fetch_add(team, 8 * _TOTAL, work(*(place + arguments)))
             start = simd.fetch_add(team, 8 * _ITEMS_TAKEN, step)
 

@@ -5,7 +5,6 @@ owns its pages until `drop` puts them on the free list, from which `push` takes 
 new memory. Threads may push to different chains at once, but nothing may run beside `drop`.
 """
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from numba import types
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import PADDING, Bytes
 from puffer_ext.codec.runtime import simd
-from puffer_ext.codec.runtime.jit import BYTES, INPUT, INT, INTS, inline, kernel, table
+from puffer_ext.codec.runtime.jit import BYTES, INPUT, INTS, inline, kernel, table
 from puffer_ext.store.memory.region import Region
 
 HEAD = 0  # the first page
@@ -31,9 +30,6 @@ _MOST_PAGES = 2**31 - 1
 Arena = tuple[Any, Any, Any]
 ARENA = types.Tuple([BYTES, types.Array(types.int32, 1, "C"), INTS])
 CHAINS = table(types.int32)
-# A column of the owner's table and a value for it, set with the bytes so no Ctrl-C comes between.
-Mark = tuple[int, int]
-_NO_MARK = (-1, 0)
 
 
 class Pages:
@@ -67,7 +63,7 @@ class Pages:
             self._room = min(fitting, len(self._links.array), _MOST_PAGES)
 
     def arena(self) -> Arena:
-        """For one kernel call. While a view of it is kept, it can grow only by copying."""
+        """For kernels, until the next `reserve`. While it is kept, growth has to copy."""
         return self._data.array, self._links.array, self._counters
 
     def clear(self) -> None:
@@ -86,36 +82,19 @@ class Pages:
         return out
 
     def replace(
-        self,
-        chains: np.ndarray,
-        ids: np.ndarray,
-        old: np.ndarray,
-        data: Bytes,
-        new: np.ndarray,
-        mark: Mark = _NO_MARK,
+        self, chains: np.ndarray, ids: np.ndarray, old: np.ndarray, data: Bytes, new: np.ndarray
     ) -> None:
         """Swap the first `old` bytes of those chains for `new` bytes each, end to end in `data`."""
         self.reserve(len(ids), len(data))
-        _replace(self.arena(), chains, ids, old, data, new, *mark)
+        _replace(self.arena(), chains, ids, old, data, new)
 
     def drop(self, chains: np.ndarray, ids: np.ndarray) -> None:
         nothing = np.zeros(len(ids), np.int64)
         self.replace(chains, ids, self.sizes(chains[ids]), np.empty(0, np.uint8), nothing)
 
-    def seal(
-        self,
-        stage: Stage,
-        chains: np.ndarray,
-        ids: np.ndarray,
-        sizes: np.ndarray,
-        mark: Mark = _NO_MARK,
-    ) -> None:
+    def seal(self, stage: Stage, chains: np.ndarray, ids: np.ndarray, sizes: np.ndarray) -> None:
         """Turn the first `sizes` bytes of each of those chains into a packet."""
-        data = self.read(chains, ids, sizes).data
-        ends = [0, *np.cumsum(sizes).tolist()]
-        packets = [stage.seal(data[start:end]) for start, end in pairwise(ends)]
-        new = np.array([len(packet) for packet in packets], np.int64)
-        self.replace(chains, ids, sizes, np.frombuffer(b"".join(packets), np.uint8), new, mark)
+        self.replace(chains, ids, sizes, *stage.seal_each(self.read(chains, ids, sizes), sizes))
 
     def check(self, chains: np.ndarray) -> None:
         """Assert that every page is in exactly one chain, or free."""
@@ -141,6 +120,12 @@ def size_of(arena: Arena, chains: np.ndarray, chain: int) -> int:
 def front_of(arena: Arena, chains: np.ndarray, chain: int) -> int:
     """Where the chain's first byte is in the arena."""
     return chains[chain, HEAD] * arena[2][_PAGE_BYTES] + chains[chain, ROOM]
+
+
+@inline
+def front_bytes(arena: Arena, chains: np.ndarray, chain: int) -> int:
+    """How many of the chain's bytes lie there, in its first page."""
+    return arena[2][_PAGE_BYTES] - chains[chain, ROOM]
 
 
 @inline
@@ -211,21 +196,12 @@ def _read(arena: Arena, chains: np.ndarray, ids: np.ndarray, sizes: np.ndarray, 
         to += sizes[i]
 
 
-@kernel(ARENA, CHAINS, INTS, INTS, INPUT, INTS, INT, INT)
+@kernel(ARENA, CHAINS, INTS, INTS, INPUT, INTS)
 def _replace(
-    arena: Arena,
-    chains: np.ndarray,
-    ids: np.ndarray,
-    old: np.ndarray,
-    data: Bytes,
-    new: np.ndarray,
-    column: int,
-    value: int,
+    arena: Arena, chains: np.ndarray, ids: np.ndarray, old: np.ndarray, data: Bytes, new: np.ndarray
 ) -> None:
     at = 0
     for i in range(len(ids)):
         drop(arena, chains, ids[i], old[i])
         push(arena, chains, ids[i], data, at, new[i])
         at += new[i]
-        if column >= 0:
-            chains[ids[i], column] = value

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+PAGE = mmap.PAGESIZE
 _WORTH_CHECKING = 1 << 24
 
 
@@ -25,7 +26,7 @@ class Region:
         self._dtype = np.dtype(dtype)
         self._item_shape = item_shape
         self.item_bytes = self._dtype.itemsize * math.prod(item_shape)
-        self._map = mmap.mmap(-1, mmap.PAGESIZE, **_PRIVATE)
+        self._map = mmap.mmap(-1, PAGE, **_PRIVATE)
         self._items = 0
 
     @cached_property
@@ -46,6 +47,16 @@ class Region:
                 return
         raise MemoryError(f"could not grow to {size_text(items * self.item_bytes)}")
 
+    def release(self, first_page: int, pages: int) -> None:
+        """Give pages back to the system. What they hold afterwards depends on the system."""
+        if pages and hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED, first_page * PAGE, pages * PAGE)
+
+    def prefer_huge_pages(self) -> None:
+        """For memory that will all be written, as NumPy asks for its own large arrays."""
+        with contextlib.suppress(AttributeError, OSError):
+            self._map.madvise(mmap.MADV_HUGEPAGE)
+
     def _grow(self, size: int) -> None:
         try:
             self._map.resize(size)
@@ -53,6 +64,52 @@ class Region:
             larger = mmap.mmap(-1, size, **_PRIVATE)
             larger.write(self._map)
             self._map = larger
+
+
+class SparseRegion(Region):
+    """A region whose items are filled and erased in any order. Blank pages cost nothing."""
+
+    def __init__(self, dtype: DTypeLike, item_shape: tuple[int, ...]) -> None:
+        super().__init__(dtype, item_shape)
+        self.reserve(1)
+        self.top = 0  # one more than the highest item that was ever claimed
+        self._blank = bytearray()  # 1 for each page below the top that is not resident
+        self._blank_pages = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return self.top * self.item_bytes - self._blank_pages * PAGE
+
+    def claim(self, start: int, stop: int) -> None:
+        """Call this before writing those items."""
+        size = self.item_bytes
+        if stop > self.top:
+            self.reserve(stop)
+            skipped_from, self.top = self.top, stop
+            if start > skipped_from:
+                self._mark(-(-skipped_from * size // PAGE), start * size // PAGE, 1)
+        if self._blank_pages:
+            self._mark(start * size // PAGE, -(-stop * size // PAGE), 0)
+
+    def erase(self, start: int, stop: int) -> None:
+        stop, size = min(stop, self.top), self.item_bytes
+        if start >= stop:
+            return
+        self.claim(start, stop)
+        self.array[start:stop] = 0
+        # The pages at either end go too, once their other items are zeros as well.
+        data, low, high = self.array.reshape(-1).view(np.uint8), start * size, stop * size
+        first = low // PAGE + bool(data[low - low % PAGE : low].any())
+        end = -(-high // PAGE) - bool(data[high : high + -high % PAGE].any())
+        end = min(end, self.top * size // PAGE)
+        self.release(first, max(0, end - first))
+        self._mark(first, end, 1)
+
+    def _mark(self, first: int, end: int, blank: int) -> None:
+        if end > first:
+            self._blank += bytes(max(0, end - len(self._blank)))
+            self._blank_pages += blank * (end - first) - self._blank.count(1, first, end)
+            self._blank[first:end] = bytes([blank]) * (end - first)
 
 
 def require_memory(size: int) -> None:

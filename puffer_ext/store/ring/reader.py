@@ -6,11 +6,10 @@ from numba import types
 from puffer_ext.codec.delta.chunks import BASE, COUNT, DEST, END, SKIP, START, ZEROS
 from puffer_ext.codec.delta.records import Bytes
 from puffer_ext.codec.runtime import simd
-from puffer_ext.codec.runtime.jit import BYTES, INT, INTS, inline, kernel, table
+from puffer_ext.codec.runtime.jit import BYTES, INTS, inline, kernel, table
 from puffer_ext.codec.runtime.teams import TEAM, Team, teamwork
-from puffer_ext.store.memory import pages
-from puffer_ext.store.memory.pages import ARENA, CHAINS, Arena
 from puffer_ext.store.ring import groups as g
+from puffer_ext.store.ring.groups import TABLES, Tables
 
 TABLE = table(types.int64)
 
@@ -44,23 +43,15 @@ def _set_job(
     jobs[job, SKIP], jobs[job, COUNT], jobs[job, DEST] = skip, count, dest
 
 
-@kernel(ARENA, CHAINS, g.SLOTS, INTS, INT, INT, INT, TABLE, TABLE, INTS)
+@kernel(TABLES, INTS, TABLE, TABLE, INTS)
 def plan(
-    arena: Arena,
-    groups: np.ndarray,
-    slots: np.ndarray,
-    wanted: np.ndarray,
-    envs: int,
-    depth: int,
-    width: int,
-    places: np.ndarray,
-    jobs: np.ndarray,
-    staged: np.ndarray,
+    tables: Tables, wanted: np.ndarray, places: np.ndarray, jobs: np.ndarray, staged: np.ndarray
 ) -> tuple[int, int]:
     """Fill `jobs`, at most `depth` a slot, and the size of each one's packet in `staged`.
 
     Slots past the end of the table have never been written. Returns the jobs and bytes needed.
     """
+    groups, slots, depth, width = tables.groups, tables.slots, tables.depth, tables.width
     job = end = 0
     for i in range(len(wanted)):
         group = place = frames = 0
@@ -68,17 +59,18 @@ def plan(
             group, place, frames = g.read_slot(slots, wanted[i])
         dest = (i + 1) * depth - 1
         while frames > 0:
-            kind, size = groups[group, g.KIND], pages.size_of(arena, groups, group)
+            kind, size = groups[group, g.KIND], g.size_of(tables, group)
             base, skip = ZEROS, groups[group, g.FRAMES] - place
-            if kind == g.OPEN:
-                base, end = _place(places, -1 - wanted[i] % envs, width, end)
+            if kind == g.OPEN or kind == g.TAIL:  # its base is its last frame
                 skip -= 1
+            if kind == g.OPEN:
+                base, end = _place(places, -1 - wanted[i] % len(tables.streams), width, end)
             elif groups[group, g.ANCHOR]:
                 base, end = _place(places, groups[group, g.ANCHOR], width, end)
             start, end = _place(places, group, size, end)
             count = min(frames, place + 1)
             _set_job(jobs, job, base, start, start + size, skip, count, dest)
-            staged[job] = size if kind == g.STAGED else 0
+            staged[job] = size if kind == g.PACKET else 0
             job, dest, frames = job + 1, dest - count, frames - count
             group = groups[group, g.PREVIOUS]
             if frames:
@@ -92,35 +84,18 @@ def plan(
 
 @teamwork
 def _gather_pieces(
-    start: int,
-    stop: int,
-    _: int,
-    arena: Arena,
-    groups: np.ndarray,
-    latest: Bytes,
-    depth: int,
-    width: int,
-    places: np.ndarray,
-    data: Bytes,
+    start: int, stop: int, _: int, tables: Tables, places: np.ndarray, data: Bytes
 ) -> int:
+    width = tables.width
     for row in range(start, stop):
         piece, to = places[row, 0], places[row, 1]
         if piece > 0:
-            pages.copy_out(arena, groups, piece, pages.size_of(arena, groups, piece), data, to)
+            g.copy_out(tables, piece, data, to)
         elif piece < 0:
-            simd.copy(data, to, latest, -piece * depth * width - width, width)
+            simd.copy(data, to, tables.latest, -piece * tables.depth * width - width, width)
     return 0
 
 
-@kernel(TEAM, ARENA, CHAINS, BYTES, INT, INT, TABLE, BYTES)
-def gather(
-    team: Team,
-    arena: Arena,
-    groups: np.ndarray,
-    latest: Bytes,
-    depth: int,
-    width: int,
-    places: np.ndarray,
-    data: Bytes,
-) -> None:
-    _gather_pieces(team, len(places), (arena, groups, latest, depth, width, places, data))
+@kernel(TEAM, TABLES, TABLE, BYTES)
+def gather(team: Team, tables: Tables, places: np.ndarray, data: Bytes) -> None:
+    _gather_pieces(team, len(places), (tables, places, data))

@@ -6,15 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from puffer_ext.codec import Method, clock, parse_method
+from puffer_ext.codec import Method, Packed, clock, parse_method
+from puffer_ext.codec.delta.records import LINE
 from puffer_ext.errors import UsageError
-from puffer_ext.store.columns import RingColumn
-from puffer_ext.store.indexing import position
+from puffer_ext.store.array.layout import Layout, position
+from puffer_ext.store.array.ndarray import StoredArray
+from puffer_ext.store.array.notices import Notices
+from puffer_ext.store.locks import ReadWriteLock
 from puffer_ext.store.memory.region import out_of_memory
-from puffer_ext.store.ring import state as ring_state
+from puffer_ext.store.protocol import Slots, consecutive
+from puffer_ext.store.ring import state
 from puffer_ext.store.ring.coded import CodedFrames
 from puffer_ext.store.ring.stacks import FLAT, Stack
-from puffer_ext.store.ring_planner import Planner
+from puffer_ext.store.ring.watcher import Habit, Watcher
 from puffer_ext.store.rows import BYTE, RowType, require_positive
 from puffer_ext.store.stats import Stats, make_stats
 
@@ -25,8 +29,9 @@ _BULK_BYTES = 1 << 22
 class FrameRing:
     """Stands behind `columns` arrays of shape (rows, envs, *shape), such as obs and next_obs.
 
-    Any row may be written at any time. Each write is compared with the same env's write before it,
-    whatever its column, so writing in time order is what saves memory.
+    Observation (row, column, env) is in slot (row * columns + column) * envs + env. Any may be
+    written at any time, from any thread. Each write is compared with the same env's write before
+    it, whatever its column, so writing in time order is what saves memory.
     """
 
     def __init__(
@@ -37,6 +42,7 @@ class FrameRing:
         dtype: DTypeLike,
         method: str | Method = "auto",
         columns: int = 1,
+        habit: Habit | None = None,
     ) -> None:
         require_positive(rows=rows, envs=envs, columns=columns)
         self.rows, self.envs, self.columns = int(rows), int(envs), int(columns)
@@ -47,46 +53,78 @@ class FrameRing:
         self.method = parse_method(method)
         self.row_type = RowType(shape, dtype)
         self.shape, self.dtype = self.row_type.shape, self.row_type.dtype
-        self.planner = Planner(self.method, self.row_type, self.rows, self.columns, self.envs)
-        self.changes = 0  # grows with every write and clear, so a copy can tell that it is stale
-        self._batch_shape = (self.envs, *self.shape)
+        self.batch_shape = (self.envs, *self.shape)
+        self.notices = Notices()
+        self.changes = 0  # grows with every write, so a copy can tell that it is stale
+        grid = self.rows, self.columns, self.envs
+        self._watcher = Watcher(self.method, self.row_type, grid, habit)
+        self._lock = ReadWriteLock()
         self._last_order: tuple[Any, Stack | None] = None, None
         self._seconds = 0.0
+
+    def successor(self) -> "FrameRing":
+        """An empty ring for the next rollout. It goes on with this one's encoding and figures."""
+        sizes = self.rows, self.envs, self.shape, self.dtype
+        ring = FrameRing(*sizes, self.method, self.columns, self._watcher.habit())
+        ring._watcher.peak_bytes = self.stats()["peak_bytes"]
+        ring._seconds, ring.notices = self._seconds, self.notices
+        return ring
 
     @property
     def filled(self) -> int:
         """One more than the highest row that has been written."""
-        return -(-self.planner.storage.used_slots // (self.columns * self.envs))
+        return -(-self._watcher.parts.filled // self.columns)
 
-    def column(self, index: int) -> RingColumn:
-        return RingColumn(self, position(index, self.columns))
+    def column(self, index: int) -> "Column":
+        return Column(self, position(index, self.columns))
 
     def write(self, row: int, column: int, value: Any) -> None:
-        began = clock()
-        data = self.row_type.rows(value, self.envs)
-        self._write((row * self.columns + column) * self.envs, data)
+        slot = (row * self.columns + column) * self.envs
+        self.assign(range(slot, slot + self.envs), self.row_type.rows(value, self.envs))
+
+    def assign(self, slots: Slots, rows: np.ndarray) -> None:
+        """Write (len(slots), size) bytes to ascending slots."""
+        self._lock.write(self._assign, slots, rows)
+
+    def _assign(self, slots: Slots, rows: np.ndarray) -> None:
+        began, watcher = clock(), self._watcher
+        self.changes += 1
+        try:
+            for run, part in consecutive(slots, rows):
+                whole = not (run.start % self.envs or run.stop % self.envs)
+                (watcher if whole else watcher.parts).write(run, part)
+        except MemoryError as error:
+            raise self._out_of_memory(error) from None
         self._seconds += clock() - began
 
     def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
         """Write both columns of a row: in one kernel call and with no copy, where that can be."""
-        began = clock()
-        row, coded = position(row, self.rows), self.planner.unwatched(2)
-        order = coded and self._memory_order(obs, next_obs)
-        if not (coded and order and (order is FLAT or coded.stack.pixels == 1)):
+        row, order = position(row, self.rows), self._memory_order(obs, next_obs)
+        if not (order and self._lock.write(self._add_pair, row, obs, next_obs, order)):
             self.write(row, 0, obs)
             self.write(row, 1, next_obs)
-            return
-        slot = 2 * row * self.envs
+
+    def _add_pair(self, row: int, obs: np.ndarray, next_obs: np.ndarray, order: Stack) -> bool:
+        began, watcher = clock(), self._watcher
+        coded = watcher.parts.current
+        if not isinstance(coded, CodedFrames) or watcher.batches + 2 > watcher.next_look:
+            return False
+        if order is FLAT:
+            order = coded.stack
+        elif coded.stack.pixels > 1:  # the kernel can undo only one interleaving
+            return False
         first, second = obs.ravel("K"), next_obs.ravel("K")
         if self.dtype is not BYTE:
             first, second = first.view(BYTE), second.view(BYTE)
         self.changes += 1
         try:
-            coded.add(slot, first, second, coded.stack if order is FLAT else order)
+            coded.add(2 * row * self.envs, first, second, order)
+            watcher.parts.take_over(2 * row, 2 * row + 2)
         except MemoryError as error:
             raise self._out_of_memory(error) from None
-        self.planner.count(slot, 2)
+        watcher.batches += 2
         self._seconds += clock() - began
+        return True
 
     def _memory_order(self, obs: Any, next_obs: Any) -> Stack | None:
         """How two batches' bytes lie, if they need no cast and lie alike, as the kernel wants."""
@@ -95,19 +133,20 @@ class FrameRing:
         layout = obs.shape, obs.strides, obs.dtype
         if layout != (next_obs.shape, next_obs.strides, next_obs.dtype):
             return None
-        if layout != self._last_order[0]:
+        known, order = self._last_order
+        if layout != known:
             order = FLAT if obs.flags.c_contiguous else self.row_type.interleaving(obs)
-            fits = obs.shape == self._batch_shape and obs.dtype == self.dtype
-            self._last_order = layout, order if fits else None
-        return self._last_order[1]
+            fits = obs.shape == self.batch_shape and obs.dtype == self.dtype
+            order = order if fits and self.row_type.size >= LINE else None
+            self._last_order = layout, order
+        return order
 
     def write_rows(self, start: int, *columns: np.ndarray) -> None:
         """Write many rows at once, from one (count, envs, *shape) array a column."""
-        began = clock()
         count = len(columns[0])
-        if [part.shape for part in columns] != [(count, self.envs, *self.shape)] * self.columns:
+        if [part.shape for part in columns] != [(count, *self.batch_shape)] * self.columns:
             raise ValueError(
-                f"Expected {self.columns} arrays of shape {(count, self.envs, *self.shape)}, "
+                f"Expected {self.columns} arrays of shape {(count, *self.batch_shape)}, "
                 f"not {[part.shape for part in columns]}."
             )
         if not 0 <= start <= self.rows - count:
@@ -116,60 +155,54 @@ class FrameRing:
         step = max(1, _BULK_BYTES // max(1, row_slots * self.row_type.size))
         for at in range(0, count, step):
             block = np.stack([part[at : at + step] for part in columns], axis=1)
-            slots = len(block) * row_slots
+            first, slots = (start + at) * row_slots, len(block) * row_slots
             data = self.row_type.rows(block.reshape(slots, *self.shape), slots)
-            self._write((start + at) * row_slots, data)
-        self._seconds += clock() - began
-
-    def _write(self, slot: int, data: np.ndarray) -> None:
-        self.changes += 1
-        try:
-            self.planner.write(slot, data)
-        except MemoryError as error:
-            raise self._out_of_memory(error) from None
+            self.assign(range(first, first + slots), data)
 
     def _out_of_memory(self, error: MemoryError) -> MemoryError:
         dense = self.rows * self.columns * self.envs * self.row_type.size
-        shape = (self.rows, *self._batch_shape)
-        return out_of_memory(error, shape, dense, self.planner.storage.held_bytes)
+        shape = (self.rows, *self.batch_shape)
+        return out_of_memory(error, shape, dense, self._watcher.parts.held_bytes)
 
     def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
-        """The observations in those slots. Slot (row * columns + column) * envs + env is one.
+        """The observations in those slots.
 
         `paired` says that they are (2, count), obs above next_obs, which decode faster together.
         """
         began = clock()
-        data = self.planner.storage.read(slots if paired else slots.ravel())
+        data = self._lock.read(self._watcher.parts.read, slots if paired else slots.ravel())
         self._seconds += clock() - began
         return self.row_type.from_bytes(data, slots.shape)
 
-    @property
-    def coded(self) -> CodedFrames | None:
-        """For other decoders: the storage, whose `pack(slots)` gives frames; None while dense."""
-        storage = self.planner.storage
-        return storage if isinstance(storage, CodedFrames) else None
+    def pack(self, slots: np.ndarray, most_bytes: int | None = None) -> tuple[Packed, Stack] | None:
+        """Those slots' frames for another decoder, and their stack. None unless one coded part has
+        them all, and that part is known to take at most `most_bytes` with no second stage.
+        """
 
-    def clear(self) -> None:
-        """Zero every row, keeping the memory for the next rollout."""
-        self.changes += 1
-        self.planner.clear()
+        def pack() -> tuple[Packed, Stack] | None:
+            part = self._watcher.parts.holder(slots)
+            if not isinstance(part, CodedFrames):
+                return None
+            if most_bytes is not None and (part.stage or part.held_bytes > most_bytes):
+                return None
+            return part.pack(slots), part.stack
+
+        return self._lock.read(pack)
 
     def stats(self) -> Stats:
         raw = self.filled * self.columns * self.envs * self.row_type.size
-        return make_stats(
-            raw, self.planner.storage.held_bytes, self.planner.peak_bytes, self._seconds
-        )
+        held = self._lock.read(lambda: self._watcher.parts.held_bytes)
+        return make_stats(raw, held, self._watcher.peak_bytes, self._seconds)
 
     def check(self) -> None:
         """Assert the ring's invariants."""
-        if self.coded:
-            ring_state.check(self.coded)
+        self._watcher.parts.check()
 
     def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """A description that fits in JSON, and arrays that hold the filled rows as they are."""
-        layout, arrays = ring_state.export(self.planner.storage)
+        layout, arrays = self._lock.read(state.export, self._watcher.parts, self.envs)
         return {
-            "version": ring_state.VERSION,
+            "version": state.VERSION,
             "rows": self.rows,
             "envs": self.envs,
             "columns": self.columns,
@@ -181,17 +214,30 @@ class FrameRing:
 
     @classmethod
     def from_state(cls, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> "FrameRing":
-        """The inverse of `state`. Nothing in the arguments is trusted."""
-        with ring_state.reading(meta):
+        """The inverse of `state`, for every version. Nothing in the arguments is trusted."""
+        with state.reading(meta):
             dtype = np.lib.format.descr_to_dtype(meta["dtype"])
             ring = cls(
                 meta["rows"], meta["envs"], meta["shape"], dtype, meta["method"], meta["columns"]
             )
-            storage = ring_state.restore(meta, arrays, ring.row_type, ring.envs)
-            if storage.used_slots > ring.rows * ring.columns * ring.envs:
-                raise ValueError(f"it holds more than its {ring.rows} rows")
-        ring.planner.resume(storage)
+            parts = state.restore(meta, arrays, ring.row_type, ring.envs, ring.rows * ring.columns)
+        ring._watcher.resume(parts)
         return ring
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrameRing.from_state, self.state()
+
+class Column(StoredArray):
+    """One of a ring's (rows, envs, *obs) arrays."""
+
+    store: FrameRing
+
+    def __init__(self, ring: FrameRing, number: int) -> None:
+        strides = ring.columns * ring.envs, 1
+        layout = Layout((ring.rows, ring.envs), ring.shape, strides, number * ring.envs)
+        super().__init__(ring, layout)
+        self.number = number
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if type(index) is int and type(value) is np.ndarray:  # a step, as buffers write it
+            self.store.write(position(index, self.store.rows), self.number, value)
+        else:
+            super().__setitem__(index, value)

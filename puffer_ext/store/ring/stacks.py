@@ -8,7 +8,7 @@ import numpy as np
 from puffer_ext.codec.delta.planes import to_planes
 from puffer_ext.codec.delta.records import LINE
 
-MOST_FRAMES = 32
+MOST_FRAMES = 32  # a limit of the format: stored rings are checked against `possible_stacks`
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ _AHEAD = 4
 def _append_rows(
     start: int,
     stop: int,
-    seat: int,
+    member: int,
     arena: Arena,
     chains: np.ndarray,
     newest: Bytes,
@@ -30,7 +30,7 @@ def _append_rows(
     limit: int,
     space: np.ndarray,
 ) -> int:
-    record, work = space[seat, RECORD], space[seat, WORK]
+    record, work = space[member, RECORD], space[member, WORK]
     total = 0
     for i in range(start, stop):
         at, new_at = (first + i) * width, i * width
@@ -58,6 +58,30 @@ def append_step(
     """Add a row to each segment from `first` on. Returns the bytes that deltas would take."""
     arguments = arena, chains, newest, batch, first, width, limit, space
     return _append_rows(team, len(batch) // width, arguments)
+
+
+@kernel(ARENA, CHAINS, BYTES, INTS, INTS, INPUT, INT, INT, WORKSPACE)
+def rewrite(
+    arena: Arena,
+    chains: np.ndarray,
+    newest: Bytes,
+    ids: np.ndarray,
+    steps: np.ndarray,
+    segments: Bytes,
+    width: int,
+    limit: int,
+    space: np.ndarray,
+) -> None:
+    """Replace segment `ids[i]` by the first `steps[i]` rows of the i-th of `segments`."""
+    record, work = space[0, RECORD], space[0, WORK]
+    for i in range(len(ids)):
+        pages.drop(arena, chains, ids[i], pages.size_of(arena, chains, ids[i]))
+        first = i * (len(segments) // len(ids))
+        last = first + (steps[i] - 1) * width
+        for at in range(first, last, width):
+            size = records.encode(segments, at, segments, at + width, width, limit, record, work)[0]
+            pages.push(arena, chains, ids[i], record, 0, size)
+        simd.copy(newest, ids[i] * width, segments, last, width)
 
 
 @teamwork

@@ -17,15 +17,9 @@ class StepCounts:
     def array(self) -> np.ndarray:
         return np.frombuffer(self._bytes, self._dtype)
 
-    def require(self, first: int, stop: int, step: int) -> None:
-        """Raise unless that step comes next in each of those segments."""
-        expected = step.to_bytes(self._size, sys.byteorder) * (stop - first)
-        if not self._bytes.startswith(expected, first * self._size):
-            wrong = first + int(np.argmax(self.array[first:stop] != step))
-            raise IndexError(
-                f"Segment {wrong} holds {self.array[wrong]} steps, so step {step} cannot be "
-                "written. Write steps in order; step 0 starts a segment anew."
-            )
+    def all_are(self, first: int, stop: int, steps: int) -> bool:
+        expected = steps.to_bytes(self._size, sys.byteorder) * (stop - first)
+        return self._bytes.startswith(expected, first * self._size)
 
     def set(self, first: int, stop: int, steps: int) -> None:
         counts = steps.to_bytes(self._size, sys.byteorder) * (stop - first)

@@ -1,0 +1,92 @@
+"""Which slot stands behind each row of an array, through any reshaping of its leading axes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """Pickles hold these fields as a plain tuple, so they may only be added to."""
+
+    lead: Shape  # the axes that pick a row
+    item: Shape  # the axes within a row
+    strides: Shape  # of `lead`, in slots, or in places of the first of `earlier`
+    offset: int = 0
+    # The (lead, strides) of layouts that strides alone could not reshape, the latest first.
+    earlier: tuple[tuple[Shape, Shape], ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.lead + self.item
+
+    def slots(self, coordinates: Sequence[Any]) -> np.ndarray:
+        """For int64 coordinates that are in range, one for each leading axis. They broadcast."""
+        places = _dot(coordinates, self.strides)
+        for lead, strides in self.earlier:
+            places = _dot(_unravel(places, lead), strides)
+        return np.asarray(places + self.offset if self.offset else places, np.int64)
+
+    def reshaped(self, shape: Shape) -> "Layout | None":
+        """None unless some leading axes of `shape`, which has as many items, hold whole rows."""
+        rows = math.prod(self.lead)
+        split = next((n for n in range(1, len(shape) + 1) if math.prod(shape[:n]) == rows), None)
+        if split is None:
+            return None
+        # Axes of one item pick rows or lie within them as they did before, where that is possible.
+        if shape[split:] != self.item and shape[len(shape) - len(self.item) :] == self.item:
+            split = max(split, len(shape) - len(self.item))
+        lead, earlier = shape[:split], self.earlier
+        if lead == self.lead:
+            return self._replace(item=shape[split:])
+        if self.strides != _dense_strides(self.lead):
+            earlier = ((self.lead, self.strides), *earlier)
+        return Layout(lead, shape[split:], _dense_strides(lead), self.offset, earlier)
+
+    def transposed(self, axes: Sequence[int]) -> "Layout | None":
+        """None if an axis within the rows would move. The axes count from 0."""
+        count = len(self.lead)
+        if list(axes[count:]) != list(range(count, len(axes))):
+            return None
+        lead, strides = (tuple(old[a] for a in axes[:count]) for old in (self.lead, self.strides))
+        return self._replace(lead=lead, strides=strides)
+
+
+def _dot(coordinates: Sequence[Any], strides: Shape) -> Any:
+    terms = [at if step == 1 else at * step for at, step in zip(coordinates, strides, strict=True)]
+    return sum(terms[1:], terms[0])
+
+
+def _unravel(places: Any, shape: Shape) -> list[Any]:
+    coordinates = []
+    for size in shape[:0:-1]:
+        places, rest = np.divmod(places, size)
+        coordinates.append(rest)
+    return [places, *coordinates[::-1]]
+
+
+def _dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def position(index: Any, size: int) -> int:
+    """One index, counted from the start."""
+    number = operator.index(index)
+    if not -size <= number < size:
+        raise IndexError(f"Index {number} is out of bounds for an axis of size {size}.")
+    return number % size
+
+
+def positions(index: np.ndarray, size: int) -> np.ndarray:
+    """Integers of any shape, as a new int64 array counted from the start."""
+    picked = index.astype(np.int64)
+    # Seen as unsigned, a negative index is too large, so one pass finds both kinds.
+    if np.maximum.reduce(picked.view(np.uint64), None, initial=0) >= size:
+        position(int(index.min()), size)
+        position(int(index.max()), size)
+        picked %= size
+    return picked

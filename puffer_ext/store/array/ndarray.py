@@ -1,0 +1,198 @@
+"""A store's rows as a NumPy array.
+
+It is no subclass of `ndarray`: compiled code would take that for real memory, and read nonsense.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from puffer_ext.store.array.copies import as_copy, map_nested, mark_assigned, undispatched
+from puffer_ext.store.array.layout import Layout, Shape
+from puffer_ext.store.array.selection import Store, read_block, select, write_block
+
+# These look at no value, and these only call the array's own methods.
+_SHAPE_FUNCTIONS = {
+    *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj),
+    *(np.empty_like, np.zeros_like, np.ones_like, np.full_like),
+}
+_METHOD_FUNCTIONS = {np.reshape, np.swapaxes, np.transpose, np.moveaxis, np.take}
+
+
+class StoredArray(NDArrayOperatorsMixin):
+    """An index decodes the rows that it names, and the leading axes are rearranged lazily.
+    Everything else runs on the decoded array, and what it changes there is stored.
+    """
+
+    def __init__(self, store: Store, layout: Layout) -> None:
+        self.store, self.layout = store, layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.store.row_type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """What the dense array takes. The buffer's `stats` says what is held."""
+        return self.size * self.itemsize
+
+    @property
+    def flat(self) -> Any:
+        return self.reshape(-1)  # NumPy's iterator would write to a copy without a word
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<compressed array of shape {self.shape} and dtype {self.dtype}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        selection = select(self.layout, index, self.store.row_type.size)
+        block = read_block(self.store, self.layout, selection)
+        if selection.within is not None:
+            result = block[selection.within]
+        else:
+            result = block if block.ndim else block[()]
+        return as_copy(result, block, self.store.notices) if selection.is_view else result
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        mark_assigned(value)
+        slots, within, _ = selection = select(self.layout, index)
+        if within is None and slots.size > 1:
+            block = self._broadcast(value, slots.shape + self.layout.item)
+        else:
+            block = read_block(self.store, self.layout, selection._replace(is_view=False))
+            block[... if within is None else within] = value
+        write_block(self.store, slots, block)
+
+    def _broadcast(self, value: Any, shape: Shape) -> np.ndarray:
+        """The value as NumPy would assign it, but never spread out or cast in one piece."""
+        if not (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+            given, value = value, np.empty(np.shape(value), self.dtype)
+            value[...] = given
+        extra = max(0, value.ndim - len(shape))
+        try:
+            return np.broadcast_to(np.squeeze(np.asarray(value), tuple(range(extra))), shape)
+        except ValueError:
+            raise ValueError(
+                f"Could not broadcast a value of shape {value.shape} into shape {shape}."
+            ) from None
+
+    def reshape(self, *shape: Any, order: str = "C", **options: Any) -> Any:
+        layout = None
+        if order == "C" and not options.get("copy"):
+            layout = self.layout.reshaped(self._blank().reshape(*shape).shape)
+        return self._lazily(layout, "reshape", *shape, order=order, **options)
+
+    def transpose(self, *axes: Any) -> Any:
+        order = _numbered_axes(self.ndim).transpose(*axes).strides
+        return self._lazily(self.layout.transposed(order), "transpose", *axes)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Any:
+        return self.transpose(_numbered_axes(self.ndim).swapaxes(axis1, axis2).strides)
+
+    def view(self, *args: Any, **kwargs: Any) -> Any:
+        return self._lazily(None if args or kwargs else self.layout, "view", *args, **kwargs)
+
+    def take(self, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
+        if axis is None or out is not None:
+            return self._lazily(None, "take", indices, axis, out, mode)
+        axis = _numbered_axes(self.ndim).swapaxes(0, axis).strides[0]
+        picked = np.arange(self.shape[axis]).take(indices, mode=mode)
+        return self[(*[slice(None)] * axis, np.reshape(picked, (1, *picked.shape)))].squeeze(axis)
+
+    def _lazily(self, layout: Layout | None, method: str, *args: Any, **kwargs: Any) -> Any:
+        if layout is None:
+            return _on_dense(getattr(np.ndarray, method), self, *args, **kwargs)
+        return StoredArray(self.store, layout)
+
+    def _blank(self) -> np.ndarray:
+        """An array of the same shape and dtype that takes no memory."""
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        everything = select(self.layout, (), self.store.row_type.size)
+        return np.asarray(read_block(self.store, self.layout, everything), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        result = _on_dense(getattr(ufunc, method), *args, **kwargs)
+        out = kwargs.get("out", ())
+        return out[0] if len(out) == 1 else result
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in _SHAPE_FUNCTIONS and args and args[0] is self:
+            return function(self._blank(), *args[1:], **kwargs)
+        if function in _METHOD_FUNCTIONS and args and args[0] is self:
+            return undispatched(function)(*args, **kwargs)
+        return _on_dense(undispatched(function), *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"A compressed array has no attribute {name!r}.")
+        if callable(member := getattr(np.ndarray, name)):
+            return partial(_on_dense, member, self)
+        return _on_dense(getattr, self, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Apart from its buffer, it is pickled and copied as the dense array."""
+        return np.asarray(self).__reduce_ex__(protocol)
+
+
+def _numbered_axes(count: int) -> np.ndarray:
+    """An array whose strides are its axes' numbers, so NumPy shows where it moves each."""
+    return np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), (1,) * count, range(count))
+
+
+def _on_dense(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call it with each stored array decoded, and store those that it changed."""
+    from xxhash import xxh3_128_digest  # the GPU check runs without it
+
+    def digest(array: np.ndarray) -> bytes:
+        return xxh3_128_digest(array.reshape(-1).view(np.uint8).data)
+
+    decoded: dict[int, tuple[StoredArray, np.ndarray, bytes]] = {}
+
+    def dense(value: Any) -> Any:
+        if isinstance(value, StoredArray) and id(value) not in decoded:
+            array = np.asarray(value)
+            decoded[id(value)] = value, array, digest(array)
+        return decoded[id(value)][1] if isinstance(value, StoredArray) else value
+
+    result = function(*map_nested(dense, args), **map_nested(dense, kwargs))
+    for stored, array, before in decoded.values():
+        if digest(array) != before:
+            stored[...] = array
+        result = map_nested(partial(as_copy, source=array, notices=stored.store.notices), result)
+    return result
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _on_dense(getattr(np.ndarray, name), *args, **kwargs)
+
+
+for _name in ("bool", "int", "float", "complex", "contains", "dlpack"):
+    setattr(StoredArray, f"__{_name}__", _forwarding(f"__{_name}__"))
+StoredArray.__dlpack_device__ = lambda _: np.empty(0).__dlpack_device__()  # type: ignore[attr-defined]

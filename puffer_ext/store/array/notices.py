@@ -1,0 +1,45 @@
+"""The two warnings that a store's arrays give, each once."""
+
+import sys
+import warnings
+from types import FrameType
+
+from puffer_ext.store.memory.region import size_text
+
+LARGE_BYTES = 256 << 20
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def decoding_everything(self, shape: tuple[int, ...], size: int) -> None:
+        if size > LARGE_BYTES:
+            self._once(
+                "large",
+                f"This decodes all compressed observations of shape {shape}, which take "
+                f"{size_text(size)} ({size / 2**20:,.0f} MiB). Index the rows that you need first.",
+            )
+
+    def copy_changed(self) -> None:
+        self._once(
+            "copy",
+            "This changes only a copy of compressed observations, and the buffer is unchanged. "
+            "Assign with one index: observations[i, j] = x, observations[:n] = 0 or "
+            "observations[i] += 1. If the copy is what you mean, copy or clone it first.",
+        )
+
+    def _once(self, kind: str, message: str) -> None:
+        if kind not in self._given:
+            self._given.add(kind)
+            warn_caller(message)
+
+
+def warn_caller(message: str) -> None:
+    """Warn at the nearest line that is neither ours nor in a library that only passed it on."""
+    passing = ("puffer_ext", "sb3_bridge", "numpy", "torch", "stable_baselines3")
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in passing:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,83 @@
+"""A lock for many readers or one writer, which neither a signal nor a fork can leave hanging."""
+
+import os
+from collections.abc import Callable
+from threading import Lock, RLock, get_ident
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+T = TypeVar("T")
+
+_INTERRUPTED = (
+    "This thread is in the middle of another operation on the same observations, as happens in a "
+    "signal handler. Set a flag there, and use the buffer once the interrupted call has returned."
+)
+_FORKED = (
+    "This process was forked while another thread was writing to these observations, so its copy "
+    "of them is not whole. Fork before that thread starts, or while it is paused."
+)
+
+
+class ReadWriteLock:
+    """Runs functions and is no context manager: Ctrl-C may land inside an `__enter__` that is
+    written in Python, but never between a built-in lock and its `with`.
+
+    A reader may read again. Any other nested use raises RuntimeError, as waiting would never end.
+    """
+
+    def __init__(self) -> None:
+        self._refusal = ""  # why whoever gets through the gate must not go on
+        self._reset()
+        _every_lock.add(self)
+
+    def _reset(self) -> None:
+        self._gate = RLock()  # held by the writer throughout, and by a reader while it signs in
+        self._readers: dict[int, Any] = {}  # by thread: a lock that it holds while it reads
+
+    def read(self, work: Callable[..., T], *arguments: Any) -> T:
+        thread, readers = get_ident(), self._readers
+        if thread in readers and readers[thread].locked():
+            return work(*arguments)
+        reading = Lock()
+        with reading:
+            try:
+                with self._gate:
+                    if self._refusal:
+                        raise RuntimeError(self._refusal)
+                    readers[thread] = reading
+                return work(*arguments)
+            finally:
+                readers.pop(thread, None)
+
+    def write(self, work: Callable[..., T], *arguments: Any) -> T:
+        if self._readers and (own := self._readers.get(get_ident())) and own.locked():
+            raise RuntimeError(_INTERRUPTED)
+        with self._gate:
+            if self._refusal:
+                raise RuntimeError(self._refusal)
+            if self._readers:
+                for reading in self._readers.copy().values():
+                    with reading:
+                        pass
+            try:
+                self._refusal = _INTERRUPTED
+                return work(*arguments)
+            finally:
+                self._refusal = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadWriteLock, ()
+
+
+_every_lock: WeakSet[ReadWriteLock] = WeakSet()
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none of the threads that held its locks."""
+    for lock in _every_lock:
+        lock._reset()
+        lock._refusal = lock._refusal and _FORKED
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

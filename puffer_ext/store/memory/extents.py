@@ -1,0 +1,172 @@
+"""Byte strings that never change, laid end to end in extents that are freed whole.
+
+A span is the first three columns of a row in its owner's table. It may run on from one extent into
+the next of its lane. Each extent counts its live bytes, and is reused or given back to the system
+when the last of them is dropped. Strings that will be dropped at about the same time belong in the
+same lane, since one that stays keeps its whole extent.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from puffer_ext.codec.delta.records import Bytes
+from puffer_ext.codec.runtime import simd
+from puffer_ext.codec.runtime.jit import BYTES, INTS, inline, kernel, table
+from puffer_ext.store.memory.region import PAGE, Region
+
+FIRST, OFFSET, SIZE = range(3)  # a span: its first extent, where it starts there, and its bytes
+LANES = 3
+MOST_EXTENTS = 2**31 - 1
+
+_NEXT, _LIVE = range(2)  # an extent: the one after it in its lane or free list, and its live bytes
+# Counters. The two free lists hold extents that are still resident, and those that are not.
+_EXTENT_BYTES, _TOP, _IDLE, _RELEASED, _RELEASED_COUNT = range(5)
+_HEADS = 5  # for each lane: the extent that it is filling,
+_FILLED = _HEADS + LANES  # and the bytes in that
+
+# The log as kernels see it: its bytes, a row for each extent, and the counters.
+Log = tuple[Any, Any, Any]
+LOG = types.Tuple([BYTES, table(types.int32), INTS])
+
+
+class Extents:
+    def __init__(self) -> None:
+        self._data = Region(np.uint8)
+        self._table = Region(np.int32, (2,))
+        self._counters = np.array([PAGE, 0, -1, -1, 0, *[-1] * LANES, *[PAGE] * LANES], np.int64)
+
+    @property
+    def held_bytes(self) -> int:
+        top, released = self._counters.item(_TOP), self._counters.item(_RELEASED_COUNT)
+        return (top - released) * PAGE + top * self._table.item_bytes
+
+    def reserve(self, size: int) -> None:
+        """Make room for that many more bytes."""
+        extents = self._counters.item(_TOP) + size // PAGE + 2 * LANES
+        if extents > MOST_EXTENTS:
+            raise MemoryError(f"a store has at most {MOST_EXTENTS:,} extents")
+        self._data.reserve(extents * PAGE)
+        self._table.reserve(extents)
+
+    def log(self) -> Log:
+        """For kernels, until the next `reserve`. While it is kept, growth has to copy."""
+        return self._data.array, self._table.array, self._counters
+
+    def release(self, most: int) -> None:
+        """Give up to that many free extents back to the system."""
+        if self._counters.item(_IDLE) >= 0:
+            released = np.empty(most, np.int64)
+            for extent in released[: _release(self.log(), released)].tolist():
+                self._data.release(extent, 1)
+
+    def check(self, spans: np.ndarray) -> None:
+        """Assert that every extent counts just the bytes that it holds, or is in a free list."""
+        following, counted = self._table.array[: self._counters[_TOP]].T
+        live = np.zeros_like(counted)
+        for extent, offset, size in spans[:, : SIZE + 1].tolist():
+            while size:
+                part = min(size, PAGE - offset)
+                live[extent] += part
+                extent, offset, size = following[extent], 0, size - part
+        heads = self._counters[_HEADS:_FILLED]
+        live[heads[heads >= 0]] += 1
+        assert np.array_equal(live, counted), "an extent's bytes are miscounted"
+        free: list[int] = []
+        for extent in self._counters[[_IDLE, _RELEASED]].tolist():
+            while extent >= 0 and len(free) <= len(live):
+                free.append(extent)
+                extent = following[extent]
+        assert sorted(free) == np.flatnonzero(live == 0).tolist(), "an extent is lost"
+
+
+@inline
+def _forget(log: Log, extent: int, size: int) -> None:
+    _, extents, counters = log
+    extents[extent, _LIVE] -= size
+    if extents[extent, _LIVE] == 0:
+        extents[extent, _NEXT] = counters[_IDLE]
+        counters[_IDLE] = extent
+
+
+@inline
+def _make_room(log: Log, lane: int) -> None:
+    """Give the lane a new extent if its own is full. A lane counts as one live byte of that."""
+    _, extents, counters = log
+    if counters[_FILLED + lane] < counters[_EXTENT_BYTES]:
+        return
+    source = _IDLE if counters[_IDLE] >= 0 else _RELEASED
+    fresh, full = counters[source], counters[_HEADS + lane]
+    if fresh >= 0:
+        counters[source] = extents[fresh, _NEXT]
+        counters[_RELEASED_COUNT] -= source == _RELEASED
+    else:
+        fresh = counters[_TOP]
+        counters[_TOP] += 1
+    extents[fresh, _LIVE] = 1
+    counters[_HEADS + lane], counters[_FILLED + lane] = fresh, 0
+    if full >= 0:
+        extents[full, _NEXT] = fresh
+        _forget(log, full, 1)
+
+
+@inline
+def begin(log: Log, lane: int, spans: np.ndarray, span: int) -> None:
+    """Make it an empty span at the lane's end."""
+    _make_room(log, lane)
+    spans[span, FIRST], spans[span, OFFSET] = log[2][_HEADS + lane], log[2][_FILLED + lane]
+    spans[span, SIZE] = 0
+
+
+@inline
+def extend(
+    log: Log, lane: int, spans: np.ndarray, span: int, source: Bytes, at: int, size: int
+) -> None:
+    """Add bytes to the lane's last span."""
+    data, extents, counters = log
+    spans[span, SIZE] += size
+    while size > 0:
+        _make_room(log, lane)
+        extent, filled = counters[_HEADS + lane], counters[_FILLED + lane]
+        part = min(size, counters[_EXTENT_BYTES] - filled)
+        simd.copy(data, extent * counters[_EXTENT_BYTES] + filled, source, at, part)
+        extents[extent, _LIVE] += part
+        counters[_FILLED + lane] += part
+        at += part
+        size -= part
+
+
+@inline
+def drop(log: Log, spans: np.ndarray, span: int) -> None:
+    extent, offset, size = int(spans[span, FIRST]), int(spans[span, OFFSET]), int(spans[span, SIZE])
+    while size > 0:
+        part, following = min(size, log[2][_EXTENT_BYTES] - offset), log[1][extent, _NEXT]
+        _forget(log, extent, part)
+        extent, offset, size = following, 0, size - part
+    spans[span, SIZE] = 0
+
+
+@inline
+def copy_out(log: Log, spans: np.ndarray, span: int, out: Bytes, to: int) -> None:
+    data, extents, counters = log
+    extent, offset, size = int(spans[span, FIRST]), int(spans[span, OFFSET]), int(spans[span, SIZE])
+    while size > 0:
+        part = min(size, counters[_EXTENT_BYTES] - offset)
+        simd.copy(out, to, data, extent * counters[_EXTENT_BYTES] + offset, part)
+        extent, offset, size = extents[extent, _NEXT], 0, size - part
+        to += part
+
+
+@kernel(LOG, INTS)
+def _release(log: Log, out: np.ndarray) -> int:
+    _, extents, counters = log
+    count = 0
+    while count < len(out) and counters[_IDLE] >= 0:
+        extent = counters[_IDLE]
+        counters[_IDLE] = extents[extent, _NEXT]
+        extents[extent, _NEXT] = counters[_RELEASED]
+        counters[_RELEASED] = out[count] = extent
+        count += 1
+    counters[_RELEASED_COUNT] += count
+    return count

@@ -1,0 +1,163 @@
+"""`auto` in a ring: what it chooses, that older rows stay as they are, and its bound."""
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from puffer_ext.store import FrameRing
+from puffer_ext.store.dense import DenseRows
+from puffer_ext.store.policy import DELTA, DENSE, STAGED, Measurement, choose
+from puffer_ext.store.ring.coded import CodedFrames
+from tests.core.reference import assert_same, coarse_noise, drifting
+from tests.core.test_ring import codecs, extend, reloaded, replay, stacked
+
+
+@pytest.mark.parametrize(
+    ("measured", "expected"),
+    [
+        (Measurement(7056, 1 / 8, 200, 7056), DELTA),  # Atari
+        (Measurement(7056, 1 / 8, 6500, 4000), STAGED),  # first-person 3D
+        (Measurement(7056, 1, 7056, 7064), DENSE),  # noise
+        (Measurement(7056, 1 / 2, 7056, 7064), DELTA),  # noise whose obs is the last next_obs
+        (Measurement(2048, 1, 1400, 2056), DELTA),  # wide rows pay sooner
+        (Measurement(136, 1, 60, 136), DENSE),  # than narrow ones
+        (Measurement(472, 1, 20, 472), DELTA),
+    ],
+)
+def test_the_choice(measured, expected):
+    assert {choose(measured, current) for current in (DENSE, DELTA, STAGED)} == {expected}
+
+
+def test_borderline_data_stays_where_it_is():
+    borderline = Measurement(2000, 1, 1550, 2008)
+    assert [choose(borderline, current) for current in (DENSE, DELTA)] == [DENSE, DELTA]
+
+
+@pytest.fixture
+def rows_moved(monkeypatch):
+    """A list whose last item counts the observations that any storage reads or writes."""
+    counts = [0]
+
+    def count(cls, name, rows):
+        method = getattr(cls, name)
+
+        def counting(self, *arguments):
+            counts[-1] += rows(self, *arguments)
+            return method(self, *arguments)
+
+        monkeypatch.setattr(cls, name, counting)
+
+    count(CodedFrames, "add", lambda part, _, a, b, __: (len(a) + len(b)) // part.size)
+    count(DenseRows, "write", lambda _, slots, __: len(slots))
+    for cls in (CodedFrames, DenseRows):
+        count(cls, "read", lambda _, ids, *__: ids.size)
+    return counts
+
+
+@pytest.mark.parametrize("method", ["auto", "zstd1"])
+def test_stacked_rows_stay_as_they_are_when_unstacked_ones_follow(method, rows_moved):
+    calm = stacked(drifting(0, 2001, (1, 1, 2000), 0.005), 4, 2)
+    ring = replay(calm, method, rows=3000)
+    before, unstacked = ring.stats()["held_bytes"], drifting(1, 1001, (1, 4, 2000), 0.005)
+    for t in range(1000):
+        rows_moved.append(0)
+        ring.write_pair(2000 + t, unstacked[t], unstacked[t + 1])
+    assert max(rows_moved[1:]) == 2
+    assert codecs(ring) == [4, 1]
+    alone = replay(unstacked, method).stats()["held_bytes"]
+    until_the_look = 500 * unstacked[0].nbytes
+    assert ring.stats()["peak_bytes"] < before + alone + until_the_look
+    for copy in (ring, reloaded(ring)):
+        assert_same(copy.column(0)[:], np.concatenate([calm[:-1], unstacked[:-1]]))
+
+
+@pytest.mark.parametrize("still_envs", [1, 4])
+def test_no_write_to_a_full_dense_ring_does_work_in_proportion_to_it(still_envs, rows_moved):
+    noise = drifting(0, 4000, (4, 200), 1).reshape(2, 2000, 4, 200)
+    ring = FrameRing(2000, 4, (200,), np.uint8, columns=2)
+    ring.write_rows(0, *noise)
+    assert codecs(ring) == [None]
+    noise[:, :, :still_envs] = 7
+    for row in [*range(2000)] * 2:
+        rows_moved.append(0)
+        ring.write_pair(row, *noise[:, row])
+    assert max(rows_moved[1:]) < 100
+    assert ring.stats()["peak_bytes"] <= 1.05 * noise.nbytes
+    assert codecs(ring) == [None] or still_envs == 4
+    assert still_envs == 1 or ring.stats()["ratio"] > 20
+    assert_same(ring.column(1)[:], noise[1])
+
+
+def peak_over_dense(spells, rows, envs, size, columns=2):
+    """A spell is its batches, the share of bytes that each changes, and how many envs are still."""
+    ring = FrameRing(rows, envs, (size,), np.uint8, columns=columns)
+    dense, written, peak = np.zeros((rows, columns, envs, size), np.uint8), 0, 0
+    for seed, (batches, change, still) in enumerate(spells):
+        for batch in drifting(seed, batches, (envs, size), change):
+            batch[:still] = 7
+            row, column = divmod(written % (rows * columns), columns)
+            ring.write(row, column, batch)
+            dense[row, column], written = batch, written + 1
+            peak = max(peak, ring.stats()["peak_bytes"])
+    assert_same(ring.column(0)[:], dense[:, 0])
+    ring.check()
+    return peak / dense.nbytes
+
+
+def test_one_still_env_among_noisy_ones_does_not_break_the_bound():
+    assert peak_over_dense([(3000, 1, 1)], 500, 64, 64) <= 1.05
+
+
+@pytest.mark.parametrize(("rows", "envs", "size"), [(8, 2, 2048), (200, 2, 2048), (2000, 32, 64)])
+def test_data_that_turns_to_noise_does_not_break_the_bound(rows, envs, size):
+    assert peak_over_dense([(3 * rows, 0.1, 0), (6 * rows, 1, 0)], rows, envs, size) <= 1.05
+
+
+@given(
+    rows=st.sampled_from([16, 40, 250]),
+    envs=st.sampled_from([1, 5]),
+    size=st.sampled_from([64, 200, 1024, 5000]),
+    columns=st.integers(1, 2),
+    spells=st.lists(
+        st.tuples(st.integers(1, 400), st.sampled_from([0.01, 0.15, 0.6, 1]), st.integers(0, 1)),
+        min_size=1,
+        max_size=4,
+    ),
+)
+def test_the_bound_that_the_manual_states(rows, envs, size, columns, spells):
+    fixed = envs * (8 * size + 8000) + 25_000
+    dense = rows * columns * envs * size
+    assert peak_over_dense(spells, rows, envs, size, columns) <= 1.05 + fixed / dense
+
+
+@pytest.mark.parametrize(("first", "then"), [(0.5, 1), (1, 0.001)], ids=["coded", "dense"])
+def test_a_part_gives_its_memory_back_as_its_rows_are_overwritten(first, then):
+    def resident():
+        return psutil.Process().memory_info().rss
+
+    def lap(ring, series, rows):
+        for row in rows:
+            ring.write(row, 0, series[row % len(series)])
+
+    before, after = (drifting(0, 500, (1, 10_000), change) for change in (first, then))
+    lap(FrameRing(500, 1, (10_000,), np.uint8), before, range(500))  # loads the kernels
+    ring, empty = FrameRing(10_000, 1, (10_000,), np.uint8), resident()
+    lap(ring, before, range(10_000))
+    lap(ring, after, range(8000))
+    held, grown = ring.stats()["held_bytes"], resident() - empty
+    assert len(codecs(ring)) == 2
+    assert grown == pytest.approx(held, abs=8e6)
+    assert held < (1.02e8 if then == 1 else 0.5e8)
+
+
+def test_zstd_comes_and_goes_chunk_by_chunk():
+    calm, busy = drifting(0, 201, (1, 64, 64), 0.005), coarse_noise(0, 201, (1, 64, 64))
+    ring = replay(calm, rows=600)
+    extend(ring, busy, 200)
+    extend(ring, calm, 400)
+    meta, arrays = ring.state()
+    names = [meta["parts"][0]["codecs"][codec] for codec in arrays["0/chunks"][:, 0]]
+    assert {"delta", "delta+zstd3"} <= set(names)
+    assert ring.stats()["held_bytes"] < busy.nbytes / 2
