@@ -4,43 +4,43 @@ It would decode obs and next_obs apart, on the host, and copy each once more in 
 code runs on a `Picker` instead of the buffer. Only stock's own functions ever see one.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
+import numpy as np
 from stable_baselines3.common.buffers import BaseBuffer
 
 from puffer_ext.store import StoredArray
 from puffer_ext.store.array.selection import batch_slots
+from puffer_ext.store.ring.ring import Column
 from sb3_bridge.arrays import ARRAY_NAMES
 
-_STOCK_HOOKS = {name: getattr(BaseBuffer, name) for name in ("to_torch", "_normalize_obs")}
+_STOCK_TO_TORCH, _STOCK_NORMALIZE = BaseBuffer.to_torch, BaseBuffer._normalize_obs
+_COLUMNS = [[np.array([[one], [other]]) for other in range(2)] for one in range(2)]
 
 
-class _Pick(NamedTuple):
-    """What an index of observations gives while rows are being picked."""
+class _Pick:
+    """Stands for an array, or a dict of them, and after that for what an index picked from it."""
 
-    array: Any  # or a dict of them
-    index: Any
+    __slots__ = "array", "index"
 
+    def __init__(self, array: Any, index: Any = None) -> None:
+        self.array, self.index = array, index
 
-class _Pickable:
-    def __init__(self, array: Any) -> None:
-        self._array = array
+    def __getitem__(self, index: Any) -> "_Pick":
+        return _Pick(self.array, index)
 
-    def __getitem__(self, index: Any) -> _Pick:
-        return _Pick(self._array, index)
-
-    def items(self) -> list[tuple[Any, "_Pickable"]]:
-        return [(key, _Pickable(array)) for key, array in self._array.items()]
+    def items(self) -> list[tuple[Any, "_Pick"]]:
+        return [(key, _Pick(array)) for key, array in self.array.items()]
 
 
 class Picker:
     def __init__(self, buffer: Any) -> None:
-        self._buffer = buffer
-        self._normalize_reward = buffer._normalize_reward
-        own = self.__dict__ = buffer.__dict__ | self.__dict__
+        own = self.__dict__ = buffer.__dict__.copy()
+        own["_buffer"], own["_normalize_reward"] = buffer, buffer._normalize_reward
         for name in ARRAY_NAMES:
-            own[name] = _Pickable(getattr(buffer, name, None))
+            own[name] = _Pick(own.get(name))
 
     def to_torch(self, array: Any) -> Any:
         return array if type(array) is _Pick else self._buffer.to_torch(array)
@@ -55,14 +55,17 @@ class Picker:
 
 def has_stock_hooks(buffer: Any) -> bool:
     """Whether no code of a user's would see the arrays on their way to becoming tensors."""
-    kind, own = type(buffer), buffer.__dict__
-    return all(getattr(kind, n) is hook and n not in own for n, hook in _STOCK_HOOKS.items())
+    return (
+        getattr(buffer.to_torch, "__func__", None) is _STOCK_TO_TORCH
+        and buffer._normalize_obs is _STOCK_NORMALIZE
+    )
 
 
 def decoded(buffer: Any, samples: Any, env: Any, direct: bool) -> Any:
     """`samples` with tensors for its picks. Unless `direct`, they go through the buffer's hooks."""
-    names = [name for name in ARRAY_NAMES if name in samples._fields]
-    picks = [_by_key(getattr(samples, name)) for name in names]
+    fields, places = list(samples), _places(samples._fields)
+    picks = [_by_key(fields[place]) for place in places]
+    tensors: Sequence[Any]
     if not direct:
         arrays = (_each(lambda pick: pick.array[pick.index], picked) for picked in picks)
         tensors = [_each(buffer.to_torch, buffer._normalize_obs(batch, env)) for batch in arrays]
@@ -70,8 +73,15 @@ def decoded(buffer: Any, samples: Any, env: Any, direct: bool) -> Any:
         tensors = _tensors(buffer, picks)
     else:
         by_key = {key: _tensors(buffer, [picked[key] for picked in picks]) for key in picks[0]}
-        tensors = [{key: own[n] for key, own in by_key.items()} for n in range(len(names))]
-    return samples._replace(**dict(zip(names, tensors, strict=True)))
+        tensors = [{key: own[n] for key, own in by_key.items()} for n in range(len(places))]
+    for n, place in enumerate(places):
+        fields[place] = tensors[n]
+    return tuple.__new__(type(samples), fields)
+
+
+@cache
+def _places(fields: tuple[str, ...]) -> list[int]:
+    return [fields.index(name) for name in ARRAY_NAMES if name in fields]
 
 
 def _by_key(picked: Any) -> Any:
@@ -87,15 +97,36 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
     )
 
 
-def _tensors(buffer: Any, picks: list[_Pick]) -> list[Any]:
-    reader, device = buffer._compression.reader, buffer.device
-    wanted = []
-    for array, index in picks:
-        parts = index if type(index) is tuple else (index,)
-        slots = batch_slots(array.layout, parts) if isinstance(array, StoredArray) else None
-        if slots is None or array.layout.item != array.store.shape:
-            return [buffer.to_torch(array[index]) for array, index in picks]
-        wanted.append((array.store, slots))
-    if len(wanted) == 2 and wanted[0][0] is wanted[1][0]:
-        return reader.read_pair(*wanted[0], wanted[1][1], device)
-    return [reader.read(ring, slots, device) for ring, slots in wanted]
+def _tensors(buffer: Any, picks: list[_Pick]) -> Sequence[Any]:
+    if len(picks) == 2 and (slots := _pair_slots(*picks)) is not None:
+        return buffer._compression.reader.read_pair(picks[0].array.store, slots, buffer.device)
+    return [_tensor(buffer, pick.array, pick.index) for pick in picks]
+
+
+def _pair_slots(first: _Pick, second: _Pick) -> np.ndarray | None:
+    """The slots for stock's usual index, of rows, envs and whole observations, in one ring."""
+    one, other = first.array, second.array
+    if not (type(one) is type(other) is Column and (ring := one.store) is other.store):
+        return None
+    rows, envs, later = first.index[0], first.index[1], second.index[0]
+    if not (type(rows) is np.ndarray and rows.dtype.kind == "i" and rows.ndim == 1):
+        return None
+    if envs is not second.index[1]:
+        return None
+    index = (
+        rows if later is rows else np.array((rows, later)),
+        _COLUMNS[one.number][other.number],
+        envs,
+    )
+    try:
+        return np.ravel_multi_index(index, (ring.rows, ring.columns, ring.envs))
+    except ValueError:  # negative or out of range, which the general way sorts out
+        return None
+
+
+def _tensor(buffer: Any, array: Any, index: Any) -> Any:
+    parts = index if type(index) is tuple else (index,)
+    slots = batch_slots(array.layout, parts) if isinstance(array, StoredArray) else None
+    if slots is None or array.layout.item != array.store.shape:
+        return buffer.to_torch(array[index])
+    return buffer._compression.reader.read(array.store, slots, buffer.device)

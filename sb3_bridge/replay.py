@@ -113,7 +113,7 @@ def _add(
     done: Any,
     infos: Any,
 ) -> None:
-    first, second = buffer.observations, buffer.__dict__.get("next_observations")
+    first, second = buffer.__dict__["observations"], buffer.__dict__.get("next_observations")
     if not (
         type(first) is type(second) is Column
         and type(obs) is type(next_obs) is np.ndarray

@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, SupportsIndex
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
+from puffer_ext.store.ring.ring import Column
+from puffer_ext.store.rows import NO_BYTES
 from sb3_bridge.arrays import attach, joined
 from sb3_bridge.base import CompressedBuffer, check_batch, configure, converted, new_rings
 from sb3_bridge.persistence import pickles
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
+
+_STOCK_ADD = RolloutBuffer.add
 
 
 class RolloutMixin(CompressedBuffer, RolloutBuffer):
@@ -28,10 +33,7 @@ class RolloutMixin(CompressedBuffer, RolloutBuffer):
         self._compression.lock.write(_reset, self, super().reset)
 
     def add(self, obs: Any, *args: Any, **kwargs: Any) -> None:
-        stock_add = super().add
-        if not self.generator_ready:  # else it is full, and stock says so
-            check_batch(self, "obs", obs, self.observations)
-        self._compression.lock.write(lambda: stock_add(obs, *args, **kwargs))
+        self._compression.lock.write(_add, self, super().add, obs, args, kwargs)
 
     def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
         stock: Any = super()._get_samples
@@ -51,6 +53,34 @@ class RolloutMixin(CompressedBuffer, RolloutBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(pickles.upgraded_rollout(state))
+
+
+class _Rest:
+    """A buffer as stock's `add` alone sees it, once the observations have been stored."""
+
+    observations = property(lambda _: {})
+
+    def __init__(self, buffer: Any) -> None:
+        self.__dict__ = buffer.__dict__
+
+
+def _add(buffer: Any, stock_add: Any, obs: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    array = buffer.observations
+    if (
+        type(array) is Column
+        and type(obs) is np.ndarray
+        and obs.shape == array.store.batch_shape
+        and type(buffer.observation_space) is spaces.Box
+        and getattr(stock_add, "__func__", None) is _STOCK_ADD
+    ):
+        # Stock would copy the observations first, which costs as much as coding them.
+        array[buffer.pos] = obs
+        rest: Any = _Rest(buffer)
+        _STOCK_ADD(rest, NO_BYTES, *args, **kwargs)
+        return
+    if not buffer.generator_ready:  # else it is full, and stock says so
+        check_batch(buffer, "obs", obs, array)
+    stock_add(obs, *args, **kwargs)
 
 
 def _reset(buffer: Any, stock_reset: Callable[[], None]) -> None:

@@ -29,6 +29,7 @@ class TensorReader:
     def __init__(self, decode: str = "auto", resident: bool = False) -> None:
         self.decode, self._resident = parse_decode(decode), resident
         self._device: torch.device | str | None = None
+        self._on_host = False
         self._decoder: Decoder | None = None
         self._copies: WeakKeyDictionary[FrameRing, FramesCopy] = WeakKeyDictionary()
         self._lock = RLock()  # threads take turns at the device, and not on the host
@@ -42,15 +43,15 @@ class TensorReader:
         return torch.from_numpy(ring.read(slots)).to(device)
 
     def read_pair(
-        self, ring: FrameRing, first: np.ndarray, second: np.ndarray, device: torch.device | str
+        self, ring: FrameRing, slots: np.ndarray, device: torch.device | str
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Two batches that share most of their frames, such as obs and next_obs."""
+        """The two batches in (2, count) slots that share most frames, as obs and next_obs do."""
         # They become halves of one block, and the second must be aligned like the first.
-        aligned = first.size * ring.row_type.size % _ALIGNMENT == 0
-        if self._uses_device(device) or not aligned or first.shape != (second.size,):
-            return self.read(ring, first, device), self.read(ring, second, device)
-        both = ring.read(np.array((first, second)), paired=True)
-        return torch.from_numpy(both[0]).to(device), torch.from_numpy(both[1]).to(device)
+        if self._uses_device(device) or slots.shape[1] * ring.row_type.size % _ALIGNMENT:
+            return self.read(ring, slots[0], device), self.read(ring, slots[1], device)
+        both = ring.read(slots, paired=True)
+        first, second = torch.from_numpy(both[0]), torch.from_numpy(both[1])
+        return (first, second) if self._on_host else (first.to(device), second.to(device))
 
     def stats(self) -> Stats:
         """What is held beside the rings: pinned buffers, and rollouts' copies with their jobs."""
@@ -66,7 +67,7 @@ class TensorReader:
         if device is not self._device and device != self._device:
             with self._lock:
                 self._decoder = decoder_for(self.decode, torch.device(device))
-                self._device = device
+                self._device, self._on_host = device, torch.device(device).type == "cpu"
                 self._copies.clear()
         return self._decoder is not None and self._decoder.works
 

@@ -9,14 +9,15 @@ from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INPUT, INPUT_ROWS, INT, INTS, kernel
 from puffer_ext.codec.runtime.teams import ALONE, TEAM, Team, team_for, teamwork
 from puffer_ext.store.memory.region import SparseRegion
-from puffer_ext.store.protocol import Slots, consecutive, slots_of
+from puffer_ext.store.protocol import Slots, consecutive
+from puffer_ext.store.ring.stacks import Stack
 
 
 class DenseRows:
     """The `Storage` for data that does not compress. It takes `claimed` slots from the start."""
 
     def __init__(self, size: int, claimed: int = 0) -> None:
-        self.rows, self._size, self._claimed = SparseRegion(np.uint8, (size,)), size, claimed
+        self.rows, self.size, self._claimed = SparseRegion(np.uint8, (size,)), size, claimed
         if claimed:
             self.rows.claim(0, claimed)
             self.rows.prefer_huge_pages()
@@ -27,27 +28,40 @@ class DenseRows:
 
     def write(self, slots: Slots, rows: np.ndarray) -> None:
         if isinstance(slots, range) and slots and slots[-1] < self._claimed:
-            # A row costs a cache line, however narrow it is.
-            size, team = self._size, team_for(len(slots) * max(self._size, LINE))
-            _scatter(team, self.rows.array.ravel(), slots.start * size, slots.step * size, rows)
+            size, team = self.size, team_for(rows.size)
+            place = self.rows.array.ravel(), slots.start * size, slots.step * size
+            _scatter.unchecked(team, *place, np.ascontiguousarray(rows))
             return
         for run, part in consecutive(slots, rows):
             self.rows.claim(run.start, run.stop)
             self.rows.array[run.start : run.stop] = part
+
+    def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Stack) -> bool:
+        """Write the flat bytes of two batches, unless `order` interleaves their channels."""
+        if order.pixels > 1:
+            return False
+        rows, at = self.rows, slot * self.size
+        rows.claim(slot, slot + (len(first) + len(second)) // self.size)
+        rows.put(at, first)
+        if len(second):
+            rows.put(at + len(first), second)
+        return True
 
     def erase(self, slots: range) -> None:
         self._claimed = min(self._claimed, slots.start)
         self.rows.erase(slots.start, slots.stop)
 
     def read(self, ids: np.ndarray, run: int = 1) -> np.ndarray:
-        ids, array, top, size = ids.ravel(), self.rows.array, self.rows.top, self._size
-        if not len(ids) or ids.max() < top // run:
-            runs = array[: top - top % run].reshape(top // run, run * size)
-            return _taken(runs, ids).reshape(len(ids) * run, size)
-        slots = slots_of(ids, run)
-        out = _taken(array, np.minimum(slots, len(array) - 1))
-        out[slots >= top] = 0
-        return out
+        array, top, size = self.rows.array, self.rows.top, self.size
+        team = team_for(ids.size * run * size)
+        out = aligned_empty(ids.size * run * size)
+        rows = out.reshape(ids.size * run, size)
+        if team is not ALONE or run > 1:
+            ids = ids.ravel().astype(np.int64, copy=False)
+            _take.unchecked(team, out, array[:top].ravel(), ids, run * size)
+        elif len(out):  # with no kernel, which a buffer of small observations thus never needs
+            array[: top + 1].take(ids.ravel(), 0, rows, "clip")
+        return rows
 
     def pack(self, ids: np.ndarray, run: int = 1) -> None:
         return None
@@ -56,24 +70,16 @@ class DenseRows:
         assert not self.rows.array[self.rows.top :].any(), "a row was written without a claim"
 
 
-def _taken(source: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """`source[ids]`, for rows of bytes and ids that are in range."""
-    size = source.shape[1]
-    out = aligned_empty(len(ids) * size)
-    shaped, team = out.reshape(len(ids), size), team_for(len(out))
-    if team is not ALONE:
-        _take(team, out, source.reshape(-1), ids, size)
-    elif len(out):  # so a buffer of small observations needs no kernel at all
-        source.take(ids, axis=0, out=shaped, mode="clip")
-    return shaped
-
-
 @teamwork
 def _take_items(
     start: int, stop: int, _: int, out: Bytes, source: Bytes, ids: np.ndarray, size: int
 ) -> int:
     for i in range(start, stop):
-        simd.copy(out, i * size, source, ids[i] * size, size)
+        held = max(0, min(size, len(source) - ids[i] * size))
+        if held:
+            simd.copy(out, i * size, source, ids[i] * size, held)
+        if held < size:
+            simd.fill_zeros(out, i * size + held, size - held)
     return 0
 
 

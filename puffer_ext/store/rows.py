@@ -17,6 +17,7 @@ from puffer_ext.store.ring.stacks import Stack
 # Batches are decoded in parts of this size, so that a part's compressed bytes stay in the cache.
 _PART_BYTES = 1 << 24
 BYTE = np.dtype(np.uint8)
+NO_BYTES = np.empty(0, BYTE)
 
 
 class RowType:
@@ -64,7 +65,7 @@ def widened(rows: np.ndarray) -> np.ndarray:
         padded = np.zeros((len(rows), LINE), np.uint8)
         padded[:, : rows.shape[1]] = rows
         rows = padded
-    return rows.reshape(-1)
+    return rows.ravel()
 
 
 def decode_batch(

@@ -49,7 +49,8 @@ def rows_moved(monkeypatch):
 
         monkeypatch.setattr(cls, name, counting)
 
-    count(CodedFrames, "add", lambda part, _, a, b, __: (len(a) + len(b)) // part.size)
+    for cls, name in ((CodedFrames, "_add"), (DenseRows, "add")):
+        count(cls, name, lambda part, _, a, b, __: (len(a) + len(b)) // part.size)
     count(DenseRows, "write", lambda _, slots, __: len(slots))
     for cls in (CodedFrames, DenseRows):
         count(cls, "read", lambda _, ids, *__: ids.size)

@@ -6,7 +6,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -96,6 +96,14 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> Any:
         return (self._compiled or self._compile())(*arguments)
+
+    @cached_property
+    def unchecked(self) -> Callable[..., Any]:
+        """The same without numba's look at each argument's type, which takes longer than a small
+        write. Every array must be contiguous and of its dtype. NUMBA_BOUNDSCHECK=1 checks that.
+        """
+        dispatcher: Any = self._compile()
+        return dispatcher if config.BOUNDSCHECK else dispatcher.get_overload(self._signature)
 
     def _compile(self) -> Callable[..., Any]:
         began = perf_counter()

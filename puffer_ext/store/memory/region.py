@@ -47,6 +47,10 @@ class Region:
                 return
         raise MemoryError(f"could not grow to {size_text(items * self.item_bytes)}")
 
+    def put(self, at: int, data: Any) -> None:
+        """Copy flat bytes to an offset in bytes."""
+        self._map[at : at + len(data)] = data
+
     def release(self, first_page: int, pages: int) -> None:
         """Give pages back to the system. What they hold afterwards depends on the system."""
         if pages and hasattr(mmap, "MADV_DONTNEED"):
@@ -72,7 +76,7 @@ class SparseRegion(Region):
     def __init__(self, dtype: DTypeLike, item_shape: tuple[int, ...]) -> None:
         super().__init__(dtype, item_shape)
         self.reserve(1)
-        self.top = 0  # one more than the highest item that was ever claimed
+        self.top = 0  # one more than the highest item that was ever claimed. That item is zeros.
         self._blank = bytearray()  # 1 for each page below the top that is not resident
         self._blank_pages = 0
 
@@ -84,7 +88,8 @@ class SparseRegion(Region):
         """Call this before writing those items."""
         size = self.item_bytes
         if stop > self.top:
-            self.reserve(stop)
+            if stop >= self._items:
+                self.reserve(stop + 1)
             skipped_from, self.top = self.top, stop
             if start > skipped_from:
                 self._mark(-(-skipped_from * size // PAGE), start * size // PAGE, 1)

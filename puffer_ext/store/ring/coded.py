@@ -3,7 +3,7 @@
 Slots are numbered in the order in which they are written, so slot s belongs to env s % envs.
 """
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -22,12 +22,17 @@ from puffer_ext.store.ring import groups as g
 from puffer_ext.store.ring import reader, writer
 from puffer_ext.store.ring.census import count_users
 from puffer_ext.store.ring.stacks import Stack
-from puffer_ext.store.rows import decode_batch, widened
+from puffer_ext.store.rows import NO_BYTES, decode_batch, widened
 
 MOST_GROUP_FRAMES = 255  # a slot has one byte for its place
 _NO_GROUPS = np.empty(0, np.int64)
-_NO_BYTES = np.empty(0, np.uint8)
-_RESERVED_BYTES = 1 << 20  # of frames, so that small writes need not each reserve
+_RESERVED_BYTES = 1 << 22  # of frames, so that small writes need not each reserve
+
+
+@cache
+def _settings(width: int, staging: bool, pixels: int, channels: int) -> writer.Settings:
+    lane = g.STAGING_LANE if staging else g.GROUP_LANE
+    return writer.Settings(policy.record_limit(width, staging), lane, pixels, channels)
 
 
 class CodedFrames:
@@ -75,10 +80,16 @@ class CodedFrames:
 
     def write(self, slots: Slots, rows: np.ndarray) -> None:
         for run, part in consecutive(slots, rows):
-            self.add(run.start, widened(part), _NO_BYTES, self.stack)
+            self._add(run.start, widened(part), NO_BYTES, self.stack)
 
-    def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Stack) -> None:
-        """Write two flat batches, whose rows `order.split` would put in frame order."""
+    def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Stack) -> bool:
+        """Write the flat bytes of two batches, whose channels `order` interleaves, if it can."""
+        if self.size < LINE or (order.pixels > 1 and self.stack.pixels > 1):
+            return False  # the kernel can neither pad rows nor undo two interleavings
+        self._add(slot, first, second, order if order.pixels > 1 else self.stack)
+        return True
+
+    def _add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Stack) -> None:
         width, staging = self.width, self.staging
         frames = (len(first) + len(second)) // width
         stop = slot + frames // self.stack.frames
@@ -86,15 +97,14 @@ class CodedFrames:
             self._reserve(max(frames, _RESERVED_BYTES // width), stop)
         self._reserved_frames -= frames
         self.slots.claim(slot, stop)
-        lane = g.STAGING_LANE if staging else g.GROUP_LANE
         closed = np.empty(frames, np.int64) if staging else _NO_GROUPS
-        count = writer.add(
+        count = writer.add.unchecked(
             self._tables,
-            writer.Settings(policy.record_limit(width, staging), lane, order.pixels, order.frames),
+            _settings(width, staging, order.pixels, order.frames),
             slot,
             first,
             second,
-            np.empty(self.size, np.uint8) if order.pixels > 1 else _NO_BYTES,
+            np.empty(self.size, np.uint8) if order.pixels > 1 else NO_BYTES,
             workspace(width),
             closed,
         )
@@ -169,13 +179,13 @@ class CodedFrames:
 
     def pack(self, ids: np.ndarray, run: int = 1) -> Packed:
         """Its rows are frames, which `stack.join` puts together. Jobs are in the order of slots."""
-        slots, tables = slots_of(ids, run).ravel(), self._tables
+        slots, tables = slots_of(ids, run).ravel().astype(np.int64, copy=False), self._tables
         places = reader.new_places(len(slots), tables.depth)
         jobs = np.empty((len(slots) * tables.depth, JOB_COLUMNS), np.int64)
         staged = np.empty(len(jobs), np.int64)
-        count, size = reader.plan(tables, slots, places, jobs, staged)
+        count, size = reader.plan.unchecked(tables, slots, places, jobs, staged)
         data = np.empty(size + PADDING, np.uint8)
-        reader.gather(team_for(size), tables, places, data)
+        reader.gather.unchecked(team_for(size), tables, places, data)
         packed = Packed(data, jobs[:count], self.width)
         if self.stage:
             return packed.unsealed(self.stage, staged[:count], MOST_GROUP_FRAMES * (self.width + 1))

@@ -73,10 +73,11 @@ class Parts:
 
     def take_over(self, first: int, stop: int) -> None:
         """Note that those batches have just been written to the current part."""
-        if stop > self.filled:
-            self._fill_up_to(stop)
         if self._owners is None:
+            if stop > self.filled:
+                self.filled = stop
             return
+        self._fill_up_to(stop)
         owners = self._owners.array
         for batch, old in enumerate(owners[first:stop].tolist(), first):
             if old != self._number:

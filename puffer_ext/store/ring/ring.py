@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from puffer_ext.codec import Method, Packed, clock, parse_method
-from puffer_ext.codec.delta.records import LINE
 from puffer_ext.errors import UsageError
 from puffer_ext.store.array.layout import Layout, position
 from puffer_ext.store.array.ndarray import StoredArray
@@ -17,9 +16,10 @@ from puffer_ext.store.memory.region import out_of_memory
 from puffer_ext.store.protocol import Slots, consecutive
 from puffer_ext.store.ring import state
 from puffer_ext.store.ring.coded import CodedFrames
-from puffer_ext.store.ring.stacks import FLAT, Stack
+from puffer_ext.store.ring.intake import Intake
+from puffer_ext.store.ring.stacks import Stack
 from puffer_ext.store.ring.watcher import Habit, Watcher
-from puffer_ext.store.rows import BYTE, RowType, require_positive
+from puffer_ext.store.rows import RowType, require_positive
 from puffer_ext.store.stats import Stats, make_stats
 
 MOST_SLOTS = 1 << 48
@@ -59,7 +59,7 @@ class FrameRing:
         grid = self.rows, self.columns, self.envs
         self._watcher = Watcher(self.method, self.row_type, grid, habit)
         self._lock = ReadWriteLock()
-        self._last_order: tuple[Any, Stack | None] = None, None
+        self._intake = Intake(self.row_type, self.envs)
         self._seconds = 0.0
 
     def successor(self) -> "FrameRing":
@@ -79,8 +79,36 @@ class FrameRing:
         return Column(self, position(index, self.columns))
 
     def write(self, row: int, column: int, value: Any) -> None:
-        slot = (row * self.columns + column) * self.envs
-        self.assign(range(slot, slot + self.envs), self.row_type.rows(value, self.envs))
+        batch = row * self.columns + column
+        if not self._lock.write(self._add, batch, value, None):
+            slots = range(batch * self.envs, (batch + 1) * self.envs)
+            self.assign(slots, self.row_type.rows(value, self.envs))
+
+    def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
+        """Write both columns of a row."""
+        if not 0 <= row < self.rows:
+            row = position(row, self.rows)
+        if not self._lock.write(self._add, 2 * row, obs, next_obs):
+            self.write(row, 0, obs)
+            self.write(row, 1, next_obs)
+
+    def _add(self, batch: int, first: Any, second: Any) -> bool:
+        """Write one batch or two in one call to the storage, unless it is time to look at them."""
+        began, watcher = clock(), self._watcher
+        parts, count = watcher.parts, 1 if second is None else 2
+        if watcher.batches + count > watcher.next_look:
+            return False
+        step = self._intake.flatten(first, second)
+        self.changes += 1
+        try:
+            if not (step and parts.current.add(batch * self.envs, *step)):
+                return False
+            parts.take_over(batch, batch + count)
+        except MemoryError as error:
+            raise self._out_of_memory(error) from None
+        watcher.batches += count
+        self._seconds += clock() - began
+        return True
 
     def assign(self, slots: Slots, rows: np.ndarray) -> None:
         """Write (len(slots), size) bytes to ascending slots."""
@@ -96,50 +124,6 @@ class FrameRing:
         except MemoryError as error:
             raise self._out_of_memory(error) from None
         self._seconds += clock() - began
-
-    def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
-        """Write both columns of a row: in one kernel call and with no copy, where that can be."""
-        row, order = position(row, self.rows), self._memory_order(obs, next_obs)
-        if not (order and self._lock.write(self._add_pair, row, obs, next_obs, order)):
-            self.write(row, 0, obs)
-            self.write(row, 1, next_obs)
-
-    def _add_pair(self, row: int, obs: np.ndarray, next_obs: np.ndarray, order: Stack) -> bool:
-        began, watcher = clock(), self._watcher
-        coded = watcher.parts.current
-        if not isinstance(coded, CodedFrames) or watcher.batches + 2 > watcher.next_look:
-            return False
-        if order is FLAT:
-            order = coded.stack
-        elif coded.stack.pixels > 1:  # the kernel can undo only one interleaving
-            return False
-        first, second = obs.ravel("K"), next_obs.ravel("K")
-        if self.dtype is not BYTE:
-            first, second = first.view(BYTE), second.view(BYTE)
-        self.changes += 1
-        try:
-            coded.add(2 * row * self.envs, first, second, order)
-            watcher.parts.take_over(2 * row, 2 * row + 2)
-        except MemoryError as error:
-            raise self._out_of_memory(error) from None
-        watcher.batches += 2
-        self._seconds += clock() - began
-        return True
-
-    def _memory_order(self, obs: Any, next_obs: Any) -> Stack | None:
-        """How two batches' bytes lie, if they need no cast and lie alike, as the kernel wants."""
-        if not (type(obs) is type(next_obs) is np.ndarray):
-            return None
-        layout = obs.shape, obs.strides, obs.dtype
-        if layout != (next_obs.shape, next_obs.strides, next_obs.dtype):
-            return None
-        known, order = self._last_order
-        if layout != known:
-            order = FLAT if obs.flags.c_contiguous else self.row_type.interleaving(obs)
-            fits = obs.shape == self.batch_shape and obs.dtype == self.dtype
-            order = order if fits and self.row_type.size >= LINE else None
-            self._last_order = layout, order
-        return order
 
     def write_rows(self, start: int, *columns: np.ndarray) -> None:
         """Write many rows at once, from one (count, envs, *shape) array a column."""

@@ -23,6 +23,7 @@ from puffer_ext.store.rows import RowType
 # Batches between two looks. A look at dense rows has to code some, and so costs more.
 _LONGEST_CODED_WAIT, _LONGEST_DENSE_WAIT = 512, 2048
 _NARROW_LOOKS_A_LAP = 16
+_NEVER = 1 << 62
 _EVIDENCE_ROWS = 4  # before a measurement counts
 _TRIAL_BATCHES = 16  # a ring that has no more is still trying the data, and may start over
 _SAMPLED_ENVS = 4
@@ -54,10 +55,10 @@ class Watcher:
         roomy = row.size >= LINE and rows >= _LEAST_ROWS
         self._adapts = method.name == "auto" and roomy and self._lap * row.size >= _LEAST_ENV_BYTES
         coded = self._adapts or (method.name not in ("auto", "none") and row.size > 0)
-        habit = habit or Habit(Encoding(coded, method.stage), FLAT, 0, 1 if coded else -1)
+        habit = habit or Habit(Encoding(coded, method.stage), FLAT, 0, 1 if coded else _NEVER)
         self.parts = Parts(self._envs, row.size, self._new_part(habit.encoding, habit.stack))
         self.peak_bytes = 0
-        self.batches, self.next_look = habit.batches, habit.next_look  # -1: never
+        self.batches, self.next_look = habit.batches, habit.next_look
         self._last_slot = 0  # where the batch that is being looked at will go
 
     def habit(self) -> Habit:
@@ -73,12 +74,10 @@ class Watcher:
         """Store whole batches."""
         envs = self._envs
         while slots:
-            if self.batches >= self.next_look >= 0:
+            if self.batches >= self.next_look:
                 self._last_slot = slots.start
                 self._look(rows[:envs])
-            count = len(slots)
-            if count > envs and self.next_look >= 0:
-                count = min(count, (self.next_look - self.batches) * envs)
+            count = min(len(slots), (self.next_look - self.batches) * envs)
             self.parts.write(slots[:count], rows[:count])
             self.batches += count // envs
             slots, rows = slots[count:], rows[count:]

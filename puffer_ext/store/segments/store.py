@@ -103,7 +103,7 @@ class SegmentStore:
         return self.row_type.from_bytes(self._reading(self._read, slots.ravel(), 1), slots.shape)
 
     def read_segments(self, ids: np.ndarray) -> np.ndarray:
-        data = self._reading(self._read, ids.ravel(), self.horizon)
+        data = self._reading(self._read, ids, self.horizon)
         return self.row_type.from_bytes(data, (*ids.shape, self.horizon))
 
     def pack(self, ids: np.ndarray) -> Packed | None:
