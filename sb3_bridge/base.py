@@ -89,6 +89,15 @@ class CompressedBuffer(BaseBuffer):
         return sum_stats([*(ring.stats() for ring in rings_of(self)), *others])
 
 
+class StandIn:
+    """A buffer as stock's `add` alone sees it, without the observations that are stored already."""
+
+    __slots__ = "__dict__", *ARRAY_NAMES
+
+    def __init__(self, buffer: Any) -> None:
+        self.__dict__ = buffer.__dict__
+
+
 def configure(buffer: Any, space: spaces.Space, takes_dict: bool, kwargs: dict[str, Any]) -> None:
     """Check the space, and take the options out of a constructor's `kwargs`."""
     kwargs.update(buffer._compression.held_back | kwargs)

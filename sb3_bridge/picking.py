@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.buffers import BaseBuffer
 
 from puffer_ext.store import StoredArray
@@ -17,7 +18,7 @@ from puffer_ext.store.ring.ring import Column
 from sb3_bridge.arrays import ARRAY_NAMES
 
 _STOCK_TO_TORCH, _STOCK_NORMALIZE = BaseBuffer.to_torch, BaseBuffer._normalize_obs
-_COLUMNS = [[np.array([[one], [other]]) for other in range(2)] for one in range(2)]
+_HOST = torch.device("cpu")
 
 
 class _Pick:
@@ -39,11 +40,16 @@ class Picker:
     def __init__(self, buffer: Any) -> None:
         own = self.__dict__ = buffer.__dict__.copy()
         own["_buffer"], own["_normalize_reward"] = buffer, buffer._normalize_reward
+        own["_is_plain"] = buffer.device == _HOST and has_stock_hooks(buffer)
         for name in ARRAY_NAMES:
             own[name] = _Pick(own.get(name))
 
     def to_torch(self, array: Any) -> Any:
-        return array if type(array) is _Pick else self._buffer.to_torch(array)
+        if type(array) is _Pick:
+            return array
+        if self._is_plain and type(array) is np.ndarray and array.flags.carray:
+            return torch.from_numpy(array).clone()  # as stock's, in half the time
+        return self._buffer.to_torch(array)
 
     @staticmethod
     def _normalize_obs(picked: Any, env: Any) -> Any:
@@ -113,15 +119,18 @@ def _pair_slots(first: _Pick, second: _Pick) -> np.ndarray | None:
         return None
     if envs is not second.index[1]:
         return None
-    index = (
-        rows if later is rows else np.array((rows, later)),
-        _COLUMNS[one.number][other.number],
-        envs,
-    )
+    # Stock's code has already refused an env that is out of range, in its other arrays.
+    sizes = ring.rows, ring.columns * ring.envs
     try:
-        return np.ravel_multi_index(index, (ring.rows, ring.columns, ring.envs))
+        starts = np.ravel_multi_index((rows if later is rows else (rows, later), envs), sizes)
+        return starts + _column_starts(one.number, other.number, ring.envs)
     except ValueError:  # negative or out of range, which the general way sorts out
         return None
+
+
+@cache
+def _column_starts(one: int, other: int, envs: int) -> np.ndarray:
+    return np.array([[one * envs], [other * envs]])
 
 
 def _tensor(buffer: Any, array: Any, index: Any) -> Any:

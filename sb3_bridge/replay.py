@@ -13,14 +13,14 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
-from puffer_ext.store.ring.ring import Column
+from puffer_ext.store.ring.ring import Column, FrameRing
 from sb3_bridge.arrays import ObservationArrays, attach
-from sb3_bridge.base import CompressedBuffer, check_batch, configure, converted, new_rings
+from sb3_bridge.base import CompressedBuffer, StandIn, check_batch, configure, converted, new_rings
 from sb3_bridge.persistence import Persistent, register
 from sb3_bridge.persistence.variants import n_steps_of
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
 
-_STOCK_ADD = ReplayBuffer.add
+_STOCK_ADD, _STOCK_DICT_ADD = ReplayBuffer.add, DictReplayBuffer.add
 
 
 def _without_size(space: spaces.Space) -> spaces.Space:
@@ -89,7 +89,7 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         step = obs, next_obs, action, reward, done, infos
-        self._compression.lock.write(_add, self, super().add, *step)
+        self._compression.lock.write(_add, self, super().add, step)
 
     def reset(self) -> None:
         self._compression.lock.write(super().reset)
@@ -103,29 +103,18 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         return converted(self, samples)
 
 
-def _add(
-    buffer: Any,
-    stock_add: Any,
-    obs: Any,
-    next_obs: Any,
-    action: Any,
-    reward: Any,
-    done: Any,
-    infos: Any,
-) -> None:
-    first, second = buffer.__dict__["observations"], buffer.__dict__.get("next_observations")
-    if not (
-        type(first) is type(second) is Column
-        and type(obs) is type(next_obs) is np.ndarray
-        and (ring := first.store) is second.store
-        and first.number < second.number
-        and obs.shape == next_obs.shape == ring.batch_shape
-        and getattr(stock_add, "__func__", None) is _STOCK_ADD
-        and not buffer.optimize_memory_usage
-    ):
+def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
+    own, (obs, next_obs, action, reward, done, infos) = buffer.__dict__, step
+    first, second = own["observations"], own.get("next_observations")
+    stock = getattr(stock_add, "__func__", None)
+    ring = _shared_ring(first, second, obs, next_obs)
+    if ring is None or stock is not _STOCK_ADD or buffer.optimize_memory_usage:
+        if stock is _STOCK_DICT_ADD and {*map(type, (first, second, obs, next_obs))} == {dict}:
+            _add_by_key(buffer, *step)
+            return
         check_batch(buffer, "obs", obs, first)
         check_batch(buffer, "next_obs", next_obs, first if second is None else second)
-        stock_add(obs, next_obs, action, reward, done, infos)
+        stock_add(*step)
         return
     # Stock's `add`, less its copy of each observation, which costs as much as coding it.
     action, row = action.reshape((buffer.n_envs, buffer.action_dim)), buffer.pos
@@ -134,10 +123,42 @@ def _add(
     buffer.rewards[row] = np.asarray(reward)
     buffer.dones[row] = np.asarray(done)
     if buffer.handle_timeout_termination:
-        buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+        if len(infos) == ring.envs == 1:  # NumPy is slow to read a list
+            buffer.timeouts[row, 0] = infos[0].get("TimeLimit.truncated", False)
+        else:
+            buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
     if row + 1 == buffer.buffer_size:
         buffer.full, row = True, -1
     buffer.pos = row + 1
+
+
+def _shared_ring(first: Any, second: Any, obs: Any, next_obs: Any) -> FrameRing | None:
+    """The ring behind both arrays, if both batches can go into it as they are."""
+    if type(first) is type(second) is Column and type(obs) is type(next_obs) is np.ndarray:
+        ring = first.store
+        in_order = ring is second.store and first.number < second.number
+        if in_order and obs.shape == next_obs.shape == ring.batch_shape:
+            return ring
+    return None
+
+
+def _add_by_key(buffer: Any, obs: dict[str, Any], next_obs: dict[str, Any], *step: Any) -> None:
+    """Write the keys that can go straight into their rings, and leave the others to stock."""
+    firsts, seconds, row = buffer.observations, buffer.next_observations, buffer.pos
+    rings = {
+        key: ring
+        for key, first in firsts.items()
+        if (ring := _shared_ring(first, seconds.get(key), obs.get(key), next_obs.get(key)))
+    }
+    rest: Any = StandIn(buffer)
+    rest.observations = {key: firsts[key] for key in firsts if key not in rings}
+    rest.next_observations = {key: seconds[key] for key in seconds if key not in rings}
+    if rest.observations or rest.next_observations:
+        check_batch(buffer, "obs", obs, firsts)
+        check_batch(buffer, "next_obs", next_obs, seconds)
+    for key, ring in rings.items():
+        ring.write_pair(row, obs[key], next_obs[key])
+    _STOCK_DICT_ADD(rest, obs, next_obs, *step)
 
 
 def _samples(buffer: Any, stock: Any, batch_inds: np.ndarray, env: VecNormalize | None) -> Any:

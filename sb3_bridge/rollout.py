@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from puffer_ext.store.ring.ring import Column
 from puffer_ext.store.rows import NO_BYTES
 from sb3_bridge.arrays import attach, joined
-from sb3_bridge.base import CompressedBuffer, check_batch, configure, converted, new_rings
+from sb3_bridge.base import CompressedBuffer, StandIn, check_batch, configure, converted, new_rings
 from sb3_bridge.persistence import pickles
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
 
@@ -55,15 +55,6 @@ class RolloutMixin(CompressedBuffer, RolloutBuffer):
         vars(self).update(pickles.upgraded_rollout(state))
 
 
-class _Rest:
-    """A buffer as stock's `add` alone sees it, once the observations have been stored."""
-
-    observations = property(lambda _: {})
-
-    def __init__(self, buffer: Any) -> None:
-        self.__dict__ = buffer.__dict__
-
-
 def _add(buffer: Any, stock_add: Any, obs: Any, args: Any, kwargs: dict[str, Any]) -> None:
     array = buffer.observations
     if (
@@ -75,7 +66,8 @@ def _add(buffer: Any, stock_add: Any, obs: Any, args: Any, kwargs: dict[str, Any
     ):
         # Stock would copy the observations first, which costs as much as coding them.
         array[buffer.pos] = obs
-        rest: Any = _Rest(buffer)
+        rest: Any = StandIn(buffer)
+        rest.observations = {}
         _STOCK_ADD(rest, NO_BYTES, *args, **kwargs)
         return
     if not buffer.generator_ready:  # else it is full, and stock says so

@@ -12,7 +12,7 @@ from puffer_ext.device.launch import Work
 from puffer_ext.device.resident import FramesCopy
 from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.store import FrameRing, Stats
-from puffer_ext.store.ring.stacks import Stack
+from puffer_ext.store.stacks import Stack
 from puffer_ext.store.stats import make_stats
 
 # Stock SB3 keeps rollouts on the host, so a large one must not take the model's memory.

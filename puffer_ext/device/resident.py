@@ -11,7 +11,7 @@ from puffer_ext.device.decoder import Decoder
 from puffer_ext.device.launch import Work, most_records
 from puffer_ext.device.uploads import PIECE_BYTES
 from puffer_ext.store import SegmentStore
-from puffer_ext.store.ring.stacks import Stack
+from puffer_ext.store.stacks import Stack
 
 
 class CodedCopy:

@@ -1,5 +1,6 @@
 """`PuffeRL.observations`."""
 
+import math
 from collections.abc import Sequence
 from threading import RLock
 from typing import Any, Self
@@ -47,14 +48,14 @@ class TensorSegments(StoredTensor):
         agents: int | None = None,
     ) -> Self:
         parse_decode(decode)
-        store = SegmentStore(segments, horizon, shape, dtype, method)
         device = torch.empty(0, device=device).device  # "cuda" becomes the current one
+        decoder = decoder_for(decode, device) if math.prod(shape) else None
+        store = SegmentStore(segments, horizon, shape, dtype, method, packable=bool(decoder))
         # On a CPU the policy needs the cores, and may change the env's buffer in place.
         overlaps = device.type != "cpu" or decode == "device"
         writer = EarlyWriter(store, agents) if agents and overlaps else None
         blank = torch.empty(store.layout.shape, dtype=torch_dtype(np.dtype(dtype)), device="meta")
         self = cls.over(store, store.layout, blank, device, writer.wait if writer else lambda: None)
-        decoder = decoder_for(decode, device) if store.row_type.size else None
         self._writer = writer
         self._reader = _DeviceReader(store, decoder, offload) if decoder else None
         return self

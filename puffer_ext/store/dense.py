@@ -5,16 +5,20 @@ import numpy as np
 from puffer_ext.codec.delta import records
 from puffer_ext.codec.delta.records import LINE, Bytes
 from puffer_ext.codec.delta.workspace import aligned_empty
+from puffer_ext.codec.planes import Interleaving
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INPUT, INPUT_ROWS, INT, INTS, kernel
 from puffer_ext.codec.runtime.teams import ALONE, TEAM, Team, team_for, teamwork
 from puffer_ext.store.memory.region import SparseRegion
+from puffer_ext.store.policy import DENSE
 from puffer_ext.store.protocol import Slots, consecutive
-from puffer_ext.store.ring.stacks import Stack
+from puffer_ext.store.stacks import FLAT
 
 
 class DenseRows:
     """The `Storage` for data that does not compress. It takes `claimed` slots from the start."""
+
+    encoding, stack = DENSE, FLAT
 
     def __init__(self, size: int, claimed: int = 0) -> None:
         self.rows, self.size, self._claimed = SparseRegion(np.uint8, (size,)), size, claimed
@@ -28,7 +32,8 @@ class DenseRows:
 
     def write(self, slots: Slots, rows: np.ndarray) -> None:
         if isinstance(slots, range) and slots and slots[-1] < self._claimed:
-            size, team = self.size, team_for(rows.size)
+            size = self.size
+            team = team_for(len(rows) * max(size, LINE))  # however narrow, a row costs a cache line
             place = self.rows.array.ravel(), slots.start * size, slots.step * size
             _scatter.unchecked(team, *place, np.ascontiguousarray(rows))
             return
@@ -36,7 +41,7 @@ class DenseRows:
             self.rows.claim(run.start, run.stop)
             self.rows.array[run.start : run.stop] = part
 
-    def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Stack) -> bool:
+    def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Interleaving) -> bool:
         """Write the flat bytes of two batches, unless `order` interleaves their channels."""
         if order.pixels > 1:
             return False
@@ -46,6 +51,10 @@ class DenseRows:
         if len(second):
             rows.put(at + len(first), second)
         return True
+
+    def reserve(self, slots: range) -> None:
+        """Make sure of the memory to write those slots."""
+        self.rows.reserve(slots.stop + 1)
 
     def erase(self, slots: range) -> None:
         self._claimed = min(self._claimed, slots.start)

@@ -31,7 +31,7 @@ class ReadWriteLock:
         _every_lock.add(self)
 
     def _reset(self) -> None:
-        self._gate = RLock()  # held by the writer throughout, and by a reader while it signs in
+        self.gate = RLock()  # held by the writer throughout, and by a reader while it signs in
         self._readers: dict[int, Any] = {}  # by thread: a lock that it holds while it reads
 
     def read(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -41,7 +41,7 @@ class ReadWriteLock:
         reading = Lock()
         with reading:
             try:
-                with self._gate:
+                with self.gate:
                     if self._refusal:
                         raise RuntimeError(self._refusal)
                     readers[thread] = reading
@@ -52,7 +52,7 @@ class ReadWriteLock:
     def write(self, work: Callable[..., T], *arguments: Any) -> T:
         if self._readers and (own := self._readers.get(get_ident())) and own.locked():
             raise RuntimeError(_INTERRUPTED)
-        with self._gate:
+        with self.gate:
             if self._refusal:
                 raise RuntimeError(self._refusal)
             if self._readers:

@@ -1,69 +1,146 @@
-"""`auto`: one pure function from measurements of recent data to the encoding of the next chunks.
+"""`auto`: one pure function from measurements of recent data to the encoding of the next rows.
 
-These numbers are tuning. Nothing that is stored depends on them.
+It estimates each encoding's bytes and time, and never reads a clock, so the same data is always
+stored in the same way. These numbers are tuning. Nothing that is stored depends on them.
 """
 
+from collections.abc import Iterator
+from enum import Enum, auto
 from typing import NamedTuple
-
-import numpy as np
 
 from puffer_ext.codec.compressors.stages import Stage
 
 MOST_OVERHEAD = 1.05  # of dense storage
 STAGE = Stage("zstd", 3)
-# Narrower frames gain too little from zstd to pay for a call into it. They also code much more
-# slowly than they copy, unless few of their bytes change.
+# The least of bytes * time ** TIME_WEIGHT wins, so twice the time has to save 40% of the memory.
+TIME_WEIGHT = 0.75
+# Narrower frames gain too little from zstd to pay for a call into it.
 WIDE_FRAME = 1024
+# Shares of a frame. With smaller deltas than these, nothing slower is even tried.
+_CALM_DELTA, _CALM_IMAGE_DELTA = 1 / 8, 1 / 32
+# An encoding is left only for a clear gain, so that borderline data does not go back and forth.
+_MARGIN = 0.85
+_MOST_KEPT = 0.75  # of the dense size. What saves less than the rest is not worth any time.
+_CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
 
-# Shares of a frame's bytes.
-_CALM_DELTA = 1 / 8  # up to here, zstd is not even tried
-_NARROW_DELTA, _WIDE_DELTA = 1 / 3, 0.8  # up to here, deltas pay
-_COMPRESSED_ALONE = 0.8  # up to here, zstd pays
-# Shares of an observation's bytes that are new frames, up to which holding frames once pays.
-_NEW_FRAMES = 0.7
-# zstd over a chunk does better than on one frame, so it wins even if one frame is this much worse.
-_CHUNK_ADVANTAGE = 1.25
-# Dense storage is left only for a clear gain, so that borderline data does not go back and forth.
-_MARGIN = 0.9
+# Nanoseconds, roughly as on the portable path.
+_COPIED_BYTE = 0.06
+_DELTA, _DELTA_BYTE, _GATHERED_ITEM = 10, 0.45, 1000
+_FOUND_FRAME = 30
+_DECODED_LINE = 12
+_ENCODED_LINE = 30  # half its time, as a step is read more often than it is written
+_PACKET, _UNSEALED_BYTE, _SEALED_BYTE = 2000, 1, 3
+
+
+class Codec(Enum):
+    DENSE = auto()
+    DELTA = auto()  # chunks of delta records
+    FRAMES = auto()  # a pool of frames as they are
+    PIXELS = auto()  # a pool of pixel records
 
 
 class Encoding(NamedTuple):
-    coded: bool
+    codec: Codec
     stage: Stage | None = None
 
 
-DENSE, DELTA, STAGED = Encoding(False), Encoding(True), Encoding(True, STAGE)
+DENSE, DELTA, FRAMES, PIXELS = map(Encoding, Codec)
+STAGED = Encoding(Codec.DELTA, STAGE)
+
+
+class Access(NamedTuple):
+    """How a store is used. A step is `columns` observations, which are written and read once."""
+
+    sampled: bool  # else whole segments are read
+    columns: int
+    step_bytes: int  # what a step holds beside observations
+    step_time: int  # what it takes whatever the encoding,
+    byte_time: float  # and as much again for each byte, which is copied on its way in and out
+
+
+def streamed(size: int) -> Access:
+    """Narrow rows come from envs and go to policies so fast that the store's own time counts."""
+    return Access(False, 1, 16, 10, (6 if size >= WIDE_FRAME else 2) * _COPIED_BYTE)
+
+
+def sampled(columns: int) -> Access:
+    return Access(True, columns, 64, 1500, 6 * _COPIED_BYTE)
+
+
+class PixelCost(NamedTuple):
+    record_bytes: float
+    alone_bytes: float  # with no base
+    lines: float
 
 
 class Measurement(NamedTuple):
+    """Means over recent data. What was not tried is None."""
+
     width: int  # bytes in a frame
-    new_share: float  # the share of the observations' frames that had not been seen just before
-    delta_bytes: float  # the mean size of a new frame's record
-    alone_bytes: float  # the mean size of a frame under zstd, or `width` where that was not tried
+    depth: int  # frames in an observation
+    followed: float  # for each observation, its frames that the one before lacks
+    distinct: float | None  # and those that no recent one has
+    delta_bytes: float  # for each new frame
+    pixels: PixelCost | None = None
+    packed_bytes: float | None = None  # of a frame alone under zstd
 
 
-def choose(measured: Measurement, current: Encoding) -> Encoding:
-    width, new_share, delta_bytes, alone_bytes = measured
-    margin = 1 if current.coded else _MARGIN
-    # zstd is far slower than deltas, so it is used only where time helps little.
-    if alone_bytes < margin * min(_CHUNK_ADVANTAGE * delta_bytes, _COMPRESSED_ALONE * width):
-        return STAGED
-    most_delta = width * (_WIDE_DELTA if width >= WIDE_FRAME else _NARROW_DELTA)
-    return DELTA if delta_bytes < margin * most_delta or new_share < margin * _NEW_FRAMES else DENSE
+def choose(
+    measured: Measurement, current: Encoding | None, access: Access, stage: Stage | None = None
+) -> Encoding:
+    """A `stage` is one that the user asked for. Memory then comes first, and pixel records take
+    less of it wherever they were worth measuring.
+    """
+    if stage:
+        pooled = measured.pixels is not None or (current and current.codec is Codec.PIXELS)
+        return Encoding(Codec.PIXELS if pooled else Codec.DELTA, stage)
+
+    dense = access.columns * measured.depth * measured.width
+    usual = access.step_time + access.byte_time * dense
+    scores = {
+        (size + access.step_bytes)
+        * (time + usual) ** TIME_WEIGHT
+        * (_MARGIN if encoding == current else 1): encoding
+        for encoding, size, time in _options(measured, access)
+        if encoding == DENSE or size < _MOST_KEPT * dense
+    }
+    return scores[min(scores)]
 
 
-def is_calm(width: int, delta_bytes: float) -> bool:
-    """Whether deltas do so well that `choose` needs to see no frames."""
-    return delta_bytes < _CALM_DELTA * width
+def _options(measured: Measurement, access: Access) -> Iterator[tuple[Encoding, float, float]]:
+    """Each encoding with the bytes that it holds for a step, and the time that it adds."""
+    width, depth, followed, distinct, delta_bytes, pixels, packed_bytes = measured
+    columns = access.columns
+    yield DENSE, columns * depth * width, 0
+
+    # A sample decodes its own frames and, on average, half of those that are coded with them.
+    followed, own = followed * columns, depth + columns - 1
+    group = min(32, 2 + max(2 * width, 4096) // max(1, delta_bytes)) if access.sampled else 0
+    decoded, gathering = (own + group / 2, _GATHERED_ITEM) if access.sampled else (followed, 0)
+    record_time = _DELTA + delta_bytes * (_DELTA_BYTE if delta_bytes < width else _COPIED_BYTE)
+    index = 6 * columns * access.sampled
+    yield DELTA, followed * delta_bytes + index, (followed + decoded) * record_time + gathering
+    if packed_bytes is not None:
+        time = _PACKET + width * (followed * _SEALED_BYTE + decoded * _UNSEALED_BYTE)
+        yield STAGED, followed * packed_bytes + index, time + gathering
+
+    if distinct is None:
+        return
+    distinct, finding = distinct * columns, followed * (_FOUND_FRAME + width * _COPIED_BYTE)
+    yield FRAMES, distinct * (width + 20) + 4 * columns, finding
+    if pixels is None:
+        return
+    record, alone, lines = pixels
+    restart = min(alone, 4 * record + width / 16)  # as from a key
+    for length in _CHAIN_LENGTHS if access.sampled else _CHAIN_LENGTHS[-1:]:
+        size = distinct * (record + (restart - record) / length + 28) + 4 * columns
+        decoded = own + (length - 1) / 2 if access.sampled else distinct
+        yield PIXELS, size, finding + lines * (distinct * _ENCODED_LINE + decoded * _DECODED_LINE)
 
 
-def measure(frames: np.ndarray, delta_bytes: float, new_share: float = 1) -> Measurement:
-    """Complete a store's own counts with a few (count, width) frames."""
-    alone_bytes: float = frames.shape[1]
-    if frames.shape[1] >= WIDE_FRAME and not is_calm(frames.shape[1], delta_bytes):
-        packets = [STAGE.seal(np.ascontiguousarray(frame).data) for frame in frames]
-        alone_bytes = sum(map(len, packets)) / len(packets)
-    return Measurement(frames.shape[1], new_share, delta_bytes, alone_bytes)
+def is_calm(width: int, delta_bytes: float, image: bool = False) -> bool:
+    """Whether deltas do so well that `choose` needs no other codec measured."""
+    return delta_bytes < (_CALM_IMAGE_DELTA if image else _CALM_DELTA) * width
 
 
 def record_limit(width: int, staged: bool) -> int:

@@ -11,8 +11,8 @@ from puffer_ext.codec import Packed
 from puffer_ext.codec.delta.chunks import DEST
 from puffer_ext.codec.delta.records import LINE, MAX_WIDTH
 from puffer_ext.codec.delta.workspace import aligned_empty
+from puffer_ext.codec.planes import Interleaving, to_planes
 from puffer_ext.errors import UsageError
-from puffer_ext.store.ring.stacks import Stack
 
 # Batches are decoded in parts of this size, so that a part's compressed bytes stay in the cache.
 _PART_BYTES = 1 << 24
@@ -34,7 +34,8 @@ class RowType:
                 f"An observation of shape {self.shape} takes {self.size:,} bytes. "
                 f"Use observations of at most {MAX_WIDTH:,} bytes."
             )
-        self._channels_last = Stack(math.prod(self.shape[:1]), math.prod(self.shape[1:]))
+        pixels, channels = math.prod(self.shape[1:]), math.prod(self.shape[:1])
+        self._channels_last = Interleaving(pixels, channels, self.dtype.itemsize)
 
     def rows(self, value: Any, count: int) -> np.ndarray:
         """`count` observations as (count, size) bytes, cast and broadcast as NumPy would assign."""
@@ -47,9 +48,9 @@ class RowType:
         # NumPy would copy a transposed view far more slowly.
         order = self.interleaving(value)
         rows = value.ravel("K" if order else "C").view(BYTE).reshape(count, self.size)
-        return order.split(rows) if order else rows
+        return to_planes(rows, order) if order else rows
 
-    def interleaving(self, batch: np.ndarray) -> Stack | None:
+    def interleaving(self, batch: np.ndarray) -> Interleaving | None:
         """For images that a view made channel-first: how their channels lie in memory."""
         if batch.ndim == 4 and batch.transpose(0, 2, 3, 1).flags.c_contiguous:
             return self._channels_last

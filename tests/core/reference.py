@@ -52,3 +52,65 @@ def coarse_noise(seed, steps, shape):
 def assert_same(got, expected):
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     assert got.tobytes() == expected.tobytes()
+
+
+def pixel_frame(record, base, geometry):
+    """The frame that a pixel record makes from `base`."""
+    width, _, row, plane = geometry
+    above = row * -(-64 // row)
+    plane, lines, record = max(plane, above), -(-width // 64), np.frombuffer(record, np.uint8)
+    at = 0
+
+    def take(count):
+        nonlocal at
+        at += count
+        return record[at - count : at]
+
+    def flags(count):
+        return np.unpackbits(take(count), bitorder="little").astype(bool)
+
+    move = int(take(2).view("<i2")[0])
+    listed = np.flatnonzero(flags(-(-lines // 8)))
+    pairs = take(-(-len(listed) // 2))
+    modes = np.column_stack([pairs & 15, pairs >> 4]).ravel()
+    words = flags(len(listed))
+    picked = np.zeros((len(words), 8), bool)
+    picked[words] = flags(words.sum()).reshape(-1, 8)
+    residuals = np.zeros(picked.shape, np.uint8)
+    residuals[picked] = take(picked.sum())
+    assert at == len(record)
+
+    edge = plane + above + 2**15 + 64
+    b = np.pad(base, edge)
+    x = b.copy()
+    for line, mode, residual in zip(listed, modes, residuals.reshape(-1, 8, 8), strict=False):
+        if mode & 8:
+            turned = np.unpackbits(residual[..., None], axis=2, bitorder="little").swapaxes(1, 2)
+            zigzag = np.packbits(turned, axis=2, bitorder="little")
+            residual = np.where(zigzag & 1, ~(zigzag >> 1), zigzag >> 1)
+        i = edge + 64 * line + np.arange(64)
+        predictions = [
+            b[i],
+            b[i + move],
+            x[i - above],
+            x[i - above] + x[i - plane] - x[i - plane - above],
+            b[i] + x[i - plane] - b[i - plane],
+            b[i + move] + x[i - plane] - b[i + move - plane],
+            x[i - plane],
+            b[i] + x[i - above] - b[i - above],
+        ]
+        x[i] = predictions[mode & 7] + residual.ravel()
+    return x[edge : edge + width]
+
+
+def scrolling(seed, steps, shape, speed=(1, 2), envs=1):
+    """(steps, envs, planes, rows, columns): a window that moves over smooth, coloured ground."""
+    planes, rows, columns = shape
+    random = np.random.default_rng(seed)
+    size = envs, 1, rows + steps * speed[0], columns + steps * speed[1]
+    grey = random.integers(-2, 3, size).cumsum(axis=2) + random.integers(
+        0, 256, (*size[:2], 1, size[3])
+    )
+    ground = (grey + random.integers(0, 256, (envs, planes, 1, 1))).astype(np.uint8)
+    corners = np.outer(range(steps), speed)
+    return np.stack([ground[..., y : y + rows, x : x + columns] for y, x in corners])

@@ -8,31 +8,54 @@ from hypothesis import strategies as st
 
 from puffer_ext.store import FrameRing
 from puffer_ext.store.dense import DenseRows
-from puffer_ext.store.policy import DELTA, DENSE, STAGED, Measurement, choose
+from puffer_ext.store.policy import (
+    DELTA,
+    DENSE,
+    FRAMES,
+    PIXELS,
+    STAGED,
+    Measurement,
+    PixelCost,
+    choose,
+    sampled,
+    streamed,
+)
+from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.ring.coded import CodedFrames
 from tests.core.reference import assert_same, coarse_noise, drifting
 from tests.core.test_ring import codecs, extend, reloaded, replay, stacked
 
+REPLAY, ROLLOUT = sampled(2), sampled(1)
+
 
 @pytest.mark.parametrize(
-    ("measured", "expected"),
+    ("measured", "access", "expected"),
     [
-        (Measurement(7056, 1 / 8, 200, 7056), DELTA),  # Atari
-        (Measurement(7056, 1 / 8, 6500, 4000), STAGED),  # first-person 3D
-        (Measurement(7056, 1, 7056, 7064), DENSE),  # noise
-        (Measurement(7056, 1 / 2, 7056, 7064), DELTA),  # noise whose obs is the last next_obs
-        (Measurement(2048, 1, 1400, 2056), DELTA),  # wide rows pay sooner
-        (Measurement(136, 1, 60, 136), DENSE),  # than narrow ones
-        (Measurement(472, 1, 20, 472), DELTA),
+        (Measurement(7056, 4, 0.5, 0.5, 200), REPLAY, DELTA),  # Atari
+        (Measurement(7056, 4, 3.5, 0.5, 200, PixelCost(190, 3000, 25)), REPLAY, PIXELS),  # n-step
+        (Measurement(21168, 1, 0.5, 0.5, 19000, PixelCost(7000, 8200, 300)), REPLAY, PIXELS),  # 3D
+        (
+            Measurement(12288, 1, 0.5, 0.5, 12288, PixelCost(10500, 11000, 192), 6000),
+            REPLAY,
+            FRAMES,
+        ),
+        (Measurement(4096, 1, 0.5, 0.5, 4096, PixelCost(4096, 4096, 64), 100), REPLAY, STAGED),
+        (Measurement(2784, 1, 0.5, 0.5, 2100, None, 1900), REPLAY, FRAMES),  # Humanoid
+        (Measurement(2784, 1, 1, 1, 2100, None, 1900), ROLLOUT, DENSE),
+        (Measurement(136, 1, 0.5, 0.5, 136), REPLAY, FRAMES),  # HalfCheetah
+        (Measurement(7056, 1, 1, 1, 7056, None, 7064), REPLAY, DENSE),  # unrelated noise
+        (Measurement(136, 1, 1, None, 70), streamed(136), DENSE),  # Ocean's freeway
+        (Measurement(472, 1, 1, None, 20), streamed(472), DELTA),  # and breakout
     ],
 )
-def test_the_choice(measured, expected):
-    assert {choose(measured, current) for current in (DENSE, DELTA, STAGED)} == {expected}
+def test_the_choice(measured, access, expected):
+    every = None, DENSE, DELTA, STAGED, FRAMES, PIXELS
+    assert {choose(measured, current, access) for current in every} == {expected}
 
 
 def test_borderline_data_stays_where_it_is():
-    borderline = Measurement(2000, 1, 1550, 2008)
-    assert [choose(borderline, current) for current in (DENSE, DELTA)] == [DENSE, DELTA]
+    borderline, access = Measurement(136, 1, 1, None, 46), streamed(136)
+    assert [choose(borderline, current, access) for current in (DENSE, DELTA)] == [DENSE, DELTA]
 
 
 @pytest.fixture
@@ -52,7 +75,8 @@ def rows_moved(monkeypatch):
     for cls, name in ((CodedFrames, "_add"), (DenseRows, "add")):
         count(cls, name, lambda part, _, a, b, __: (len(a) + len(b)) // part.size)
     count(DenseRows, "write", lambda _, slots, __: len(slots))
-    for cls in (CodedFrames, DenseRows):
+    count(FramePool, "_add", lambda part, _, __, a, b, ___: (len(a) + len(b)) // part.size)
+    for cls in (CodedFrames, DenseRows, FramePool):
         count(cls, "read", lambda _, ids, *__: ids.size)
     return counts
 
@@ -65,7 +89,7 @@ def test_stacked_rows_stay_as_they_are_when_unstacked_ones_follow(method, rows_m
     for t in range(1000):
         rows_moved.append(0)
         ring.write_pair(2000 + t, unstacked[t], unstacked[t + 1])
-    assert max(rows_moved[1:]) == 2
+    assert max(rows_moved[1:]) < 100  # a survey's sample
     assert codecs(ring) == [4, 1]
     alone = replay(unstacked, method).stats()["held_bytes"]
     until_the_look = 500 * unstacked[0].nbytes
@@ -84,7 +108,7 @@ def test_no_write_to_a_full_dense_ring_does_work_in_proportion_to_it(still_envs,
     for row in [*range(2000)] * 2:
         rows_moved.append(0)
         ring.write_pair(row, *noise[:, row])
-    assert max(rows_moved[1:]) < 100
+    assert max(rows_moved[1:]) < 600  # of 16,000: a survey's sample, or a trial's rows
     assert ring.stats()["peak_bytes"] <= 1.05 * noise.nbytes
     assert codecs(ring) == [None] or still_envs == 4
     assert still_envs == 1 or ring.stats()["ratio"] > 20
@@ -133,7 +157,7 @@ def test_the_bound_that_the_manual_states(rows, envs, size, columns, spells):
     assert peak_over_dense(spells, rows, envs, size, columns) <= 1.05 + fixed / dense
 
 
-@pytest.mark.parametrize(("first", "then"), [(0.5, 1), (1, 0.001)], ids=["coded", "dense"])
+@pytest.mark.parametrize(("first", "then"), [(0.2, 1), (1, 0.001)], ids=["coded", "dense"])
 def test_a_part_gives_its_memory_back_as_its_rows_are_overwritten(first, then):
     def resident():
         return psutil.Process().memory_info().rss
@@ -154,7 +178,7 @@ def test_a_part_gives_its_memory_back_as_its_rows_are_overwritten(first, then):
 
 
 def test_zstd_comes_and_goes_chunk_by_chunk():
-    calm, busy = drifting(0, 201, (1, 64, 64), 0.005), coarse_noise(0, 201, (1, 64, 64))
+    calm, busy = drifting(0, 201, (1, 4096), 0.005), coarse_noise(0, 201, (1, 4096))
     ring = replay(calm, rows=600)
     extend(ring, busy, 200)
     extend(ring, calm, 400)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from puffer_ext.codec import Packed, parse_method
 from puffer_ext.codec.delta.chunks import END, START, count_records
-from puffer_ext.codec.delta.planes import to_planes
 from puffer_ext.codec.delta.records import PADDING
+from puffer_ext.codec.planes import Interleaving, from_planes, to_planes
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.store import SegmentStore
 from tests.core import reference
@@ -130,18 +130,30 @@ def test_a_damaged_packet_raises_or_keeps_its_size(stage, place, bit):
         assert stage.name in str(error)
 
 
-@given(seeds, st.integers(1, 50), st.integers(1, 5), st.sampled_from([1, 3, 4]))
+@given(
+    seeds,
+    st.integers(1, 120),
+    st.integers(1, 5) | st.integers(1, 40),
+    st.sampled_from([1, 1, 3, 4]),
+)
 def test_planes_equal_a_transpose(seed, pixels, channels, cell):
     data = drifting(seed, 2, (pixels, channels, cell), 1)
-    planes = to_planes(data.reshape(2, -1), pixels, channels)
+    order = Interleaving(pixels, channels, cell)
+    planes = to_planes(data.reshape(2, -1), order)
     assert_same(planes, data.transpose(0, 2, 1, 3).reshape(2, -1))
+    assert_same(from_planes(planes.copy(), order), data.reshape(2, -1))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["portable", "wide"])
 def test_both_vector_paths_pass_with_bounds_checks_on(path):
     # The ring's kernels take long to compile, and only the codec inside them differs by path.
-    files = [__file__, *[str(Path(__file__).with_name("test_ring.py"))] * (path == "portable")]
+    names = [
+        "test_codec.py",
+        "test_pixels.py",
+        *["test_ring.py", "test_pool.py"] * (path == "portable"),
+    ]
+    files = [Path(__file__).with_name(name) for name in names]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "not slow", *files],
         env={**os.environ, "PUFFER_EXT_SIMD": path, "NUMBA_BOUNDSCHECK": "1"},

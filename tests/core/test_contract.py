@@ -7,10 +7,14 @@ from hypothesis import strategies as st
 
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.store.dense import DenseRows
+from puffer_ext.store.framing import framing_for
+from puffer_ext.store.policy import FRAMES, PIXELS
+from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.ring.coded import CodedFrames
 from puffer_ext.store.ring.parts import Parts
-from puffer_ext.store.ring.stacks import FLAT, Stack
+from puffer_ext.store.rows import RowType
 from puffer_ext.store.segments.coded import CodedSegments
+from puffer_ext.store.stacks import FLAT, Stack
 from tests.core.reference import assert_same, drifting
 
 LANES, RUN = 12, 5
@@ -20,6 +24,14 @@ ZSTD = Stage("zstd", 1)
 
 def stack_for(size):
     return Stack(2) if size >= 128 else FLAT
+
+
+def pool_for(size, encoding, run=1):
+    """Narrower rows are never given to a pool."""
+    if size < 64:
+        return DenseRows(size)
+    framing = framing_for(RowType((size,), np.uint8), stack_for(size))
+    return FramePool(SLOTS, ENVS if run == 1 else LANES, framing, encoding, run)
 
 
 class Restless(Parts):
@@ -34,7 +46,8 @@ class Restless(Parts):
         self.turn += 1
         known = list(self.by_number.values())
         new = [DenseRows(self._size), CodedFrames(ENVS, self._size, FLAT, ZSTD)]
-        self.switch([*known, *new][self.turn * 7 % (len(known) + 2)])
+        new.append(pool_for(self._size, PIXELS))
+        self.switch([*known, *new][self.turn * 7 % (len(known) + 3)])
 
 
 STORAGES = {
@@ -44,6 +57,9 @@ STORAGES = {
     "frames, stacked and staged": lambda size: CodedFrames(ENVS, size, stack_for(size), ZSTD),
     "segments": lambda size: CodedSegments(LANES, RUN, size),
     "segments, staged": lambda size: CodedSegments(LANES, RUN, size, ZSTD),
+    "pool": lambda size: pool_for(size, FRAMES),
+    "pool, coded": lambda size: pool_for(size, PIXELS),
+    "pool of runs, staged": lambda size: pool_for(size, PIXELS._replace(stage=ZSTD), RUN),
     "parts": Restless,
 }
 

@@ -9,8 +9,9 @@ import pytest
 ASSEMBLY = """
 import numba
 from puffer_ext.codec.delta import chunks
+from puffer_ext.codec.pixel import frames
 from puffer_ext.codec.runtime import jit
-for kernel in (chunks._measure, chunks._count):
+for kernel in {kernels}:
     compiled = numba.njit(**jit._OPTIONS)(kernel._function)
     compiled.compile(kernel._signature)
     print(compiled.inspect_asm(compiled.signatures[0]))
@@ -26,10 +27,13 @@ AVX2 = "+ssse3,+avx2,+popcnt"
         ("wide", "icelake-server", f"{AVX2},+avx512vbmi2", ["vpcompressb", "vpexpandb"]),
     ],
 )
-def test_vector_instructions_are_used(path, cpu, features, expected):
+@pytest.mark.parametrize(
+    "kernels", ["chunks._measure, chunks._count", "frames._encode, frames._check"]
+)
+def test_vector_instructions_are_used(kernels, path, cpu, features, expected):
     settings = {"PUFFER_EXT_SIMD": path, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(
-        [sys.executable, "-c", ASSEMBLY],
+        [sys.executable, "-c", ASSEMBLY.format(kernels=kernels)],
         env={**os.environ, **settings},
         capture_output=True,
         text=True,

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.store import FrameRing
-from tests.core.reference import METHODS, assert_same, coarse_noise, drifting
+from tests.core.reference import METHODS, assert_same, coarse_noise, drifting, scrolling
 
 WRITES = ["columns", "pairs", "bulk"]
 
@@ -56,7 +56,7 @@ class RingAgainstArray(RuleBasedStateMachine):
         rows=st.sampled_from([1, 3, 8, 50, 50]),
         envs=st.integers(1, 3),
         columns=st.integers(1, 2),
-        frame=st.sampled_from([(1, 3), (1, 70), (3, 67), (70, 1), (33, 3), (1, 1100)]),
+        frame=st.sampled_from([(1, 3), (1, 70), (3, 67), (70, 1), (33, 3), (1, 1100), (1, 32, 40)]),
         depth=st.sampled_from([1, 3, 4]),
     )
     def make(self, method, rows, envs, columns, frame, depth):
@@ -170,12 +170,12 @@ def test_a_reset_does_not_pay_for_its_blank_frames():
 
 
 def test_a_stack_that_starts_late_is_found():
-    frames = drifting(0, 600, (1, 1, 500), 1)
+    frames = drifting(0, 1800, (1, 1, 500), 1)
     series = stacked(frames, 4, 2)
-    series[:100] = drifting(1, 100, series.shape[1:], 1)
+    series[:300] = drifting(1, 300, series.shape[1:], 1)
     ring = replay(series)
-    unstacked = 125 * series[0].nbytes  # a look comes within a quarter of what has been written
-    assert ring.stats()["held_bytes"] < 1.1 * (unstacked + frames[125:].nbytes)
+    unstacked = 375 * series[0].nbytes  # a look comes within a quarter of what has been written
+    assert ring.stats()["held_bytes"] < 1.1 * (unstacked + frames[375:].nbytes)
     assert codecs(ring) == [1, 4]
 
 
@@ -232,12 +232,20 @@ def interrupt_after(lines):
     return trace
 
 
+INTERRUPTED = {
+    "chunks": coarse_noise(0, 9, (2, 1, 4096)),
+    "pool": scrolling(0, 9, (1, 40, 40), envs=2),
+    "backlog": drifting(0, 9, (2, 1, 100), 1),
+}
+
+
+@pytest.mark.parametrize("data", INTERRUPTED)
 @pytest.mark.parametrize("method", ["auto", "zstd1"])
-def test_ctrl_c_at_any_line_leaves_a_ring_that_saves_and_goes_on(method):
-    series = stacked(coarse_noise(0, 9, (2, 1, 4096)), 2, 2)
-    replay(series, method, 20)  # so that no import or compile is cut short
-    for lines in range(0, 2400, 5):
-        ring, previous = FrameRing(20, 2, series.shape[2:], np.uint8, method, 2), sys.gettrace()
+def test_ctrl_c_at_any_line_leaves_a_ring_that_saves_and_goes_on(method, data):
+    series = stacked(INTERRUPTED[data], 2, 2)
+    replay(series, method, 400)  # so that no import or compile is cut short
+    for lines in range(0, 3000, 7):
+        ring, previous = FrameRing(400, 2, series.shape[2:], np.uint8, method, 2), sys.gettrace()
         with suppress(KeyboardInterrupt):
             try:
                 sys.settrace(interrupt_after(lines))
@@ -264,6 +272,26 @@ def test_auto_leaves_dense_storage_when_the_data_calms_down():
         ring.write_rows(0, calm)
     assert ring.stats()["ratio"] > 5
     assert_same(ring.column(0)[:400], calm)
+
+
+def test_small_writes_that_wait_are_seen_by_every_reader():
+    series = drifting(0, 300, (1, 100), 1)
+    readers = [
+        lambda ring, row: ring.column(1)[row],
+        lambda ring, row: reloaded(ring).column(1)[row],
+        lambda ring, row: series[ring.filled],
+        lambda ring, row: series[ring.stats()["raw_bytes"] // 200],
+    ]
+    for read in readers:
+        ring = FrameRing(5000, 1, (100,), np.uint8, columns=2)
+        for row in range(299):
+            batches = series[row : row + 2].copy()
+            ring.write_pair(row, *batches)
+            batches[...] = 0
+            if row % 7 == 0:
+                assert_same(read(ring, row), series[row + 1])
+        ring.column(1)[298, 0] = 7
+        assert_same(ring.column(1)[297:299, 0, 0], np.uint8([series[298, 0, 0], 7]))
 
 
 def saved(method):

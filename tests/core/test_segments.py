@@ -124,7 +124,8 @@ def test_auto_follows_the_data_from_rollout_to_rollout():
     shape = (8, 2048)
     calm, noise = drifting(0, 64, shape, 0.005), drifting(0, 64, shape, 1)
     store = store_for(calm)
-    assert fill(store, coarse_noise(0, 64, shape))["ratio"] > 4  # zstd, within the first rollout
+    stripes = coarse_noise(0, 64, (8, 512)).repeat(4, -1)
+    assert fill(store, stripes)["ratio"] > 8  # zstd, within the first rollout
     ratios = [fill(store, series)["ratio"] for series in (noise, noise, calm, calm)]
     assert ratios[1] == pytest.approx(1, abs=0.001)
     assert ratios[3] > 15

@@ -4,6 +4,7 @@ Those files stand for users' files, so they are frozen. Each version of the ring
 """
 
 import pickle
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,22 @@ def changing(buffer_class):
     return buffer
 
 
+def pictures(buffer_class, **options):
+    """Stacks of a channel-last picture that scrolls, comes back, and is then noise for a while."""
+    space = spaces.Box(0, 255, (20, 20, 6), np.uint8)
+    buffer = buffer_class(40, space, spaces.Discrete(2), "cpu", **options)
+    raw = np.frombuffer(np.random.PCG64(0).random_raw(1000), np.uint8)
+    ground = np.cumsum(raw[:1200].reshape(20, 60, 1) % 3, axis=1, dtype=np.uint8)
+    frames = [ground[:, at : at + 20] + np.uint8([0, 9, 70]) for at in [*range(32), 30, 28, 31]]
+    frames += [*raw[:2400].reshape(2, 20, 20, 3)]
+    frames += [raw[:12].reshape(4, 3)[raw[:100] % 4].repeat(4, axis=0).reshape(20, 20, 3)]
+    frames += [np.tile(raw[:21], 58)[:1200].reshape(3, 20, 20).transpose(1, 2, 0)]
+    stacks = [np.concatenate(pair, axis=-1)[None] for pair in pairwise(frames)]
+    for step, pair in enumerate(pairwise(stacks)):
+        buffer.add(*pair, np.zeros(1), np.full(1, step), np.zeros(1), [{}])
+    return buffer
+
+
 def read_rollout(buffer_class, **options):
     """A rollout whose arrays `get` has flattened."""
     buffer = buffer_class(6, STACK, spaces.Discrete(2), "cpu", n_envs=ENVS, **options)
@@ -62,6 +79,9 @@ def main():
     for kind, method in METHODS.items():
         make(kind, STEPS, compression_method=method).save(folder / f"{kind}.safetensors")
     changing(CompressedReplayBuffer).save(folder / "changing.safetensors")
+    for method in ("auto", "zstd1"):
+        buffer = pictures(CompressedReplayBuffer, compression_method=method)
+        buffer.save(folder / f"pictures-{method}.safetensors")
     from tests.files import make_fixtures as named  # so that no pickle names `__main__`
 
     pickled = {

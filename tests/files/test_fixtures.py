@@ -13,7 +13,7 @@ from puffer_ext.store.ring.writer import GROUP_BYTES
 from sb3_bridge import with_compression
 from tests.core import reference
 from tests.core.reference import drifting
-from tests.files.make_fixtures import FIXTURES, STEPS, Weighted, changing, read_rollout
+from tests.files.make_fixtures import FIXTURES, STEPS, Weighted, changing, pictures, read_rollout
 from tests.files.support import (
     KINDS,
     STOCK_KINDS,
@@ -64,6 +64,17 @@ def test_a_ring_of_several_parts():
     parts = read_contents(path).meta["observations"][0]["parts"]
     assert [part.get("stack") for part in parts] == [[4, 1], [1, 1], None]
     assert_same(load(path), changing(ReplayBuffer))
+
+
+def test_pools_with_every_kind_of_frame():
+    used = set()
+    for method in ("auto", "zstd1"):
+        path = V2 / f"pictures-{method}.safetensors"
+        assert_same(load(path), pictures(ReplayBuffer))
+        _, meta, arrays = read_contents(path)
+        (part,) = meta["observations"][0]["parts"]
+        used |= {part["codecs"][codec] for codec in arrays["observations.0/0/frames"][1:, 0]}
+    assert used == {"raw", "pixels", "alias", "pixels+zstd1", "raw+zstd1", "interleaved+zstd1"}
 
 
 def test_a_pickle_of_a_users_class():

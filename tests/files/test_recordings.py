@@ -12,6 +12,7 @@ from puffer_ext.files.recording import shard_paths
 from puffer_ext.files.vecenv import record
 from sb3_bridge import CompressedNStepReplayBuffer, CompressedReplayBuffer
 from sb3_bridge.persistence import recordings
+from tests.core.reference import scrolling
 from tests.files.support import (
     Counter,
     as_bits,
@@ -189,3 +190,23 @@ def test_an_env_that_never_flags_an_end_gives_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="flagged as the end of an episode") as caught:
         assert CompressedReplayBuffer.from_recording(tmp_path).size() == 30
     assert caught[0].filename == __file__
+
+
+class Flight(Counter):
+    views = scrolling(0, 61, (3, 40, 48), envs=3)
+    single_observation_space = spaces.Box(0, 255, views.shape[2:], np.uint8)
+
+    def recv(self):
+        return self.views[self.clock].copy(), *super().recv()[1:]
+
+
+@pytest.mark.parametrize("method", ["auto", "zstd1"])
+def test_scrolling_pixels_are_recorded_small_and_exact(tmp_path, method):
+    vecenv = record(Flight(episode_steps=100), tmp_path, method=method)
+    vecenv.reset()
+    step_counter(vecenv, 60)
+    vecenv.close()
+    rows = joined(Recording(tmp_path).batches())
+    assert len(rows.steps) == 180
+    assert np.array_equal(rows.next_observations, Flight.views[rows.steps + 1, rows.agents])
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < Flight.views.nbytes / 3

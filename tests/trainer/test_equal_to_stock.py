@@ -4,12 +4,14 @@ import random
 import sys
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 
 from puffer_ext import pufferl
-from puffer_ext.trainer.upstream.library import stock
+from puffer_ext.trainer.upstream.library import pufferlib, stock
+from tests.core.reference import scrolling
 from tests.trainer.support import advance, bits, build, flags, in_fork, load, toy_args
 
 HORIZON = 8
@@ -152,6 +154,44 @@ def test_a_later_change_to_the_users_config_counts_as_it_does_upstream(no_stock_
         trainer = trainer_class(args["train"], vecenv, pufferl.load_policy(args, vecenv))
         args["train"]["ent_coef"] = 0.5
         advance(trainer, 2)
+        return bits(load(trainer.close()))
+
+    assert in_fork(run, pufferl.PuffeRL) == in_fork(run, stock.PuffeRL)
+
+
+class Flight(pufferlib.PufferEnv):
+    """The ground scrolls past each agent, at a speed that its actions set."""
+
+    views = scrolling(0, 200, (3, 40, 48), envs=4)
+
+    def __init__(self):
+        self.single_observation_space = gymnasium.spaces.Box(0, 255, (3, 40, 48), np.uint8)
+        self.single_action_space = gymnasium.spaces.Discrete(3)
+        self.num_agents, self.places = 4, np.zeros(4, int)
+        super().__init__()
+
+    def reset(self, seed=None):
+        return self.step(np.zeros(4, int))[0], []
+
+    def step(self, actions):
+        self.places = (self.places + 1 + (actions == 1)) % len(self.views)
+        self.observations[:], self.rewards[:] = self.views[self.places, range(4)], actions == 1
+        return self.observations, self.rewards, self.terminals, self.truncations, []
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize("method", ["auto", "zstd1"])
+def test_scrolling_pixels_shrink_and_give_stock_weights(method):
+    def run(trainer_class):
+        config = stock_args("float32", "async", False, "adam", compression=method)[1]["train"]
+        config.update(env="flight", bptt_horizon=64, batch_size=256, total_timesteps=EPOCHS * 256)
+        seed(7)
+        vecenv = Flight()
+        trainer = trainer_class(config, vecenv, pufferlib.models.Default(vecenv, hidden_size=8))
+        advance(trainer, EPOCHS)
+        assert trainer_class is stock.PuffeRL or trainer.observations.stats()["ratio"] > 4
         return bits(load(trainer.close()))
 
     assert in_fork(run, pufferl.PuffeRL) == in_fork(run, stock.PuffeRL)

@@ -39,9 +39,9 @@ def _words(lanes: np.ndarray) -> np.ndarray:
 
 
 # For each 8-bit mask: the set bits' places, each place's rank among them, and a byte-wide mask.
-_PLACES = _words(np.argsort(1 - _bits, axis=1, kind="stable"))
-_RANKS = _words(np.cumsum(_bits, axis=1) - _bits)
-_SELECT = _words(_bits * 255)
+PLACES = _words(np.argsort(1 - _bits, axis=1, kind="stable"))
+RANKS = _words(np.cumsum(_bits, axis=1) - _bits)
+SELECT = _words(_bits * 255)
 
 
 @inline
@@ -92,7 +92,7 @@ def encode(
         flags = (line + 1) >> 3
         simd.store_byte(out, flags, simd.load_byte(out, flags) | 1 << ((line + 1) & 7))
         word_mask = simd.nonzero_bytes(mask)
-        places = _PLACES[word_mask]
+        places = PLACES[word_mask]
         simd.store_byte(out, word_masks + i, word_mask)
         simd.store_word(out, byte_masks + word_count, simd.shuffle(mask, places))
         if not WIDE:
@@ -117,7 +117,7 @@ def encode(
         for i in range(word_count):
             byte_mask = simd.load_byte(out, byte_masks + i)
             word = simd.load_word(row, at + simd.load_position(work, words + 4 * i))
-            simd.store_word(out, end, simd.shuffle(word, _PLACES[byte_mask]))
+            simd.store_word(out, end, simd.shuffle(word, PLACES[byte_mask]))
             end += simd.popcount(byte_mask)
     return size, size, changed
 
@@ -157,7 +157,7 @@ def apply(data: Bytes, at: int, end: int, row: Bytes, width: int, work: Bytes) -
     changed = 0
     for i in range(word_masks - at):
         flags = simd.load_byte(data, at + i)
-        simd.store_positions(work, 4 * changed, _PLACES[flags], 8 * i - 1)
+        simd.store_positions(work, 4 * changed, PLACES[flags], 8 * i - 1)
         changed += simd.popcount(flags)
     if changed == 0:
         return word_masks
@@ -170,7 +170,7 @@ def apply(data: Bytes, at: int, end: int, row: Bytes, width: int, work: Bytes) -
         word_mask = simd.load_byte(data, word_masks + i)
         if not WIDE:
             start = min(simd.load_position(work, 4 * i) * LINE, last)
-            simd.store_positions(work, words + 4 * word_count, _PLACES[word_mask] << 3, start)
+            simd.store_positions(work, words + 4 * word_count, PLACES[word_mask] << 3, start)
         word_count += simd.popcount(word_mask)
     at = byte_masks + word_count
     if at > end:
@@ -179,8 +179,8 @@ def apply(data: Bytes, at: int, end: int, row: Bytes, width: int, work: Bytes) -
     if WIDE:
         for i in range(changed):
             word_mask = simd.load_byte(data, word_masks + i)
-            mask = simd.shuffle(simd.load_word(data, byte_masks), _RANKS[word_mask])
-            mask &= _SELECT[word_mask]
+            mask = simd.shuffle(simd.load_word(data, byte_masks), RANKS[word_mask])
+            mask &= SELECT[word_mask]
             byte_masks += simd.popcount(word_mask)
             if at + simd.popcount(mask) > end:
                 return DAMAGED
@@ -190,8 +190,8 @@ def apply(data: Bytes, at: int, end: int, row: Bytes, width: int, work: Bytes) -
         for i in range(word_count):
             byte_mask = simd.load_byte(data, byte_masks + i)
             start = simd.load_position(work, words + 4 * i)
-            select = _SELECT[byte_mask]
-            new = simd.shuffle(simd.load_word(data, at), _RANKS[byte_mask])
+            select = SELECT[byte_mask]
+            new = simd.shuffle(simd.load_word(data, at), RANKS[byte_mask])
             simd.store_word(row, start, (simd.load_word(row, start) & ~select) | (new & select))
             at += simd.popcount(byte_mask)
             if at > end:
@@ -214,6 +214,17 @@ def copy_row(out: Bytes, to: int, source: Bytes, at: int, size: int, upcoming: i
     else:
         simd.copy(out, to, source, at, size)
     simd.prefetch(out, upcoming + size - 1)
+
+
+@inline
+def blank_rows(data: Bytes, at: int, width: int, most: int) -> int:
+    """How many rows of zeros the data starts with, up to `most`."""
+    for row in range(most):
+        start = at + row * width
+        for offset in range(0, width, 8):
+            if simd.load_word(data, start + min(offset, width - 8)):
+                return row
+    return most
 
 
 @inline

@@ -1,4 +1,4 @@
-"""Every raw pointer and vector instruction in the project, as LLVM IR.
+"""Raw pointers and vector instructions, as LLVM IR. Only `image_simd` has any others.
 
 Memory is named by a contiguous array and an offset in bytes. The precondition of each function is
 that the bytes it touches, given in its docstring, lie inside the array. NUMBA_BOUNDSCHECK=1 checks
@@ -17,6 +17,7 @@ from puffer_ext.codec.runtime.jit import config
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 WORD = ir.VectorType(I8, 8)
+LANES = ir.VectorType(I8, 16)
 LINE = ir.VectorType(I8, 64)
 LINE_MASK = ir.VectorType(I1, 64)
 POSITIONS = ir.VectorType(I32, 8)
@@ -50,6 +51,21 @@ class Emitter:
     def call(self, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
         kind = ir.FunctionType(returns, [argument.type for argument in arguments])
         return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), arguments)
+
+    def look_up(self, source: ir.Value, picks: ir.Value) -> ir.Value:
+        """Byte i of the 16 is byte picks[i] of `source`, or zero where that is 128 or more."""
+        # LLVM has no portable form of this, and does not rebuild it from single lanes.
+        if "+ssse3" in self.features:
+            return self.call("llvm.x86.ssse3.pshuf.b.128", LANES, source, picks)
+        if self.triple.startswith(("aarch64", "arm64")):
+            return self.call("llvm.aarch64.neon.tbl1.v16i8", LANES, source, picks)
+        result = LANES(None)
+        for lane in map(I32, range(16)):
+            pick = self.ir.extract_element(picks, lane)
+            byte = self.ir.extract_element(source, self.ir.and_(pick, I8(15)))
+            byte = self.ir.select(self.ir.icmp_signed("<", pick, I8(0)), I8(0), byte)
+            result = self.ir.insert_element(result, byte, lane)
+        return result
 
 
 def instruction(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,6 +118,12 @@ def store_word(e: Emitter, array: Any, at: Any, value: Any) -> None:
 def load_position(e: Emitter, array: Any, at: Any) -> Any:
     """Reads 4 bytes, as an unsigned number."""
     return e.ir.zext(e.load(array, at, I32), I64)
+
+
+@instruction
+def store_position(e: Emitter, array: Any, at: Any, value: Any) -> None:
+    """Writes 4 bytes."""
+    e.store(array, at, e.ir.trunc(value, I32))
 
 
 @instruction
@@ -158,32 +180,12 @@ def expand_line(e: Emitter, target: Any, to: Any, source: Any, at: Any, mask: An
 @instruction
 def shuffle(e: Emitter, word: Any, order: Any) -> Any:
     """Byte i of the result is byte order[i] of `word`. Each byte of `order` is below 8."""
-    pair, lanes = ir.VectorType(I64, 2), ir.VectorType(I8, 16)
+    pair = ir.VectorType(I64, 2)
     source, picks = (
-        e.ir.bitcast(e.ir.insert_element(pair(None), value, I32(0)), lanes)
+        e.ir.bitcast(e.ir.insert_element(pair(None), value, I32(0)), LANES)
         for value in (word, order)
     )
-    # LLVM has no portable form of this, and does not rebuild it from single lanes.
-    if "+ssse3" in e.features:
-        result = e.call("llvm.x86.ssse3.pshuf.b.128", lanes, source, picks)
-    elif e.triple.startswith(("aarch64", "arm64")):
-        result = e.call("llvm.aarch64.neon.tbl1.v16i8", lanes, source, picks)
-    else:
-        result = lanes(None)
-        for lane in map(I32, range(8)):
-            byte = e.ir.extract_element(source, e.ir.extract_element(picks, lane))
-            result = e.ir.insert_element(result, byte, lane)
-    return e.ir.extract_element(e.ir.bitcast(result, pair), I32(0))
-
-
-@instruction
-def split_four(e: Emitter, target: Any, to: Any, stride: Any, source: Any, at: Any) -> None:
-    """Reads 64 bytes, and writes every fourth, from byte c on, to 16 bytes at to + c * stride."""
-    line = e.load(source, at, LINE)
-    for channel in range(4):
-        picks = ir.VectorType(I32, 16)([I32(i) for i in range(channel, 64, 4)])
-        start = e.ir.add(to, e.ir.mul(stride, I64(channel)))
-        e.store(target, start, e.ir.shuffle_vector(line, line, picks))
+    return e.ir.extract_element(e.ir.bitcast(e.look_up(source, picks), pair), I32(0))
 
 
 @instruction

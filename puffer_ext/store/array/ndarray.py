@@ -149,13 +149,6 @@ class StoredArray(NDArrayOperatorsMixin):
             return undispatched(function)(*args, **kwargs)
         return _on_dense(undispatched(function), *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"A compressed array has no attribute {name!r}.")
-        if callable(member := getattr(np.ndarray, name)):
-            return partial(_on_dense, member, self)
-        return _on_dense(getattr, self, name)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Apart from its buffer, it is pickled and copied as the dense array."""
         return np.asarray(self).__reduce_ex__(protocol)
@@ -193,6 +186,16 @@ def _forwarding(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: _on_dense(getattr(np.ndarray, name), *args, **kwargs)
 
 
+def _attribute(name: str) -> property:
+    return property(lambda array: _on_dense(getattr, array, name))
+
+
 for _name in ("bool", "int", "float", "complex", "contains", "dlpack"):
     setattr(StoredArray, f"__{_name}__", _forwarding(f"__{_name}__"))
+# Not by `__getattr__`, which would slow down every other attribute.
+for _name in {name for name in dir(np.ndarray) if name[0] != "_"} - {*dir(StoredArray)}:
+    if callable(getattr(np.ndarray, _name, None)):
+        setattr(StoredArray, _name, _forwarding(_name))
+    else:
+        setattr(StoredArray, _name, _attribute(_name))
 StoredArray.__dlpack_device__ = lambda _: np.empty(0).__dlpack_device__()  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from puffer_ext.codec.delta.records import Bytes
+from puffer_ext.codec.delta.records import LINE, Bytes
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INTS, inline, kernel, table
 from puffer_ext.store.memory.region import PAGE, Region
@@ -156,6 +156,14 @@ def copy_out(log: Log, spans: np.ndarray, span: int, out: Bytes, to: int) -> Non
         simd.copy(out, to, data, extent * counters[_EXTENT_BYTES] + offset, part)
         extent, offset, size = extents[extent, _NEXT], 0, size - part
         to += part
+
+
+@inline
+def prefetch(log: Log, spans: np.ndarray, span: int, most: int) -> None:
+    """Start to fetch up to that many of its first bytes."""
+    start = spans[span, FIRST] * log[2][_EXTENT_BYTES] + spans[span, OFFSET]
+    for at in range(start & -LINE, start + min(spans[span, SIZE], most), LINE):
+        simd.prefetch(log[0], at)
 
 
 @kernel(LOG, INTS)

@@ -1,19 +1,12 @@
 """Counting each group's users from scratch, and checking on the way that all their frames exist."""
 
-from typing import Any
-
 import numpy as np
 
-from puffer_ext.errors import DamagedDataError
+from puffer_ext.store.checks import require
 from puffer_ext.store.ring import groups as g
 
 _PART = 1 << 16  # slots that are walked at a time
 _NO_STREAMS = np.empty((0, g.STREAM_COLUMNS), np.int32)
-
-
-def require(condition: Any, fault: str) -> None:
-    if not (condition.all() if isinstance(condition, np.ndarray) else condition):
-        raise DamagedDataError(f"The stored observations are damaged: {fault}.")
 
 
 def count_users(

@@ -1,21 +1,15 @@
 """The stored table of chunks, as the writer and the reader of version 1 both have to make it."""
 
-from typing import Any
-
 import numpy as np
 
-from puffer_ext.codec import Method
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import PADDING
+from puffer_ext.store.checks import codec_names
 from puffer_ext.store.ring import groups as g
-from puffer_ext.store.ring.census import require
-
-Json = dict[str, Any]
-Arrays = dict[str, np.ndarray]
 
 CHUNK_COLUMNS = 5  # codec, frames, previous, anchor, size
 CODECS = {"unused": g.FREE, "raw": g.RAW_FRAME, "delta": g.CLOSED, "delta-tail": g.TAIL}
-STAGED_CODEC = "delta+"  # and then a method
+STAGED_CODECS = {"delta": g.PACKET}
 
 
 def with_tails(
@@ -33,19 +27,8 @@ def with_tails(
     chunks[tails, 0] = g.TAIL
     chunks[tails, 3] = len(table) + np.arange(len(tails))
 
-    codecs = dict(CODECS)
-    if stage:
-        method = Method(stage.name, stage.level if stage.has_levels else None)
-        codecs[f"{STAGED_CODEC}{method}"] = g.PACKET
+    codecs = codec_names(CODECS, STAGED_CODECS, stage)
     numbers = np.full(g.TAIL + 1, -1)
     numbers[[*codecs.values()]] = range(len(codecs))
     chunks[:, 0] = numbers[chunks[:, 0]]
     return chunks, [*codecs]
-
-
-def checked_array(arrays: Arrays, name: str, dtype: type, *shape: int | None) -> np.ndarray:
-    array = arrays[name]
-    fits = array.ndim == len(shape) and array.dtype == dtype
-    fits = fits and all(want in (None, size) for want, size in zip(shape, array.shape, strict=True))
-    require(fits, f"{name} is {array.dtype} of shape {array.shape}")
-    return np.ascontiguousarray(array)

@@ -12,17 +12,20 @@ from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.chunks import JOB_COLUMNS, in_chunk_order
 from puffer_ext.codec.delta.records import LINE, PADDING
 from puffer_ext.codec.delta.workspace import workspace
+from puffer_ext.codec.planes import Interleaving, from_planes
 from puffer_ext.codec.runtime.teams import team_for
 from puffer_ext.store import policy
 from puffer_ext.store.memory import extents
 from puffer_ext.store.memory.pages import Pages
 from puffer_ext.store.memory.region import PAGE, Region, SparseRegion, require_memory
+from puffer_ext.store.policy import Codec, Encoding
 from puffer_ext.store.protocol import Slots, consecutive, slots_of
 from puffer_ext.store.ring import groups as g
 from puffer_ext.store.ring import reader, writer
 from puffer_ext.store.ring.census import count_users
-from puffer_ext.store.ring.stacks import Stack
 from puffer_ext.store.rows import NO_BYTES, decode_batch, widened
+from puffer_ext.store.stacks import Stack
+from puffer_ext.store.tally import new_tally
 
 MOST_GROUP_FRAMES = 255  # a slot has one byte for its place
 _NO_GROUPS = np.empty(0, np.int64)
@@ -30,16 +33,16 @@ _RESERVED_BYTES = 1 << 22  # of frames, so that small writes need not each reser
 
 
 @cache
-def _settings(width: int, staging: bool, pixels: int, channels: int) -> writer.Settings:
+def _settings(width: int, staging: bool) -> writer.Settings:
     lane = g.STAGING_LANE if staging else g.GROUP_LANE
-    return writer.Settings(policy.record_limit(width, staging), lane, pixels, channels)
+    return writer.Settings(policy.record_limit(width, staging), lane)
 
 
 class CodedFrames:
     """The `Storage` of streams, groups and slots that `groups` describes."""
 
     def __init__(self, envs: int, size: int, stack: Stack, stage: Stage | None = None) -> None:
-        self.size, self.stack = size, stack
+        self.size, self.stack, self._order = size, stack, stack.order(size)
         self.width = max(size // stack.frames, LINE)
         self.stage = stage  # of all the packets that it holds
         self.staging = stage is not None  # whether new groups become packets
@@ -48,6 +51,7 @@ class CodedFrames:
         self.streams = np.zeros((envs, g.STREAM_COLUMNS), np.int32)
         self.counters = np.zeros(g.COUNTERS, np.int64)
         self.counters[g.GROUP_TOP] = 1
+        self.tally = new_tally()
         self._groups = Region(np.int32, (g.GROUP_COLUMNS,))
         self._groups.reserve(1)
         self.slots = SparseRegion(np.uint16, (g.SLOT_COLUMNS,))
@@ -70,6 +74,10 @@ class CodedFrames:
         )
 
     @property
+    def encoding(self) -> Encoding:
+        return Encoding(Codec.DELTA, self.stage if self.staging else None)
+
+    @property
     def groups(self) -> np.ndarray:
         return self._groups.array[: self.counters[g.GROUP_TOP]]
 
@@ -80,27 +88,28 @@ class CodedFrames:
 
     def write(self, slots: Slots, rows: np.ndarray) -> None:
         for run, part in consecutive(slots, rows):
-            self._add(run.start, widened(part), NO_BYTES, self.stack)
+            self._add(run.start, widened(part), NO_BYTES, self._order)
 
-    def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Stack) -> bool:
+    def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Interleaving) -> bool:
         """Write the flat bytes of two batches, whose channels `order` interleaves, if it can."""
         if self.size < LINE or (order.pixels > 1 and self.stack.pixels > 1):
             return False  # the kernel can neither pad rows nor undo two interleavings
-        self._add(slot, first, second, order if order.pixels > 1 else self.stack)
+        self._add(slot, first, second, order if order.pixels > 1 else self._order)
         return True
 
-    def _add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Stack) -> None:
+    def _add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Interleaving) -> None:
         width, staging = self.width, self.staging
         frames = (len(first) + len(second)) // width
         stop = slot + frames // self.stack.frames
-        if frames > self._reserved_frames or stop > self._reserved_slots:
-            self._reserve(max(frames, _RESERVED_BYTES // width), stop)
+        self.reserve(range(slot, stop))
         self._reserved_frames -= frames
         self.slots.claim(slot, stop)
         closed = np.empty(frames, np.int64) if staging else _NO_GROUPS
         count = writer.add.unchecked(
             self._tables,
-            _settings(width, staging, order.pixels, order.frames),
+            _settings(width, staging),
+            order,
+            self.tally,
             slot,
             first,
             second,
@@ -111,16 +120,21 @@ class CodedFrames:
         if count and self.stage:
             self._make_packets(self.stage, np.unique(closed[:count]))
 
-    def _reserve(self, frames: int, slots: int) -> None:
+    def reserve(self, slots: range) -> None:
+        """Make sure of the memory to write those slots."""
+        frames = len(slots) * self.stack.frames
+        if frames <= self._reserved_frames and slots.stop <= self._reserved_slots:
+            return
+        frames = max(frames, _RESERVED_BYTES // self.width)
         # At worst every frame closes a group and makes an anchor, and every open group is closed.
         # Memory that is reserved but not written costs nothing, and running out now loses nothing.
         vars(self).pop("_tables", None)
         self._reserved_frames = self._reserved_slots = 0
-        self.slots.reserve(slots)
+        self.slots.reserve(slots.stop + 1)
         self._groups.reserve(self.counters.item(g.GROUP_TOP) + 2 * frames)
         self._pages.reserve(frames, frames * (self.width + 1))
         self._extents.reserve(self._pages.held_bytes + 3 * frames * (self.width + 1))
-        self._reserved_frames, self._reserved_slots = frames, len(self.slots.array)
+        self._reserved_frames, self._reserved_slots = frames, len(self.slots.array) - 1
 
     def _make_packets(self, stage: Stage, ids: np.ndarray) -> None:
         ids = ids[self.groups[ids, g.KIND] == g.CLOSED]  # the same write may have freed some
@@ -175,10 +189,10 @@ class CodedFrames:
             return in_chunk_order(self.pack(lanes[:, start:stop]))
 
         frames = decode_batch(pack, lanes.shape[1], depth, self.size // depth, len(lanes))
-        return self.stack.join(frames.reshape(slots.size, self.size))
+        return from_planes(frames.reshape(slots.size, self.size), self._order)
 
     def pack(self, ids: np.ndarray, run: int = 1) -> Packed:
-        """Its rows are frames, which `stack.join` puts together. Jobs are in the order of slots."""
+        """Its rows are frames, which the stack may interleave. Jobs are in the order of slots."""
         slots, tables = slots_of(ids, run).ravel().astype(np.int64, copy=False), self._tables
         places = reader.new_places(len(slots), tables.depth)
         jobs = np.empty((len(slots) * tables.depth, JOB_COLUMNS), np.int64)
@@ -194,7 +208,7 @@ class CodedFrames:
     def latest_row(self, env: int) -> np.ndarray:
         """The bytes of that env's latest observation."""
         rows = self.latest.reshape(len(self.streams), -1)
-        return self.stack.join(rows[env : env + 1, : self.size].copy())[0]
+        return from_planes(rows[env, : self.size].copy(), self._order)
 
     def check(self) -> None:
         groups, streams = self.groups, self.streams[self.streams[:, g.OPEN_GROUP] > 0]

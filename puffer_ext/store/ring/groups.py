@@ -44,9 +44,8 @@ STREAM_ANCHOR = 2
 ANCHOR_WASTE = 3  # bytes that a closer anchor might have saved
 STREAM_COLUMNS = 4
 
-# Counters. All but the first two are since the ring last looked at them.
-GROUP_TOP, FREE_GROUP, SLIDES, BREAKS, OBSERVATIONS, NEW_FRAMES, DELTAS, DELTA_BYTES = range(8)
-COUNTERS = 8
+GROUP_TOP, FREE_GROUP = range(2)
+COUNTERS = 2
 
 SLOT_COLUMNS = 3  # uint16: the group's low and high halves, and place + 256 * frames
 

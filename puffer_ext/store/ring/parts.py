@@ -9,13 +9,13 @@ from collections import Counter
 import numpy as np
 
 from puffer_ext.codec import Packed
-from puffer_ext.codec.delta.workspace import aligned_empty
 from puffer_ext.store.dense import DenseRows
 from puffer_ext.store.memory.region import Region
+from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.protocol import Slots, consecutive, slots_of
 from puffer_ext.store.ring.coded import CodedFrames
 
-Part = CodedFrames | DenseRows
+Part = CodedFrames | FramePool | DenseRows
 
 
 class Parts:
@@ -95,10 +95,13 @@ class Parts:
     def read(self, ids: np.ndarray, run: int = 1) -> np.ndarray:
         if (part := self.holder(ids, run)) is not None:
             return part.read(ids, run)
+        # The part that has the most reads them all: slots that it lacks are blank, and so quick.
         slots = slots_of(ids, run).ravel()
-        out = aligned_empty(len(slots) * self._size).reshape(len(slots), self._size)
         numbers = self._numbers_of(slots)
-        for number in np.unique(numbers).tolist():
+        counts = np.bincount(numbers)
+        main = int(counts.argmax())
+        out = self.by_number[main].read(ids, run)
+        for number in {*np.flatnonzero(counts).tolist()} - {main}:
             own = numbers == number
             out[own] = self.by_number[number].read(slots[own])
         return out

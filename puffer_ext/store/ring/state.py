@@ -7,43 +7,38 @@ tuned. The ring's kernels trust their tables, so everything from outside is chec
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from puffer_ext.codec import parse_method
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.chunks import count_records
 from puffer_ext.codec.delta.records import PADDING
-from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.errors import DamagedDataError
+from puffer_ext.store.checks import (
+    Arrays,
+    Json,
+    NewerDataError,
+    checked_array,
+    read_codecs,
+    require,
+)
 from puffer_ext.store.dense import DenseRows
+from puffer_ext.store.pool import state as pool_state
+from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.protocol import slots_of
 from puffer_ext.store.ring import groups as g
 from puffer_ext.store.ring import state_v1
-from puffer_ext.store.ring.census import count_users, require
-from puffer_ext.store.ring.chunk_table import (
-    CHUNK_COLUMNS,
-    CODECS,
-    STAGED_CODEC,
-    Arrays,
-    Json,
-    checked_array,
-    with_tails,
-)
+from puffer_ext.store.ring.census import count_users
+from puffer_ext.store.ring.chunk_table import CHUNK_COLUMNS, CODECS, STAGED_CODECS, with_tails
 from puffer_ext.store.ring.coded import MOST_GROUP_FRAMES, CodedFrames
 from puffer_ext.store.ring.parts import Part, Parts
-from puffer_ext.store.ring.stacks import FLAT, Stack, possible_stacks
 from puffer_ext.store.rows import RowType
+from puffer_ext.store.stacks import FLAT, Stack, possible_stacks
 
 VERSION = 2
 MOST_PARTS = 64
 
 _OPENED_AT_ONCE_BYTES = 1 << 24
-
-
-class _NewerDataError(UsageError):
-    def __init__(self, what: str) -> None:
-        super().__init__(f"These observations are stored {what}. Upgrade puffer-ext.")
 
 
 def export(parts: Parts, envs: int) -> tuple[Json, Arrays]:
@@ -60,6 +55,8 @@ def export(parts: Parts, envs: int) -> tuple[Json, Arrays]:
             arrays["owners"][owners == number] = place
         if isinstance(part, CodedFrames):
             description, own = _export_chunks(part, slots)
+        elif isinstance(part, FramePool):
+            description, own = pool_state.export(part, slots)
         else:
             whole = len(slots) <= part.rows.top and len(numbers) == 1
             rows = part.rows.array[: len(slots)] if whole else part.read(slots)
@@ -92,13 +89,13 @@ def reading(meta: Json) -> Iterator[None]:
     """Refuse a newer version by name, and report any other fault in the state as damage."""
     version = meta.get("version") if isinstance(meta, dict) else None
     if type(version) is int and version > VERSION:
-        raise _NewerDataError(
+        raise NewerDataError(
             f"in ring format version {version}, and this release reads up to version {VERSION}"
         )
     try:
         require(type(version) is int and version > 0, f"its version is {version!r}")
         yield
-    except (DamagedDataError, _NewerDataError):
+    except (DamagedDataError, NewerDataError):
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError) as error:
         raise DamagedDataError(f"The stored observations are damaged: {error}") from error
@@ -114,9 +111,7 @@ def restore(meta: Json, arrays: Arrays, row: RowType, envs: int, most_batches: i
         require(owners < len(described), "a row is in no part")
     else:
         held = arrays["0/rows" if described[0]["layout"] == "dense" else "0/slots"]
-        require(
-            held.ndim == 2 and (held.size or len(held) <= most_batches * envs), "it is too long"
-        )
+        require(held.ndim and (held.size or len(held) <= most_batches * envs), "it is too long")
         owners = np.zeros(len(held) // envs, np.uint8)
     require(len(owners) <= most_batches, "it holds more rows than it has")
 
@@ -129,9 +124,16 @@ def restore(meta: Json, arrays: Arrays, row: RowType, envs: int, most_batches: i
         if description["layout"] == "dense":
             found.append(DenseRows(row.size))
             found[-1].write(slots, checked_array(own, "rows", np.uint8, len(slots), row.size))
+            continue
+        known = description["layout"] in ("chunks", "frames") and row.size
+        require(known, "a part is of no known layout")
+        stacks = [FLAT, *possible_stacks(row.shape, row.size)]
+        stack = stacks[stacks.index(Stack(*description["stack"]))]
+        if description["layout"] == "chunks":
+            found.append(_restore_chunks(description, own, stack, row.size, envs, slots))
         else:
-            require(description["layout"] == "chunks" and row.size, "a part is of no known layout")
-            found.append(_restore_chunks(description, own, row, envs, slots))
+            sizes = most_batches * envs, envs
+            found.append(pool_state.restore(description, own, stack, row.size, sizes, slots))
     parts = Parts(envs, row.size, found[0])
     parts.by_number = dict(enumerate(found))
     parts.set_owners(owners)
@@ -140,12 +142,10 @@ def restore(meta: Json, arrays: Arrays, row: RowType, envs: int, most_batches: i
 
 
 def _restore_chunks(
-    description: Json, arrays: Arrays, row: RowType, envs: int, slots: np.ndarray
+    description: Json, arrays: Arrays, stack: Stack, size: int, envs: int, slots: np.ndarray
 ) -> CodedFrames:
-    stacks = [FLAT, *possible_stacks(row.shape, row.size)]
-    stack = stacks[stacks.index(Stack(*description["stack"]))]
-    kinds, stage = _read_codecs(description["codecs"])
-    part = CodedFrames(envs, row.size, stack, stage)
+    kinds, stage = read_codecs(description["codecs"], CODECS, STAGED_CODECS)
+    part = CodedFrames(envs, size, stack, stage)
     chunks = checked_array(arrays, "chunks", np.int32, None, CHUNK_COLUMNS).astype(np.int64)
     data = checked_array(arrays, "bytes", np.uint8, None)
     rows = checked_array(arrays, "slots", np.uint16, len(slots), g.SLOT_COLUMNS)
@@ -162,22 +162,6 @@ def _restore_chunks(
     starts = np.cumsum(sizes) - sizes
     part.replace_groups(ids, chunks[ids, 0], data, starts[ids], sizes[ids])
     return part
-
-
-def _read_codecs(names: Any) -> tuple[np.ndarray, Stage | None]:
-    """The kind of group that each name stands for, and the stage of the packets."""
-    require(type(names) is list and {*map(type, names)} == {str}, "its codecs have no names")
-    kinds, stages = [], set()
-    for name in names:
-        if name.startswith(STAGED_CODEC):
-            method = parse_method(name.removeprefix(STAGED_CODEC))
-            require(method.stage, f"{name!r} is no second stage")
-            stages.add(method.stage)
-        elif name not in CODECS:
-            raise _NewerDataError(f"with the codec {name!r:.60}, which this release lacks")
-        kinds.append(CODECS.get(name, g.PACKET))
-    require(len(stages) <= 1, "a part has several second stages")
-    return np.array(kinds), next(iter(stages), None)
 
 
 def _check_chunks(chunks: np.ndarray, data: np.ndarray, width: int, stage: Stage | None) -> None:

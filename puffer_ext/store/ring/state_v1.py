@@ -4,9 +4,9 @@ import numpy as np
 
 from puffer_ext.codec import parse_method
 from puffer_ext.codec.delta.records import LINE, PADDING
+from puffer_ext.store.checks import Arrays, Json, checked_array, require
 from puffer_ext.store.ring import groups as g
-from puffer_ext.store.ring.census import require
-from puffer_ext.store.ring.chunk_table import Arrays, Json, checked_array, with_tails
+from puffer_ext.store.ring.chunk_table import with_tails
 
 _KINDS = np.array([g.FREE, g.OPEN, g.CLOSED, g.PACKET, g.RAW_FRAME])  # by their numbers then
 

@@ -1,7 +1,8 @@
 """Looks now and then at what a ring is given, and sets the encoding of the batches to come.
 
-Under every coded method that is how a frame stack is found. Under `auto` it also takes the
-measurements for `policy.choose`. No look does work in proportion to the ring.
+A look is cheap: it checks the frame stack, and reads the writer's tally. Where that shows that the
+data has changed, a survey measures the latest batches for `policy.choose`. Neither does work in
+proportion to the ring.
 """
 
 from contextlib import suppress
@@ -11,23 +12,31 @@ import numpy as np
 
 from puffer_ext.codec import Method
 from puffer_ext.codec.delta.records import LINE
-from puffer_ext.store import policy
+from puffer_ext.store import policy, tally
 from puffer_ext.store.dense import DenseRows
-from puffer_ext.store.policy import Encoding, Measurement
-from puffer_ext.store.ring import groups as g
+from puffer_ext.store.framing import framing_for, is_image
+from puffer_ext.store.policy import Codec, Encoding
+from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.ring.coded import CodedFrames
 from puffer_ext.store.ring.parts import Part, Parts
-from puffer_ext.store.ring.stacks import FLAT, Stack, find_stack
 from puffer_ext.store.rows import RowType
+from puffer_ext.store.stacks import FLAT, Stack, find_stack
+from puffer_ext.store.survey import stack_in, survey
 
-# Batches between two looks. A look at dense rows has to code some, and so costs more.
-_LONGEST_CODED_WAIT, _LONGEST_DENSE_WAIT = 512, 2048
+# Batches between two looks, and between two surveys of data that seems not to change. Dense rows
+# have no tally, so each look at them is a survey.
+_LONGEST_CODED_WAIT, _LONGEST_DENSE_WAIT, _LONGEST_SURVEY_WAIT = 1024, 4096, 1 << 15
 _NARROW_LOOKS_A_LAP = 16
 _NEVER = 1 << 62
 _EVIDENCE_ROWS = 4  # before a measurement counts
-_TRIAL_BATCHES = 16  # a ring that has no more is still trying the data, and may start over
-_SAMPLED_ENVS = 4
-_TRIAL_ENVS, _TRIAL_BYTES = 8, 1 << 18  # of one batch
+# A ring that has so few batches is still trying the data, and may start over.
+_LEAST_TRIAL, _LONGEST_TRIAL, _TRIAL_BYTES = 48, 512, 1 << 23
+_MOVED_AT_ONCE_BYTES = 1 << 18
+_STACK_ENVS = 4
+_SURVEYED_BATCHES, _SURVEYED_ENVS, _SURVEYED_BYTES = 64, 8, 1 << 19
+_COUNTED_ROWS = 8  # the rows before them only show which frames are known
+_CHANGED = 2  # times the bytes that an observation took at the last survey
+_MOST_FOLLOWED = 1.3  # new frames a row, beyond which a pool may find more of them
 # What coding costs an env whatever the data would outweigh any gain in a smaller ring.
 _LEAST_ROWS, _LEAST_ENV_BYTES = 16, 24 << 10
 
@@ -39,6 +48,8 @@ class Habit(NamedTuple):
     stack: Stack
     batches: int
     next_look: int
+    next_survey: int = 0
+    surveyed_bytes: float = 0
 
 
 class Watcher:
@@ -52,23 +63,33 @@ class Watcher:
         """`grid` is the ring's rows, columns and envs."""
         rows, self._columns, self._envs = grid
         self._method, self._row, self._lap = method, row, rows * self._columns
+        cheap = _TRIAL_BYTES // max(1, self._envs * row.size)
+        self._trial = max(_LEAST_TRIAL, min(cheap, _LONGEST_TRIAL))
         roomy = row.size >= LINE and rows >= _LEAST_ROWS
         self._adapts = method.name == "auto" and roomy and self._lap * row.size >= _LEAST_ENV_BYTES
-        coded = self._adapts or (method.name not in ("auto", "none") and row.size > 0)
-        habit = habit or Habit(Encoding(coded, method.stage), FLAT, 0, 1 if coded else _NEVER)
+        self._surveys = self._adapts or (roomy and method.stage is not None)
+        if self._adapts or (method.name not in ("auto", "none") and row.size > 0):
+            habit = habit or Habit(Encoding(Codec.DELTA, method.stage), FLAT, 0, 1)
+        habit = habit or Habit(policy.DENSE, FLAT, 0, _NEVER)
         self.parts = Parts(self._envs, row.size, self._new_part(habit.encoding, habit.stack))
         self.peak_bytes = 0
-        self.batches, self.next_look = habit.batches, habit.next_look
+        self.batches, self.next_look, self._next_survey, self._surveyed_bytes = habit[2:]
+        self._proposed: Encoding | None = None  # by the last survey, and not yet taken up
+        self._next_stack_look = 0
         self._last_slot = 0  # where the batch that is being looked at will go
 
     def habit(self) -> Habit:
-        return Habit(*_encoding_of(self.parts.current), self.batches, self.next_look)
+        part, survey = self.parts.current, (self._next_survey, self._surveyed_bytes)
+        return Habit(part.encoding, part.stack, self.batches, self.next_look, *survey)
 
     def resume(self, parts: Parts) -> None:
         """Go on with loaded parts."""
-        encoding, self.parts = self.habit().encoding, parts
-        if not self._adapts:
-            self._use(encoding, self.habit().stack)
+        encoding, self.parts = self.parts.current.encoding, parts
+        loaded = parts.current.encoding
+        if not (self._adapts or (self._surveys and loaded.stage == encoding.stage)):
+            self._use(encoding, parts.current.stack)
+        if self._surveys and parts.filled > _LEAST_TRIAL:
+            self.batches = self.next_look = min(parts.filled, self._trial + 1)
 
     def write(self, slots: range, rows: np.ndarray) -> None:
         """Store whole batches."""
@@ -84,64 +105,104 @@ class Watcher:
 
     def _look(self, incoming: np.ndarray) -> None:
         self.peak_bytes = max(self.peak_bytes, self.parts.held_bytes)
-        part = self.parts.current
-        encoding, stack = _encoding_of(part)
-        wait = min(
-            self.batches // 4, _LONGEST_CODED_WAIT if encoding.coded else _LONGEST_DENSE_WAIT
-        )
-        if isinstance(part, CodedFrames) and self._adapts and part.width < policy.WIDE_FRAME:
+        part, dense = self.parts.current, isinstance(self.parts.current, DenseRows)
+        wait = min(self.batches // 4, _LONGEST_DENSE_WAIT if dense else _LONGEST_CODED_WAIT)
+        if not isinstance(part, DenseRows) and self._adapts and part.width < policy.WIDE_FRAME:
             # Should narrow rows turn to noise, their index soon outweighs `auto`'s bound.
             wait = min(wait, self._lap // _NARROW_LOOKS_A_LAP)
         self.next_look = self.batches + (wait | 1)  # odd, to fall on obs and next_obs alike
-        if isinstance(part, CodedFrames):
-            if (better := self._better_stack(part, incoming)) != stack:
-                self._use(encoding, better)
-                return
-            measured = self._measure(part, incoming) if self._adapts else None
-        else:
-            stack, measured = self._trial() if self._adapts else (stack, None)
-        if measured:
-            self._use(policy.choose(measured, encoding), stack)
-        elif self._adapts:
+        settled = True
+        if isinstance(part, DenseRows):
+            settled = not self._adapts or self._survey(False)
+        elif (stack := self._better_stack(part, incoming)) != part.stack:
+            self._use(part.encoding, stack)
+            self._next_survey, settled = 0, not self._surveys
+        elif self._surveys:
+            settled = self._weigh(part)
+        if not settled:
             self.next_look = min(self.next_look, self.batches + _EVIDENCE_ROWS * self._columns + 1)
 
-    def _better_stack(self, part: CodedFrames, incoming: np.ndarray) -> Stack:
-        slides, breaks = part.counters[[g.SLIDES, g.BREAKS]].tolist()
+    def _better_stack(self, part: CodedFrames | FramePool, incoming: np.ndarray) -> Stack:
+        slides, breaks = part.tally[[tally.SLIDES, tally.BREAKS]].tolist()
         enough = slides + breaks >= 16
         if enough:
-            part.counters[[g.SLIDES, g.BREAKS]] = 0
-        if slides > breaks or self._row.size < 2 * LINE:
+            part.tally[[tally.SLIDES, tally.BREAKS]] = 0
+        if part.stack != FLAT and slides + breaks >= 256 and slides < 8 * breaks:
+            self.next_look = self.batches + 16 * self._columns + 1  # has it only just ended?
+        too_soon = self.batches < self._next_stack_look and (part.stack == FLAT or not enough)
+        if slides > breaks or self._row.size < 2 * LINE or too_soon:
             return part.stack
-        tries = _SAMPLED_ENVS if self.batches < _TRIAL_BATCHES else 1
-        for env in self._spread(tries).tolist():
+        self._next_stack_look = self.batches + min(self.batches // 4, _LONGEST_CODED_WAIT)
+        for env in self._spread(_STACK_ENVS if self.batches < _LEAST_TRIAL else 1).tolist():
             if stack := find_stack(self._row.shape, part.latest_row(env), incoming[env]):
                 return stack
         return FLAT if enough and slides < breaks / 8 else part.stack
 
-    def _measure(self, part: CodedFrames, batch: np.ndarray) -> Measurement | None:
-        """From the kernel's counts since the last measurement, if there are enough of them."""
-        observations, new_frames, deltas, delta_bytes = part.counters[g.OBSERVATIONS :].tolist()
-        if observations < _EVIDENCE_ROWS * self._columns * len(part.streams):
-            return None
-        part.counters[g.OBSERVATIONS :] = 0
-        frames = part.stack.split(batch[:_SAMPLED_ENVS])[:, -part.width :]
-        new_share = new_frames / (observations * part.stack.frames)
-        return policy.measure(frames, delta_bytes / max(1, deltas), new_share)
+    def _weigh(self, part: CodedFrames | FramePool) -> bool:
+        """Survey the data if the tally calls for that. False if it is too early to tell."""
+        observations, frames, records, record_bytes = part.tally[tally.OBSERVATIONS :].tolist()
+        if observations < _EVIDENCE_ROWS * self._columns * self._envs:
+            return False
+        part.tally[tally.OBSERVATIONS :] = 0
+        record, followed = record_bytes / max(1, records), frames / observations
+        size = followed * record + LINE
+        if self.batches > _LEAST_TRIAL and not self._proposed:
+            calm = policy.is_calm(part.width, record, is_image(self._row, part.stack))
+            if calm and part.encoding == policy.DELTA and followed * self._columns < _MOST_FOLLOWED:
+                return True
+            steady = size / _CHANGED < self._surveyed_bytes < size * _CHANGED
+            if (
+                steady
+                and self._trial < self.batches < self._next_survey
+                and size - LINE < self._most_bytes
+            ):
+                return True
+        self._surveyed_bytes = size
+        self._next_survey = self.batches + min(self.batches, _LONGEST_SURVEY_WAIT)
+        return self._survey(size - LINE >= self._most_bytes)
 
-    def _trial(self) -> tuple[Stack, Measurement | None]:
-        """Code the latest batches of a few envs on the side, and measure that."""
-        size, count = self._row.size, _EVIDENCE_ROWS * self._columns + 1
-        first = self._last_slot - count * self._envs
-        if first < 0:
-            return FLAT, None
-        envs = self._spread(min(_TRIAL_ENVS, 1 + _TRIAL_BYTES // size))
-        slots = np.add.outer(np.arange(first, self._last_slot, self._envs), envs)
-        sample = self.parts.read(slots.ravel()).reshape(count, len(envs), size)
-        pairs = zip(sample[: self._columns, 0], sample[1:, 0], strict=False)
-        stacks = (find_stack(self._row.shape, before, after) for before, after in pairs)
-        trial = CodedFrames(len(envs), size, next(filter(None, stacks), FLAT))
-        trial.write(range(slots.size), sample.reshape(slots.size, size))
-        return trial.stack, self._measure(trial, sample[-1])
+    @property
+    def _most_bytes(self) -> float:
+        """For an observation, beyond which its encoding has failed."""
+        return 0.8 * self._row.size if self._adapts else _NEVER
+
+    def _survey(self, failed: bool) -> bool:
+        """False if it is too early to tell, or the choice has to be confirmed."""
+        if (sample := self._sample()) is None:
+            return False
+        part, columns, early = self.parts.current, self._columns, self.batches <= _LEAST_TRIAL
+        stack = stack_in(sample, self._row, columns) or part.stack
+        counted = min(len(sample) // (2 * columns), _COUNTED_ROWS) * columns
+        measured = survey(sample, self._row, stack, counted)
+        if (
+            not (measured.distinct or failed or stack != part.stack)
+            and part.encoding != policy.DENSE
+        ):
+            return True  # nothing new was seen, which says nothing of how to code what is
+        current = None if early or failed else part.encoding
+        chosen = policy.choose(measured, current, policy.sampled(columns), self._method.stage)
+        if failed and (chosen, stack) == (part.encoding, part.stack):
+            chosen = policy.DENSE  # the tally is of all envs, and the sample only of some
+        # Rows in several encodings are read more slowly, so one odd sample must not cause that.
+        confirmed = early or failed or chosen in (part.encoding, self._proposed)
+        self._proposed = None if confirmed else chosen
+        if confirmed:
+            self._use(chosen, stack)
+        return confirmed
+
+    def _sample(self) -> np.ndarray | None:
+        """The latest batches of a few envs, as (batches, envs, size) bytes."""
+        size, least = self._row.size, _EVIDENCE_ROWS * self._columns
+        stop = self._last_slot // self._envs
+        known = min(self.batches, self._lap if self.parts.filled == self._lap else stop)
+        count = min(known, _SURVEYED_BATCHES, max(least, 4 * _SURVEYED_BYTES // size))
+        if count < least:
+            return None
+        envs = self._spread(min(_SURVEYED_ENVS, 1 + _SURVEYED_BYTES // (count * size)))
+        batches = np.arange(stop - count, stop) % self._lap
+        slots = np.add.outer(envs, batches * self._envs)
+        sample = self.parts.read(slots.ravel()).reshape(len(envs), count, size)
+        return np.ascontiguousarray(sample.swapaxes(0, 1))
 
     def _spread(self, count: int) -> np.ndarray:
         """Up to that many envs, evenly apart, and other ones at each look."""
@@ -149,19 +210,23 @@ class Watcher:
         return (self.batches + np.arange(count, dtype=np.int64) * self._envs // count) % self._envs
 
     def _new_part(self, encoding: Encoding, stack: Stack) -> Part:
-        if encoding.coded:
+        if encoding.codec is Codec.DENSE:
+            return DenseRows(self._row.size)
+        if encoding.codec is Codec.DELTA:
             return CodedFrames(self._envs, self._row.size, stack, encoding.stage)
-        return DenseRows(self._row.size)
+        return FramePool(
+            self._lap * self._envs, self._envs, framing_for(self._row, stack), encoding
+        )
 
     def _use(self, encoding: Encoding, stack: Stack) -> None:
         """Should memory run out, the encoding stays as it is."""
-        parts, wanted = self.parts, stack if encoding.coded else None
-        alike = (part for part in parts.by_number.values() if _stack_of(part) == wanted)
+        parts = self.parts
+        alike = (part for part in parts.by_number.values() if _can_be(part, encoding, stack))
         with suppress(MemoryError):
             part = next(alike, None) or self._new_part(encoding, stack)
             if isinstance(part, CodedFrames):
                 part.stage, part.staging = part.stage or encoding.stage, bool(encoding.stage)
-            else:  # its rows lie by slot, so it needs addresses for all that come before
+            elif isinstance(part, DenseRows):  # it needs addresses for all rows that come before
                 part.rows.reserve(self._last_slot + self._envs)
             if part is not parts.current:
                 parts.switch(part)
@@ -171,19 +236,19 @@ class Watcher:
         """Move the first few batches too, or a whole lap would hold a part for their sake."""
         parts, envs, size = self.parts, self._envs, self._row.size
         both = parts.held_bytes + parts.filled * envs * size
-        if parts.filled <= _TRIAL_BATCHES and both <= self._lap * envs * size:
-            for start in range(0, parts.filled * envs, envs):
-                rows = parts.read(np.arange(start, start + envs, dtype=np.int64))
-                parts.current.write(range(start, start + envs), rows)
+        if parts.filled <= self._trial and both <= self._lap * envs * size:
+            step = 1 + min(_MOVED_AT_ONCE_BYTES // (envs * size), self._lap // 100)
+            for first in range(0, parts.filled, step):
+                stop = min(first + step, parts.filled)
+                rows = parts.read(np.arange(first * envs, stop * envs, dtype=np.int64))
+                parts.current.write(range(first * envs, stop * envs), rows)
                 self.peak_bytes = max(self.peak_bytes, parts.held_bytes)
-                parts.take_over(start // envs, start // envs + 1)
+                parts.take_over(first, stop)
+            if not isinstance(parts.current, DenseRows):
+                parts.current.tally[:] = 0
 
 
-def _stack_of(part: Part) -> Stack | None:
-    return part.stack if isinstance(part, CodedFrames) else None
-
-
-def _encoding_of(part: Part) -> tuple[Encoding, Stack]:
-    if isinstance(part, CodedFrames):
-        return Encoding(True, part.stage if part.staging else None), part.stack
-    return policy.DENSE, FLAT
+def _can_be(part: Part, encoding: Encoding, stack: Stack) -> bool:
+    if isinstance(part, CodedFrames):  # its stage comes and goes chunk by chunk
+        return encoding.codec is Codec.DELTA and part.stack == stack
+    return part.encoding == encoding and (part.stack == stack or isinstance(part, DenseRows))

@@ -6,11 +6,12 @@ import numpy as np
 from numba import types
 
 from puffer_ext.codec.delta import records
-from puffer_ext.codec.delta.planes import split_row
 from puffer_ext.codec.delta.records import LINE, Bytes
 from puffer_ext.codec.delta.workspace import RECORD, ROW, WORK, WORKSPACE
+from puffer_ext.codec.planes import INTERLEAVING, Interleaving, split
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INPUT, INT, INTS, inline, kernel
+from puffer_ext.store import tally
 from puffer_ext.store.memory import extents, pages
 from puffer_ext.store.ring import groups as g
 from puffer_ext.store.ring.groups import TABLES, Tables
@@ -25,19 +26,6 @@ _ANCHOR_PATIENCE = 4
 class Settings(NamedTuple):
     limit: int  # the largest delta record to keep
     lane: int  # where closed groups go
-    pixels: int  # unless this is 1, the input's channels are interleaved
-    channels: int
-
-
-@inline
-def _blank_frames(batch: Bytes, at: int, width: int, most: int) -> int:
-    """How many frames of zeros an observation starts with, up to `most`."""
-    for frame in range(most):
-        start = at + frame * width
-        for offset in range(0, width, 8):
-            if simd.load_word(batch, start + min(offset, width - 8)):
-                return frame
-    return most
 
 
 @inline
@@ -91,10 +79,23 @@ def _close(
     groups[group, g.KIND] = g.CLOSED
 
 
-@kernel(TABLES, types.NamedUniTuple(INT, 4, Settings), INT, INPUT, INPUT, BYTES, WORKSPACE, INTS)
+@kernel(
+    TABLES,
+    types.NamedUniTuple(INT, 2, Settings),
+    INTERLEAVING,
+    INTS,
+    INT,
+    INPUT,
+    INPUT,
+    BYTES,
+    WORKSPACE,
+    INTS,
+)
 def add(
     tables: Tables,
     settings: Settings,
+    order: Interleaving,
+    counts: np.ndarray,
     first_slot: int,
     first: Bytes,
     second: Bytes,
@@ -118,8 +119,8 @@ def add(
         batch, at = first, i * size
         if at >= len(first):
             batch, at = second, at - len(first)
-        if settings.pixels > 1:
-            split_row(batch, at, settings.pixels, settings.channels, size, planes)
+        if order.pixels > 1:
+            split(batch, at, size, order, planes)
             batch, at = planes, 0
         stream, own = tables.streams[env], env * size
         newest = latest[own + older : own + size]
@@ -128,11 +129,11 @@ def add(
         if not records.same(batch, at, latest, own, size):
             old_group, old_place, old_frames = group, groups[group, g.FRAMES] - 1, frames
             if older >= LINE and records.same(batch, at, latest, own + width, older):
-                counters[g.SLIDES] += 1
+                counts[tally.SLIDES] += 1
                 fresh, frames = 1, min(frames + 1, depth)
             else:
-                counters[g.BREAKS] += 1
-                fresh = frames = depth - _blank_frames(batch, at, width, depth - 1)
+                counts[tally.BREAKS] += 1
+                fresh = frames = depth - records.blank_rows(batch, at, width, depth - 1)
 
             for start in range(at + size - fresh * width, at + size, width):
                 if group and _has_room(tables, group):
@@ -142,8 +143,8 @@ def add(
                     records.adopt(newest, 0, batch, start, width, changed, work)
                     pages.push(tables.arena, groups, group, record, 0, length)
                     groups[group, g.FRAMES] += 1
-                    counters[g.DELTAS] += 1
-                    counters[g.DELTA_BYTES] += min(delta, width)
+                    counts[tally.RECORDS] += 1
+                    counts[tally.RECORD_BYTES] += min(delta, width)
                     continue
                 if group:
                     _close(tables, settings, stream, newest, space)
@@ -163,8 +164,8 @@ def add(
         old_group, old_place, old_frames = g.read_slot(tables.slots, first_slot + i)
         # Neither a stream's first observation nor a slot's own says how much is shared.
         if begun == (group != 0) and not (begun and old_group == group and old_place == place):
-            counters[g.OBSERVATIONS] += 1
-            counters[g.NEW_FRAMES] += fresh
+            counts[tally.OBSERVATIONS] += 1
+            counts[tally.NEW_FRAMES] += fresh
         g.retain(groups, group, place, frames)
         g.release(tables, old_group, old_place, old_frames)
         g.write_slot(tables.slots, first_slot + i, group, place, frames)

@@ -12,24 +12,33 @@ from puffer_ext.store import policy
 from puffer_ext.store.array.layout import Layout
 from puffer_ext.store.array.notices import Notices
 from puffer_ext.store.dense import DenseRows
+from puffer_ext.store.framing import framing_for, is_image
 from puffer_ext.store.locks import ReadWriteLock
 from puffer_ext.store.memory.region import out_of_memory
-from puffer_ext.store.policy import Encoding
-from puffer_ext.store.protocol import Slots, Storage, slots_of
+from puffer_ext.store.policy import Codec, Encoding, Measurement
+from puffer_ext.store.pool.pool import FramePool
+from puffer_ext.store.protocol import Slots, Storage, as_array, slots_of
 from puffer_ext.store.rows import RowType, require_positive
 from puffer_ext.store.segments.coded import CodedSegments, bounded_page_bytes
+from puffer_ext.store.stacks import FLAT
 from puffer_ext.store.stats import Stats, make_stats
+from puffer_ext.store.survey import packed_bytes, stack_in, survey
 
 T = TypeVar("T")
 
 _SAMPLED_SEGMENTS, _SAMPLED_BYTES = 16, 1 << 18
-_STEPS_BETWEEN_LOOKS = 16
+_STEPS_BETWEEN_LOOKS, _FIRST_LOOK = 16, 2
+_SURVEYED_STEPS = 16
+_LEAST_POOLED_HORIZON, _POOL_INDEX_BYTES = 16, 128
+_POOLED = Codec.FRAMES, Codec.PIXELS
 _MERGED_AT_ONCE_BYTES = 1 << 24
 
 
 class SegmentStore:
     """Fast when written step by step and read in whole segments. Step t of segment i is slot
     i * horizon + t, and any slot may be written at any time, from any thread.
+
+    With `packable`, it keeps to the encodings that `pack` can hand to another decoder.
     """
 
     def __init__(
@@ -39,6 +48,7 @@ class SegmentStore:
         shape: Sequence[int],
         dtype: DTypeLike,
         method: str | Method = "auto",
+        packable: bool = False,
     ) -> None:
         require_positive(segments=segments, horizon=horizon)
         self.method = parse_method(method)
@@ -51,10 +61,15 @@ class SegmentStore:
         self._lock = ReadWriteLock()
         self._cleared_at = self._peak = 0
         self._seconds = 0.0
-        is_auto = self.method.name == "auto"
-        self._adapts = is_auto and bounded_page_bytes(self.horizon, self.row_type.size) is not None
+        is_auto, size = self.method.name == "auto", self.row_type.size
+        self._adapts = is_auto and bounded_page_bytes(self.horizon, size) is not None
         coded = self._adapts if is_auto else self.method.name != "none"
-        self._encoding = Encoding(coded, self.method.stage)
+        self._encoding = Encoding(Codec.DELTA, self.method.stage) if coded else policy.DENSE
+        self._stack = FLAT  # that a pool would use
+        pools = is_image(self.row_type, FLAT) and horizon >= _LEAST_POOLED_HORIZON and not packable
+        # A pool holds each segment's latest observation twice, and noise must fit `auto`'s bound.
+        bounded = pools and 1 + 1 / horizon + _POOL_INDEX_BYTES / size < policy.MOST_OVERHEAD
+        self._pools = (self._adapts and bounded) or (pools and self.method.stage is not None)
         # The rollout before, while one that began without `clear` has not yet overwritten it all.
         self._older: Storage | None = None
         self._storage = self._new_storage(self._encoding)
@@ -72,7 +87,7 @@ class SegmentStore:
         began = clock()
         self.changes += 1
         try:
-            if self._encoding.coded and isinstance(slots, range) and slots:
+            if self._encoding.codec is Codec.DELTA and isinstance(slots, range) and slots:
                 self._write_coded_step(slots, rows)
             else:
                 self._merge()
@@ -94,10 +109,27 @@ class SegmentStore:
         self._storage.write(slots, rows)
         if self._older and step + 1 == self.horizon and self._is_full():
             self._drop_older()
-        # A rollout that needs zstd to fit cannot wait for the next one to get it.
-        if self._adapts and step % _STEPS_BETWEEN_LOOKS == 2 and coded and not coded.stage:
-            measured = policy.measure(rows[:4], coded.mean_delta_bytes)
-            coded.stage = policy.choose(measured, self._encoding).stage
+        if coded and step % _STEPS_BETWEEN_LOOKS == _FIRST_LOOK and not self._older:
+            self._look(coded, slots)
+
+    def _look(self, coded: CodedSegments, slots: range) -> None:
+        """A rollout that needs another encoding to fit cannot wait for the next one to get it."""
+        begun = int(coded.steps.array.sum())
+        may_pool = self._pools and begun <= (_FIRST_LOOK + 1) * self.segments
+        if not (may_pool or (self._adapts and not coded.stage)) or self._is_calm(coded):
+            return
+        latest = np.add.outer(as_array(slots[: _SAMPLED_SEGMENTS // 4]), np.arange(-_FIRST_LOOK, 1))
+        sample = coded.read(latest.ravel()).reshape(*latest.shape, -1)
+        encoding = self._choose(sample, may_pool)
+        if encoding.codec not in _POOLED:
+            coded.stage = encoding.stage
+            return
+        pool, steps = self._new_storage(encoding), coded.steps.array
+        for segment in np.flatnonzero(steps).tolist():
+            own = range(segment * self.horizon, segment * self.horizon + int(steps[segment]))
+            pool.write(own, coded.read(as_array(own)))
+        self._peak = max(self._peak, coded.held_bytes + pool.held_bytes)
+        self._storage, self._encoding = pool, encoding
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         return self.row_type.from_bytes(self._reading(self._read, slots.ravel(), 1), slots.shape)
@@ -169,7 +201,7 @@ class SegmentStore:
         self._drop_older()
         self._cleared_at = self.changes = self.changes + 1
         encoding, coded = self._next_encoding(), self._coded
-        if encoding.coded != self._encoding.coded:
+        if encoding.codec is not self._encoding.codec or encoding.codec in _POOLED:
             self._storage = self._new_storage(encoding)  # not resident until the old one is gone
         elif coded:
             coded.erase(range(self.segments * self.horizon))
@@ -179,31 +211,52 @@ class SegmentStore:
 
     def _next_encoding(self) -> Encoding:
         """The next rollout's, from the one that is ending."""
-        if not self._adapts:
+        if not (self._adapts or self._pools):
             return self._encoding
         size, coded = self.row_type.size, self._coded
         full = np.arange(self.segments, dtype=np.int64)
         if coded:
-            if policy.is_calm(size, coded.mean_delta_bytes):
-                return policy.DELTA
+            if self._is_calm(coded):
+                return Encoding(Codec.DELTA, self.method.stage)
             full = full[coded.steps.array == self.horizon]
         if not len(full):
             return self._encoding
         count = min(_SAMPLED_SEGMENTS, len(full), 1 + _SAMPLED_BYTES // (self.horizon * size))
         sample = self._storage.read(full[:: len(full) // count][:count].copy(), self.horizon)
-        sample = sample.reshape(count, self.horizon, size)
+        return self._choose(sample.reshape(count, self.horizon, size), self._pools)
+
+    def _is_calm(self, coded: CodedSegments) -> bool:
+        return policy.is_calm(self.row_type.size, coded.mean_delta_bytes, self._pools)
+
+    def _choose(self, segments: np.ndarray, may_pool: bool) -> Encoding:
+        """From (segments, steps, size) bytes."""
+        row, coded, steps = self.row_type, self._coded, segments.shape[1]
         if coded:
             delta = coded.mean_delta_bytes
         else:
-            delta = sum(map(delta_bytes, sample)) / (count * (self.horizon - 1))
-        return policy.choose(policy.measure(sample[:, -1], delta), self._encoding)
+            delta = sum(map(delta_bytes, segments)) / (len(segments) * (steps - 1))
+        if may_pool:
+            sample = np.ascontiguousarray(segments[:, -_SURVEYED_STEPS:].swapaxes(0, 1))
+            self._stack = stack_in(sample, row, 1) or self._stack
+            measured = survey(sample, row, self._stack, max(2, len(sample) // 2))
+            # Segments of deltas know no stack: each step is one record of all its frames.
+            measured = measured._replace(
+                followed=measured.depth, delta_bytes=delta / measured.depth
+            )
+        else:
+            packed = packed_bytes(segments[:, -1], delta)
+            measured = Measurement(row.size, 1, 1, None, delta, None, packed)
+        return policy.choose(measured, self._encoding, policy.streamed(row.size), self.method.stage)
 
     def _new_storage(self, encoding: Encoding) -> Storage:
-        size = self.row_type.size
+        size, slots = self.row_type.size, self.segments * self.horizon
         try:
-            if encoding.coded:
+            if encoding.codec is Codec.DENSE:
+                return DenseRows(size, slots)
+            if encoding.codec is Codec.DELTA:
                 return CodedSegments(self.segments, self.horizon, size, encoding.stage)
-            return DenseRows(size, self.segments * self.horizon)
+            framing = framing_for(self.row_type, self._stack)
+            return FramePool(slots, self.segments, framing, encoding, self.horizon)
         except MemoryError as error:
             raise self._out_of_memory(error, 0) from None
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from puffer_ext.codec.delta.planes import to_planes
 from puffer_ext.codec.delta.records import LINE
+from puffer_ext.codec.planes import PLANAR, Interleaving
 
 MOST_FRAMES = 32  # a limit of the format: stored rings are checked against `possible_stacks`
 
@@ -18,19 +18,11 @@ class Stack:
     frames: int = 1
     pixels: int = 1
 
-    def split(self, rows: np.ndarray) -> np.ndarray:
-        """(count, size) bytes, with each row's frames end to end, the oldest first."""
-        return rows if self.pixels == 1 else to_planes(rows, self.pixels, self.frames)
-
-    def join(self, rows: np.ndarray) -> np.ndarray:
-        """Undo `split`, in place."""
-        if self.pixels > 1 and rows.size:
-            cell = np.dtype((np.void, rows.shape[1] // (self.pixels * self.frames)))
-            for part in np.array_split(rows.view(cell), min(len(rows), 1 + (rows.size >> 18))):
-                planes = part.reshape(-1, self.frames, self.pixels).copy()
-                for frame in range(self.frames):
-                    part[:, frame :: self.frames] = planes[:, frame]
-        return rows
+    def order(self, size: int) -> Interleaving:
+        """How the frames lie in an observation of that many bytes."""
+        if self.pixels == 1:
+            return PLANAR
+        return Interleaving(self.pixels, self.frames, size // (self.pixels * self.frames))
 
 
 FLAT = Stack()
@@ -53,10 +45,8 @@ def find_stack(shape: tuple[int, ...], before: np.ndarray, after: np.ndarray) ->
     for stack in possible_stacks(shape, before.size):
         axes = stack.pixels, stack.frames, -1
         old, new = before.reshape(axes), after.reshape(axes)
-        if not np.array_equal(old[:, -1], new[:, -2]):
-            continue
-        kept = new[:, :-1]
-        # Frames that did not move line up under any shift, and prove nothing.
-        if np.array_equal(old[:, 1:], kept) and (kept != old[:, :-1]).any():
+        # A frame that equals its neighbour, as the sky's rows do, lines up under any shift.
+        moved = np.array_equal(old[:, -1], new[:, -2]) and (old[:, -1] != old[:, -2]).any()
+        if moved and np.array_equal(old[:, 1:], new[:, :-1]):
             return stack
     return None

@@ -1,0 +1,1 @@
+"""The pixel codec: records that predict a frame from its own rows and planes, and from time."""
