@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 from puffer_ext.cli.main import main
 from puffer_ext.cli.probing import gymnasium_envs, pufferlib_envs
-from puffer_ext.cli.probing.samples import Replay
+from puffer_ext.cli.probing.report import build
+from puffer_ext.cli.probing.samples import Replay, Result
 from puffer_ext.codec import parse_method
 from puffer_ext.store import FrameRing, SegmentStore
 
@@ -98,6 +99,31 @@ def test_atari_is_stacked_as_sb3_stacks_it(probe):
 def test_it_says_when_compression_will_not_help(capsys, name):
     assert main(["probe", name, "--methods", "auto"]) == 0
     assert "Compression will not help here" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("auto", "zstd1", "parts"),
+    [
+        ((2, 900), (2.2, 20), ["helps: `auto`", "reading at 0.90"]),
+        ((1, 1000), (2.2, 20), ["costs more time than it saves memory: `zstd1`", "at 0.02"]),
+        ((20, 500), (30, 100), ["helps: `auto`", "If memory comes first, `zstd1`", "at 0.10"]),
+    ],
+)
+def test_the_verdict_weighs_memory_and_speed(auto, zstd1, parts):
+    results = [
+        Result(
+            method=method,
+            ratio=ratio,
+            writes_per_second=1000,
+            reads_per_second=reads,
+            exact=True,
+            predicted_bytes=round(2e9 / ratio),
+        )
+        for method, (ratio, reads) in {"none": (1, 1000), "auto": auto, "zstd1": zstd1}.items()
+    ]
+    sample = Replay([(np.zeros((2, 1, 1000), np.uint8),) * 2], 1_000_000)
+    verdict = build("env", sample, results)["verdict"]
+    assert [part for part in parts if part not in verdict] == []
 
 
 def test_dict_keys_keep_their_types_and_episodes_their_final_observation(probe):

@@ -34,17 +34,37 @@ def _verdict(sample: Sample, results: list[Result], best: Result) -> str:
             f"Compression will not help here: no method tried reaches {_WORTHWHILE_RATIO}x. "
             "`auto` notices that, and stays within 1.05 times dense memory."
         )
+    dense = results[0]
     auto = next((result for result in results if result["method"] == "auto"), best)
     chosen = auto if auto["ratio"] >= _WORTHWHILE_RATIO else best
+    slow = _slowdown(chosen, dense) > chosen["ratio"]
     verdict = (
-        f"Compression helps: `{chosen['method']}` takes "
-        f"{size_text(chosen['predicted_bytes'])} in place of {size_text(sample.dense_bytes)}."
+        f"{'Compression costs more time than it saves memory' if slow else 'Compression helps'}: "
+        f"`{chosen['method']}` takes {size_text(chosen['predicted_bytes'])} in place of "
+        f"{size_text(sample.dense_bytes)}, {_speeds(chosen, dense)}."
     )
     if best["ratio"] > 1.2 * chosen["ratio"]:
-        verdict += f" `{best['method']}` is the smallest, at {size_text(best['predicted_bytes'])}."
+        verdict += (
+            f" If memory comes first, `{best['method']}` takes "
+            f"{size_text(best['predicted_bytes'])}, {_speeds(best, dense)}."
+        )
     if sample.dense_bytes < _SMALL_BYTES:
         verdict += " At this size there is little memory to save either way."
     return verdict
+
+
+def _slowdown(result: Result, dense: Result) -> float:
+    """How many times as long it takes to write a step and read it once."""
+    own, usual = (
+        1 / each["writes_per_second"] + 1 / each["reads_per_second"] for each in (result, dense)
+    )
+    return own / usual
+
+
+def _speeds(result: Result, dense: Result) -> str:
+    writes = result["writes_per_second"] / dense["writes_per_second"]
+    reads = result["reads_per_second"] / dense["reads_per_second"]
+    return f"writing at {writes:.2f} and reading at {reads:.2f} times the uncompressed speed"
 
 
 def render(report: dict[str, Any], sample: Sample) -> str:
