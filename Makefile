@@ -8,12 +8,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Some packages ship files that are not valid Python, and never import them.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing)/' .venv/lib || true
 TRITON := triton==3.6.0
+ENVS_PYTHON ?= python3.10
 
 # pip byte-compiles on one core, so COMPILE does it afterwards on all of them.
 export PIP_COMPILE := 0
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: train test lint setup bench
+.PHONY: train test lint setup bench bench-data
 .NOTPARALLEL:
 
 train: .venv/.setup
@@ -31,6 +32,14 @@ setup: .venv/.setup
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-data: build/envs/.installed
+	build/envs/bin/python benchmarks/other_envs.py build/bench-data
+
+build/envs/.installed: benchmarks/other_envs.txt
+	$(ENVS_PYTHON) -m venv build/envs
+	build/envs/bin/python -m pip install --quiet --no-deps --requirement $<
+	@touch $@
 
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -9,11 +9,17 @@ from pathlib import Path
 import torch
 from llvmlite import binding
 
-from benchmarks import contenders, datasets, million, replay, report, rollouts, training
+from benchmarks import contenders, datasets, kinds, million, replay, report, rollouts, training
 from benchmarks.measure import FULL, QUICK, Tables
 from puffer_ext.codec.runtime.jit import WIDE
 
-SECTIONS = {"rollouts": rollouts, "replay": replay, "million": million, "training": training}
+SECTIONS = {
+    "rollouts": rollouts,
+    "replay": replay,
+    "kinds": kinds,
+    "million": million,
+    "training": training,
+}
 
 
 def main() -> None:

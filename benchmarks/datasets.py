@@ -20,8 +20,12 @@ ROOT = Path(__file__).parent.parent
 BLOCK_STEPS = 20_000
 
 
+def folder() -> Path:
+    return Path(os.environ.get("PUFFER_EXT_BENCH_DATA", ROOT / "build/bench-data"))
+
+
 def _path(name: str) -> Path:
-    return Path(os.environ.get("PUFFER_EXT_BENCH_DATA", ROOT / "build/bench-data"), f"{name}.zst")
+    return folder() / f"{name}.zst"
 
 
 def ocean_name(env: str, agents: int, steps: int, training_epochs: int = 0) -> str:

@@ -12,7 +12,8 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.capture import atari_env, ocean_config
 from benchmarks.datasets import ROOT
@@ -22,6 +23,7 @@ from sb3_bridge import with_compression
 _RACE_SECONDS = 120
 _LEAST_ROUNDS = 12
 _DQN_STEPS = 64
+_SAC_STEPS = 100  # the first round then fills the buffer as far as learning needs
 
 
 class Clock:
@@ -104,8 +106,12 @@ def _sb3(algorithm: Any, side: str, clock: Clock) -> Iterator[Callable[[], None]
 
         buffer.get, buffer.reset = timed_get, clock.around(buffer.reset)
     else:
-        env, steps = atari_env("MsPacman"), _DQN_STEPS
-        model = build("CnnPolicy", env, buffer_size=100_000, learning_starts=32, seed=0)
+        if algorithm is DQN:
+            env, steps = atari_env("MsPacman"), _DQN_STEPS
+            model = build("CnnPolicy", env, buffer_size=100_000, learning_starts=32, seed=0)
+        else:
+            env, steps = make_vec_env("Humanoid-v4"), _SAC_STEPS
+            model = build("MlpPolicy", env, seed=0)
         buffer = model.replay_buffer
         buffer.sample = clock.around(buffer.sample)
     buffer.add = clock.around(buffer.add)
@@ -118,6 +124,7 @@ JOBS: dict[str, Any] = {
     "PuffeRL nmmo3": partial(_puffer, "nmmo3", 1024),
     "PPO MsPacman": partial(_sb3, PPO),
     "DQN MsPacman": partial(_sb3, DQN),
+    "SAC Humanoid": partial(_sb3, SAC),
 }
 
 
