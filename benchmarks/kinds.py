@@ -11,13 +11,13 @@ import numpy as np
 import torch
 import zstandard
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer, RolloutBuffer
 
 from benchmarks import datasets
 from benchmarks.contenders import OURS, STOCK
 from benchmarks.measure import Row, Size, Tables, interleaved, resident_growth, seconds, speedup
 from benchmarks.other_envs import MORE_PIXELS, PIXELS, SOURCES, VECTORS
-from sb3_bridge import CompressedReplayBuffer, CompressedRolloutBuffer
+from sb3_bridge import CompressedDictReplayBuffer, CompressedReplayBuffer, CompressedRolloutBuffer
 
 _TITLES = {PIXELS: "Pixel envs", MORE_PIXELS: "More pixel envs", VECTORS: "Vectors"}
 _MEANS = "memory", "add", "sample(32)", "sample(256)", "zstd1 memory", "zstd1 sample(32)"
@@ -169,6 +169,22 @@ def rollout_row(played: Played, rounds: int) -> Row:
     return {"memory": memory, "add": adding, "get": getting}
 
 
+def dict_row(rounds: int) -> Row:
+    """Made-up data, as what counts here is only the Python around each key."""
+    space = spaces.Dict({f"k{n}": spaces.Box(0, 99, (12,), np.int32) for n in range(160)})
+    obs, zero = {key: value[None] for key, value in space.sample().items()}, np.zeros(1)
+
+    def add(buffer: Any) -> None:
+        for _ in range(_TIMED_ADDS):
+            buffer.add(obs, obs, zero, zero, zero, [{}])
+
+    kinds = {STOCK: DictReplayBuffer, OURS: CompressedDictReplayBuffer}
+    buffers = {name: kind(1000, space, _ACTIONS, "cpu") for name, kind in kinds.items()}
+    turns = {name: partial(seconds, partial(add, buffer)) for name, buffer in buffers.items()}
+    times = interleaved(turns, rounds)
+    return {"data": "160 keys of 12 int32", "add": speedup(times[STOCK], times[OURS])}
+
+
 def run(size: Size) -> Tables:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -186,5 +202,6 @@ def run(size: Size) -> Tables:
         if rows and all("add" in row for row in rows):
             means = {column: geometric_mean(row[column] for row in rows) for column in _MEANS}
             rows.append({"data": "geometric mean", **means})
+    tables["A Dict of many keys"] = [dict_row(size.rounds)]
     torch.set_num_threads(threads)
     return tables

@@ -28,3 +28,5 @@ def test_quick_mode_is_exact_and_small(tmp_path):
     assert all(row["exact"] for row in replay.values())
     assert replay["stock SB3"]["bytes a transition"] > 56_000
     assert replay["puffer-ext"]["bytes a transition"] < 560
+
+    assert all("missing" in row["memory"] for row in tables["Pixel envs"])
