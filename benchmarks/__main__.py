@@ -11,6 +11,7 @@ from llvmlite import binding
 
 from benchmarks import contenders, datasets, kinds, million, replay, report, rollouts, training
 from benchmarks.measure import FULL, QUICK, Tables
+from benchmarks.tables import markdown
 from puffer_ext.codec.runtime.jit import WIDE
 
 SECTIONS = {
@@ -42,13 +43,13 @@ def main() -> None:
         "not installed": ", ".join(contenders.missing_peers()),
     }
     tables: Tables = {"Machine": [machine]}
-    print(report.markdown("Machine", [machine]), flush=True)
+    print(markdown("Machine", [machine]), flush=True)
     datasets.ensure([data for name in args.only for data in SECTIONS[name].data_sets(size)])
     for name in args.only:
         for title, rows in SECTIONS[name].run(size).items():
             if rows:
                 tables[title] = rows
-                print(report.markdown(title, rows), flush=True)
+                print(markdown(title, rows), flush=True)
         (args.out / "results.json").write_text(json.dumps(tables, indent=1, ensure_ascii=False))
     if not args.quick and {"rollouts", "replay"} <= set(args.only):
         report.chart(tables, args.out / "memory-and-speed.png")

@@ -20,7 +20,7 @@ from benchmarks.datasets import ROOT
 from benchmarks.measure import Row, Size, Tables, interleaved, process_bytes, seconds
 from sb3_bridge import with_compression
 
-_RACE_SECONDS = 120
+_RACE_SECONDS = 60
 _LEAST_ROUNDS = 12
 _DQN_STEPS = 64
 _SAC_STEPS = 100  # the first round then fills the buffer as far as learning needs

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
-from puffer_ext.store import FrameRing, StoredArray
+from puffer_ext.device import on_device
+from puffer_ext.store import FrameRing, Ring, StoredArray
 from puffer_ext.store.array.notices import warn_caller
-from puffer_ext.store.ring.ring import Column
+from puffer_ext.store.ring.base import Column
+from sb3_bridge.options import Options
 
 Key = Any
 """The name of a part of a Dict observation, or None for an observation of one part."""
@@ -38,18 +41,28 @@ def rings_of(buffer: Any) -> list[Any]:
     return [*{array.store: 0 for array in arrays_of(buffer) if isinstance(array, StoredArray)}]
 
 
-def attach(buffer: Any, rings: Mapping[Key, FrameRing]) -> None:
+def placed(ring: Ring, options: Options, device: Any) -> Ring:
+    """The ring, or its copy on the device if the options ask for that."""
+    moves = options["storage"] == "device" and isinstance(ring, FrameRing)
+    return on_device(ring, torch.device(device)) if moves else ring
+
+
+def attach(buffer: Any, rings: Mapping[Key, Ring]) -> None:
     """Put the rings' columns where stock keeps its arrays."""
+    options = buffer._compression.options
+    rings = {key: placed(ring, options, buffer.device) for key, ring in rings.items()}
     for number, name in enumerate(ARRAY_NAMES[: max(ring.columns for ring in rings.values())]):
         setattr(buffer, name, joined({key: ring.column(number) for key, ring in rings.items()}))
 
 
-def common_ring(columns: list[Any]) -> FrameRing | None:
+def common_ring(columns: list[Any]) -> Ring | None:
     """The ring whose columns these arrays are, all of them and in order."""
-    ring = getattr(columns[0], "store", None) if type(columns[0]) is Column else None
+    ring = columns[0].store if isinstance(columns[0], Column) else None
     if ring is None or ring.columns != len(columns):
         return None
-    own = (type(c) is Column and c.store is ring and c.number == n for n, c in enumerate(columns))
+    own = (
+        isinstance(c, Column) and c.store is ring and c.number == n for n, c in enumerate(columns)
+    )
     return ring if all(own) else None
 
 
@@ -100,8 +113,9 @@ class ObservationArrays:
                     "is no plain NumPy array of shape (rows, envs, ...), so it stays uncompressed."
                 )
             return array
-        method = buffer._compression.options["compression_method"]
-        ring = FrameRing(len(array), array.shape[1], array.shape[2:], array.dtype, method)
+        options, sizes = buffer._compression.options, (len(array), buffer.n_envs, array.shape[2:])
+        empty = FrameRing(*sizes, array.dtype, options["compression_method"])
+        ring = placed(empty, options, buffer.device)
         for rows in row_batches(array, len(array)):
             batch = np.ascontiguousarray(array[rows])
             if batch.view(np.uint8).any():  # a ring starts as zeros

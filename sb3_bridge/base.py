@@ -5,17 +5,18 @@ one attribute, `_compression`, and its helpers are functions.
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
 from puffer_ext.device import TensorReader
 from puffer_ext.errors import UsageError
-from puffer_ext.store import FrameRing, Stats, StoredArray, sum_stats
+from puffer_ext.store import FrameRing, Ring, Stats, StoredArray, sum_stats
 from puffer_ext.store.locks import ReadWriteLock
 from puffer_ext.store.stats import make_stats
 from puffer_ext.subclassing import put_users_first
@@ -27,7 +28,7 @@ class Compression:
     """A buffer's state beyond stock's. Its observations are not here, but in stock's attributes."""
 
     def __init__(self, options: Options, resident: bool, multi_step: bool = False) -> None:
-        self.options, self._resident = options, resident
+        self.options, self._resident = parse_options(options), resident  # old pickles lack some
         self.multi_step = multi_step  # whether our constructor was asked for n-step returns
         self.reader = TensorReader(options["decode"], resident)
         self.lock = ReadWriteLock()  # keeps each transition whole; a ring's own keeps it sound
@@ -119,13 +120,13 @@ def configure(buffer: Any, space: spaces.Space, takes_dict: bool, kwargs: dict[s
     vars(buffer).setdefault("options", options)
 
 
-def new_rings(buffer: Any, columns: int) -> dict[Key, FrameRing]:
+def new_rings(buffer: Any, columns: int) -> dict[Key, Ring]:
     """Empty rings for the arrays that stock would allocate now. Each goes on from the ring before
     it, where that had the same sizes.
     """
     method = buffer._compression.options["compression_method"]
     before, parts = parts_of(vars(buffer).get("observations")), parts_of(buffer.observation_space)
-    rings = {}
+    rings: dict[Key, Ring] = {}
     for key, shape in parts_of(buffer.obs_shape).items():
         sizes = buffer.buffer_size, buffer.n_envs, tuple(shape), np.dtype(parts[key].dtype)
         old: Any = before[key].store if isinstance(before.get(key), StoredArray) else None
@@ -156,6 +157,13 @@ def check_batch(buffer: Any, name: str, batch: Any, arrays: Any) -> None:
             if shape not in accepted and (1, *shape) not in accepted:
                 label = name if key is None else f"{name}[{key!r}]"
                 raise UsageError(_shape_message(label, shape, accepted[0]))
+
+
+def as_numpy(batch: Any, stored: Container[Key] = ()) -> Any:
+    """For stock's `add`, which cannot read a tensor on a GPU, and skips the `stored` keys."""
+    if type(batch) is dict and torch.Tensor in map(type, batch.values()):
+        return {key: part if key in stored else as_numpy(part) for key, part in batch.items()}
+    return batch.numpy(force=True) if type(batch) is torch.Tensor else batch
 
 
 def _shape_message(label: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> str:

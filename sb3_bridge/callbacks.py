@@ -4,6 +4,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from puffer_ext.errors import UsageError
+from puffer_ext.store.stats import device_ratio
 from sb3_bridge.base import CompressedBuffer
 
 
@@ -18,6 +19,8 @@ def record_stats(model: BaseAlgorithm) -> None:
         stats = CompressedBuffer.stats(buffer)  # a user's class may have a `stats` of its own
         for name in ("ratio", "raw_bytes", "held_bytes", "peak_bytes"):
             model.logger.record(f"buffer/{name}", stats[name])
+        if stats["device_bytes"]:
+            model.logger.record("buffer/device_ratio", device_ratio(stats))
 
 
 class CompressionStatsCallback(BaseCallback):

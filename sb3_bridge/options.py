@@ -12,6 +12,7 @@ _DEFAULTS: dict[str, Any] = {
     "decode": "auto",
     "normalize_images": False,
     "output_dtype": "raw",
+    "storage": "host",
     # From sb3-extra-buffers. Only the level in compression_kwargs has any effect: observations
     # are stored as the bytes of the space's own dtype, so there is nothing else to configure.
     "compression_kwargs": None,
@@ -31,6 +32,7 @@ class Options(TypedDict):
     decode: str
     normalize_images: bool
     output_dtype: str
+    storage: str
 
 
 def method_name(compression_method: str, compression_kwargs: Mapping[str, Any] | None) -> str:
@@ -52,12 +54,30 @@ def parse_options(given: Mapping[str, Any]) -> Options:
             f"output_dtype={values['output_dtype']!r} is unknown. "
             "Use 'raw' for the observation space's dtype, or 'float' for float32."
         )
+    method = method_name(values["compression_method"], values["compression_kwargs"])
+    _check_storage(values["storage"], method, values["decode"])
     return Options(
-        compression_method=method_name(values["compression_method"], values["compression_kwargs"]),
+        compression_method=method,
         decode=values["decode"],
         normalize_images=bool(values["normalize_images"]),
         output_dtype=values["output_dtype"],
+        storage=values["storage"],
     )
+
+
+def _check_storage(storage: str, method: str, decode: str) -> None:
+    if storage not in ("host", "device"):
+        raise UsageError(f"storage={storage!r} is unknown. Use 'host' or 'device'.")
+    if storage == "device" and decode == "host":
+        raise UsageError(
+            "storage='device' cannot be combined with decode='host', as the host does not have the "
+            "bytes. Leave one of the two out."
+        )
+    if storage == "device" and parse_method(method).stage:
+        raise UsageError(
+            f"storage='device' cannot be combined with compression_method={method!r}, whose "
+            "compressor runs on the host. Use 'auto', 'delta' or 'none', or leave storage out."
+        )
 
 
 def overridden(kwargs: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from stable_baselines3.common.buffers import BaseBuffer
 
 from puffer_ext.store import StoredArray
 from puffer_ext.store.array.selection import batch_slots
-from puffer_ext.store.ring.ring import Column
+from puffer_ext.store.ring.base import Column
 from sb3_bridge.arrays import ARRAY_NAMES
 
 _STOCK_TO_TORCH, _STOCK_NORMALIZE = BaseBuffer.to_torch, BaseBuffer._normalize_obs
@@ -112,8 +112,9 @@ def _tensors(buffer: Any, picks: list[_Pick]) -> Sequence[Any]:
 def _pair_slots(first: _Pick, second: _Pick) -> np.ndarray | None:
     """The slots for stock's usual index, of rows, envs and whole observations, in one ring."""
     one, other = first.array, second.array
-    if not (type(one) is type(other) is Column and (ring := one.store) is other.store):
+    if not (isinstance(one, Column) and isinstance(other, Column) and one.store is other.store):
         return None
+    ring = one.store
     rows, envs, later = first.index[0], first.index[1], second.index[0]
     if not (type(rows) is np.ndarray and rows.dtype.kind == "i" and rows.ndim == 1):
         return None

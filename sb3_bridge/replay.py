@@ -13,9 +13,17 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
-from puffer_ext.store.ring.ring import Column, FrameRing
+from puffer_ext.store.ring.base import Column, Ring
 from sb3_bridge.arrays import ObservationArrays, attach
-from sb3_bridge.base import CompressedBuffer, StandIn, check_batch, configure, converted, new_rings
+from sb3_bridge.base import (
+    CompressedBuffer,
+    StandIn,
+    as_numpy,
+    check_batch,
+    configure,
+    converted,
+    new_rings,
+)
 from sb3_bridge.persistence import Persistent, register
 from sb3_bridge.persistence.variants import n_steps_of
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
@@ -114,7 +122,7 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
             return
         check_batch(buffer, "obs", obs, first)
         check_batch(buffer, "next_obs", next_obs, first if second is None else second)
-        stock_add(*step)
+        stock_add(as_numpy(obs), as_numpy(next_obs), *step[2:])
         return
     # Stock's `add`, less its copy of each observation, which costs as much as coding it.
     action, row = action.reshape((buffer.n_envs, buffer.action_dim)), buffer.pos
@@ -132,12 +140,16 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
     buffer.pos = row + 1
 
 
-def _shared_ring(first: Any, second: Any, obs: Any, next_obs: Any) -> FrameRing | None:
+def _shared_ring(first: Any, second: Any, obs: Any, next_obs: Any) -> Ring | None:
     """The ring behind both arrays, if both batches can go into it as they are."""
-    if type(first) is type(second) is Column and type(obs) is type(next_obs) is np.ndarray:
+    if isinstance(first, Column) and isinstance(second, Column):
         ring = first.store
         in_order = ring is second.store and first.number < second.number
-        if in_order and obs.shape == next_obs.shape == ring.batch_shape:
+        if type(obs) is type(next_obs) is np.ndarray:  # the usual case, without two more calls
+            fits = obs.shape == next_obs.shape == ring.batch_shape
+        else:
+            fits = ring.takes(obs) and ring.takes(next_obs)
+        if in_order and fits:
             return ring
     return None
 
@@ -158,7 +170,7 @@ def _add_by_key(buffer: Any, obs: dict[str, Any], next_obs: dict[str, Any], *ste
         check_batch(buffer, "next_obs", next_obs, seconds)
     for key, ring in rings.items():
         ring.write_pair(row, obs[key], next_obs[key])
-    _STOCK_DICT_ADD(rest, obs, next_obs, *step)
+    _STOCK_DICT_ADD(rest, as_numpy(obs, rings), as_numpy(next_obs, rings), *step)
 
 
 def _samples(buffer: Any, stock: Any, batch_inds: np.ndarray, env: VecNormalize | None) -> Any:

@@ -3,18 +3,25 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, SupportsIndex
 
-import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
-from puffer_ext.store.ring.ring import Column
+from puffer_ext.store.ring.base import Column
 from puffer_ext.store.rows import NO_BYTES
 from sb3_bridge.arrays import attach, joined
-from sb3_bridge.base import CompressedBuffer, StandIn, check_batch, configure, converted, new_rings
+from sb3_bridge.base import (
+    CompressedBuffer,
+    StandIn,
+    as_numpy,
+    check_batch,
+    configure,
+    converted,
+    new_rings,
+)
 from sb3_bridge.persistence import pickles
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
 
-_STOCK_ADD = RolloutBuffer.add
+_STOCK_ADD, _STOCK_DICT_ADD = RolloutBuffer.add, DictRolloutBuffer.add
 
 
 class RolloutMixin(CompressedBuffer, RolloutBuffer):
@@ -56,23 +63,28 @@ class RolloutMixin(CompressedBuffer, RolloutBuffer):
 
 
 def _add(buffer: Any, stock_add: Any, obs: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    array = buffer.observations
-    if (
-        type(array) is Column
-        and type(obs) is np.ndarray
-        and obs.shape == array.store.batch_shape
-        and type(buffer.observation_space) is spaces.Box
-        and getattr(stock_add, "__func__", None) is _STOCK_ADD
-    ):
+    arrays, space = buffer.observations, buffer.observation_space
+    rest: Any = StandIn(buffer)
+    stock = getattr(stock_add, "__func__", None)
+    if stock is _STOCK_ADD and _takes(arrays, obs, space):
         # Stock would copy the observations first, which costs as much as coding them.
-        array[buffer.pos] = obs
-        rest: Any = StandIn(buffer)
-        rest.observations = {}
+        arrays[buffer.pos], rest.observations = obs, {}
         _STOCK_ADD(rest, NO_BYTES, *args, **kwargs)
         return
     if not buffer.generator_ready:  # else it is full, and stock says so
-        check_batch(buffer, "obs", obs, array)
-    stock_add(obs, *args, **kwargs)
+        check_batch(buffer, "obs", obs, arrays)
+    if stock is _STOCK_DICT_ADD and type(arrays) is type(obs) is dict:
+        stored = {key for key in arrays if _takes(arrays[key], obs.get(key), space.spaces.get(key))}
+        for key in stored:
+            arrays[key][buffer.pos] = obs[key]
+        rest.observations = {key: arrays[key] for key in arrays if key not in stored}
+        _STOCK_DICT_ADD(rest, as_numpy(obs, stored), *args, **kwargs)
+        return
+    stock_add(as_numpy(obs), *args, **kwargs)
+
+
+def _takes(array: Any, batch: Any, space: spaces.Space | None) -> bool:
+    return isinstance(array, Column) and array.store.takes(batch) and type(space) is spaces.Box
 
 
 def _reset(buffer: Any, stock_reset: Callable[[], None]) -> None:

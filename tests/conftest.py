@@ -3,7 +3,8 @@ import os
 from hypothesis import HealthCheck, settings
 
 # Triton reads this when it is first imported, which torch.optim may do in any test.
-os.environ["TRITON_INTERPRET"] = "1"
+# PUFFER_EXT_TEST_DEVICE=cuda runs the tests that are marked `any_device` on a real GPU instead.
+os.environ["TRITON_INTERPRET"] = str(int(os.environ.get("PUFFER_EXT_TEST_DEVICE", "cpu") == "cpu"))
 
 # Tests run side by side, and torch's idle threads would spin on each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"

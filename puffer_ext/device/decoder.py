@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from puffer_ext.codec import Packed, clock
-from puffer_ext.device.launch import DeviceDecodeError, Work, decode_into, most_records
+from puffer_ext.device.launch import KernelError
 from puffer_ext.device.uploads import Uploader
+from puffer_ext.device.work import Work, decode_into, decode_pixels, most_records
 from puffer_ext.errors import UsageError
+from puffer_ext.store.pool.packing import PackedPixels
 
 CHECKED_BATCHES = 3
 
@@ -78,14 +80,18 @@ class Decoder:
             if batch is not None and due and (expected := on_host()) is not None:
                 _require_equal(batch, expected)
                 self._checked[kind] += 1
-        except DeviceDecodeError as error:
+        except KernelError as error:
             _give_up(self.device, str(error))
             return None
         return batch
 
     def upload(self, packed: Packed) -> Work:
-        send = self.uploader.send
-        return Work(send(packed.data), send(packed.jobs), packed.width, most_records(packed.jobs))
+        data, jobs = self.uploader.send_together(packed.data, packed.jobs)
+        return Work(data, jobs, packed.width, most_records(packed.jobs))
+
+    def frames(self, packed: PackedPixels) -> torch.Tensor:
+        self._launches += 1
+        return decode_pixels(packed, self.uploader)
 
     def rows(self, work: Work, count: int, size: int, zeroed: bool = False) -> torch.Tensor:
         """(count, size) bytes. Unless they are `zeroed` first, the jobs must fill every row."""
@@ -99,6 +105,6 @@ class Decoder:
 def _require_equal(batch: torch.Tensor, expected: np.ndarray) -> None:
     wrong = np.count_nonzero(batch.numpy(force=True).ravel() != expected.ravel().view(np.uint8))
     if wrong:
-        raise DeviceDecodeError(
+        raise KernelError(
             f"{wrong:,} of a batch's {expected.nbytes:,} bytes differ from the host decoder's"
         )

@@ -6,18 +6,26 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from puffer_ext.codec import Packed
 from puffer_ext.codec.delta.chunks import JOB_COLUMNS
+from puffer_ext.codec.planes import Interleaving
 from puffer_ext.device.decoder import Decoder, decoder_for, parse_decode
-from puffer_ext.device.launch import Work
 from puffer_ext.device.resident import FramesCopy
+from puffer_ext.device.storage.ring import DeviceRing
 from puffer_ext.device.uploads import torch_dtype
+from puffer_ext.device.work import Work
 from puffer_ext.store import FrameRing, Stats
-from puffer_ext.store.stacks import Stack
+from puffer_ext.store.pool.packing import LISTED, PackedPixels
+from puffer_ext.store.ring.base import Ring
 from puffer_ext.store.stats import make_stats
 
 # Stock SB3 keeps rollouts on the host, so a large one must not take the model's memory.
 MOST_RESIDENT_BYTES = 1 << 29
-_ALIGNMENT = 64
+# On an H200, the host decodes and sends a smaller batch in less time than it takes to pack it.
+SMALL_BATCH_BYTES = 3 << 20
+# Estimates in nanoseconds. The host's were measured, and the device's were not.
+_HOST_BYTE, _HOST_LINE, _LAUNCH, _DEVICE_LINE = 0.2, 12, 30_000, 1000
+_HOST_ALIGNMENT, _DEVICE_ALIGNMENT = 64, 256
 
 
 class TensorReader:
@@ -34,24 +42,33 @@ class TensorReader:
         self._copies: WeakKeyDictionary[FrameRing, FramesCopy] = WeakKeyDictionary()
         self._lock = RLock()  # threads take turns at the device, and not on the host
 
-    def read(self, ring: FrameRing, slots: np.ndarray, device: torch.device | str) -> torch.Tensor:
-        if self._uses_device(device) and slots.size:
+    def read(self, ring: Ring, slots: np.ndarray, device: torch.device | str) -> torch.Tensor:
+        return self._read(ring, slots, device, False)
+
+    def read_pair(
+        self, ring: Ring, slots: np.ndarray, device: torch.device | str
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The two batches in (2, count) slots that share most frames, as obs and next_obs do."""
+        if not self._uses_device(device) and self._on_host and type(ring) is FrameRing:
+            # They become halves of one block, and the second must be aligned like the first.
+            if slots.shape[1] * ring.row_type.size % _HOST_ALIGNMENT:
+                return self.read(ring, slots[0], device), self.read(ring, slots[1], device)
+            both = ring.read(slots, paired=True)
+            return torch.from_numpy(both[0]), torch.from_numpy(both[1])
+        first, second = self._read(ring, slots, device, True)
+        return first, second.clone() if first.nbytes % _DEVICE_ALIGNMENT else second
+
+    def _read(
+        self, ring: Ring, slots: np.ndarray, device: torch.device | str, paired: bool
+    ) -> torch.Tensor:
+        if isinstance(ring, DeviceRing):
+            return ring.gather(slots, paired).to(device)
+        if isinstance(ring, FrameRing) and self._uses_device(device) and slots.size:
             with self._lock:
                 batch = self._read_on_device(ring, slots)
             if batch is not None:
                 return batch
-        return torch.from_numpy(ring.read(slots)).to(device)
-
-    def read_pair(
-        self, ring: FrameRing, slots: np.ndarray, device: torch.device | str
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The two batches in (2, count) slots that share most frames, as obs and next_obs do."""
-        # They become halves of one block, and the second must be aligned like the first.
-        if self._uses_device(device) or slots.shape[1] * ring.row_type.size % _ALIGNMENT:
-            return self.read(ring, slots[0], device), self.read(ring, slots[1], device)
-        both = ring.read(slots, paired=True)
-        first, second = torch.from_numpy(both[0]), torch.from_numpy(both[1])
-        return (first, second) if self._on_host else (first.to(device), second.to(device))
+        return torch.from_numpy(ring.read(slots, paired)).to(device)
 
     def stats(self) -> Stats:
         """What is held beside the rings: pinned buffers, and rollouts' copies with their jobs."""
@@ -76,18 +93,24 @@ class TensorReader:
         found = decoder and self._work(decoder, ring, slots.reshape(-1))
         if not (decoder and found):
             return None
-        work, stack = found
+        work, depth, order = found
 
         def decode() -> torch.Tensor:
-            frames = decoder.rows(work, slots.size * stack.frames, size // stack.frames)
-            # Frames are stored end to end; a channel-last stack interleaves them.
-            return frames.view(slots.size, stack.frames, stack.pixels, -1).transpose(1, 2).flatten()
+            if isinstance(work, Work):
+                frames = decoder.rows(work, slots.size * depth, size // depth)
+            else:
+                frames = decoder.frames(work)
+            if order.pixels == 1:
+                return frames.flatten()
+            return (
+                frames.view(-1, order.channels, order.pixels, order.cell).swapaxes(1, 2).flatten()
+            )
 
         def on_host() -> np.ndarray | None:
             expected = ring.read(slots)
             return expected if ring.changes == changes else None
 
-        batch = decoder.read((size, stack), decode, on_host)
+        batch = decoder.read((isinstance(work, Work), size, depth, order), decode, on_host)
         if batch is None:
             self._copies.clear()
             return None
@@ -95,15 +118,33 @@ class TensorReader:
 
     def _work(
         self, decoder: Decoder, ring: FrameRing, slots: np.ndarray
-    ) -> tuple[Work, Stack] | None:
+    ) -> tuple[Work | PackedPixels, int, Interleaving] | None:
+        """None if the host has to decode the batch, or is faster at it."""
+        if self._resident and (copy := self._current_copy(decoder, ring)):
+            return copy.work(slots), copy.depth, copy.order
+        forced, size = self.decode == "device", slots.size * ring.row_type.size
+        found = ring.pack(slots) if forced or size >= SMALL_BATCH_BYTES else None
+        if found is None:
+            return None
+        if isinstance(found.packed, Packed):
+            return decoder.upload(found.packed), found.depth, found.order
+        is_faster = forced or _is_faster_on_device(found.packed, size)
+        return (found.packed, found.depth, found.order) if is_faster else None
+
+    def _current_copy(self, decoder: Decoder, ring: FrameRing) -> FramesCopy | None:
         if ring in self._copies and self._copies[ring].changes != ring.changes:
             del self._copies[ring]
-        if self._resident and ring not in self._copies:
+        if ring not in self._copies:
             changes, count = ring.changes, ring.rows * ring.columns * ring.envs
             everything = np.arange(count, dtype=np.int64)
             if whole := ring.pack(everything, MOST_RESIDENT_BYTES - count * JOB_COLUMNS * 8):
-                self._copies[ring] = FramesCopy(changes, *whole, decoder)
-        if copy := self._copies.get(ring):
-            return copy.work(slots), copy.stack
-        found = ring.pack(slots)
-        return found and (decoder.upload(found[0]), found[1])
+                self._copies[ring] = FramesCopy(changes, whole, decoder)
+        return self._copies.get(ring)
+
+
+def _is_faster_on_device(packed: PackedPixels, batch_bytes: int) -> bool:
+    """The host makes all lines in turn, and the device only those of each level's busiest frame."""
+    lines = packed.jobs[:, LISTED].clip(0)
+    busiest = np.maximum.reduceat(lines, packed.levels[:-1]) if len(lines) > 1 else lines
+    on_device = _LAUNCH * len(busiest) + _DEVICE_LINE * busiest.sum()
+    return on_device < _HOST_BYTE * (batch_bytes - SMALL_BATCH_BYTES) + _HOST_LINE * lines.sum()

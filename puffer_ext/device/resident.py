@@ -8,10 +8,10 @@ import torch
 from puffer_ext.codec import Packed
 from puffer_ext.codec.delta.chunks import DEST
 from puffer_ext.device.decoder import Decoder
-from puffer_ext.device.launch import Work, most_records
 from puffer_ext.device.uploads import PIECE_BYTES
+from puffer_ext.device.work import Work, most_records
 from puffer_ext.store import SegmentStore
-from puffer_ext.store.stacks import Stack
+from puffer_ext.store.ring.ring import PackedFrames
 
 
 class CodedCopy:
@@ -54,9 +54,11 @@ class DenseCopy:
 class FramesCopy:
     """Every group of a ring. The jobs stay on the host, where SB3 draws its indices."""
 
-    def __init__(self, changes: int, packed: Packed, stack: Stack, decoder: Decoder) -> None:
-        self.changes, self.stack, depth = changes, stack, stack.frames
-        self._depth, self._width, self._send = depth, packed.width, decoder.uploader.send
+    def __init__(self, changes: int, frames: PackedFrames, decoder: Decoder) -> None:
+        packed, self.depth, self.order = frames
+        assert isinstance(packed, Packed)
+        self.changes, depth = changes, self.depth
+        self._width, self._send = packed.width, decoder.uploader.send
         self._data = self._send(packed.data)
         self._jobs = packed.jobs.copy()
         owners, self._jobs[:, DEST] = np.divmod(packed.jobs[:, DEST], depth)
@@ -70,5 +72,5 @@ class FramesCopy:
         owners = np.repeat(np.arange(len(slots)), counts)
         starts = np.cumsum(counts) - counts
         jobs = self._jobs[np.arange(len(owners)) + (firsts - starts)[owners]]
-        jobs[:, DEST] += owners * self._depth
+        jobs[:, DEST] += owners * self.depth
         return Work(self._data, self._send(jobs), self._width, most_records(jobs))

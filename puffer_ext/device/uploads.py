@@ -1,6 +1,9 @@
 """Copies to a device that do not wait for it."""
 
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,7 @@ import torch
 
 PIECE_BYTES = 1 << 22
 MOST_BUFFERS = 8
+_ALIGNMENT = 16  # Triton compiles another binary for a pointer that is not so aligned
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Uploader:
         self.device = device
         self._backend = torch.get_device_module(device)
         self._buffers: list[_Buffer] = []  # the one that was used longest ago is first
+        self._lock = Lock()
 
     @property
     def held_bytes(self) -> int:
@@ -35,16 +40,31 @@ class Uploader:
         self.send_into(target, array)
         return target.view(dtype).view(array.shape)
 
+    def send_together(self, *arrays: np.ndarray) -> list[torch.Tensor]:
+        """The same for each array, by one copy if they are small."""
+        edges = [0, *accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
+        if edges[-1] > PIECE_BYTES:
+            return [self.send(array) for array in arrays]
+        joined = np.empty(edges[-1], np.uint8)
+        for at, array in zip(edges, arrays, strict=False):
+            joined[at : at + array.nbytes] = array.reshape(-1).view(np.uint8)
+        sent = self.send(joined)
+        return [
+            sent[at : at + array.nbytes].view(torch_dtype(array.dtype)).view(array.shape)
+            for at, array in zip(edges, arrays, strict=False)
+        ]
+
     def send_into(self, target: torch.Tensor, array: np.ndarray) -> None:
         """Fill `target`, a flat tensor of as many bytes as the array has."""
-        source = array.reshape(-1).view(np.uint8)
+        source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         for start in range(0, len(source), PIECE_BYTES):
             piece = source[start : start + PIECE_BYTES]
-            buffer = self._idle_buffer(len(piece))
-            staged = buffer.memory[: len(piece)]
-            staged.numpy()[:] = piece
-            target[start : start + len(piece)].copy_(staged, non_blocking=True)
-            buffer.copied.record(self._backend.current_stream(self.device))
+            with self._lock:
+                buffer = self._idle_buffer(len(piece))
+                staged = buffer.memory[: len(piece)]
+                staged.numpy()[:] = piece
+                target[start : start + len(piece)].copy_(staged, non_blocking=True)
+                buffer.copied.record(self._backend.current_stream(self.device))
 
     def _idle_buffer(self, size: int) -> _Buffer:
         buffers = self._buffers
@@ -68,5 +88,6 @@ class Uploader:
         )
 
 
+@cache
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype

@@ -1,6 +1,7 @@
 """What a saved replay buffer holds. It needs neither torch nor Stable-Baselines3 to be read."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
@@ -12,7 +13,7 @@ from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
 from puffer_ext.files.rings import pack_rings, unpack_ring
 from puffer_ext.files.spaces import build_space, describe_space
-from puffer_ext.store import FrameRing
+from puffer_ext.store import FrameRing, Ring
 
 KIND = "replay-buffer"
 VARIANTS = ("plain", "n-step", "dict", "her")
@@ -50,7 +51,7 @@ class SavedBuffer:
     observation_space: spaces.Space
     action_space: spaces.Space
     settings: Json  # Keyword arguments of the buffer's class.
-    rings: list[FrameRing]  # One for each part of the observation space, in its order.
+    rings: Sequence[Ring]  # One for each part of the observation space, in its order.
     arrays: Arrays  # Those of shape (rows, envs, ...) stop at the last row that was ever filled.
 
     @property
@@ -125,6 +126,7 @@ def _capacity_limit(variant: str) -> int:
 def _read_settings(stored: Json, variant: str) -> Json:
     kinds = _SETTINGS | _HER_SETTINGS if variant == "her" else _SETTINGS
     settings: Json = {name: checks.field(stored, name, kind) for name, kind in kinds.items()}
+    settings["storage"] = checks.field({"storage": "host"} | stored, "storage", str)
     n_steps = checks.integer(stored, "n_steps", 1, MAX_N_STEPS)
     allows_one_array = variant == "plain" and n_steps == 1
     if settings["optimize_memory_usage"] and (

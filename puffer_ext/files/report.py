@@ -13,7 +13,7 @@ from puffer_ext.files.checks import Json
 from puffer_ext.files.progress import progress
 from puffer_ext.files.recording import find_gaps, find_shards, require_same_env
 from puffer_ext.files.spaces import build_space
-from puffer_ext.store import FrameRing
+from puffer_ext.store import Ring
 
 _PICKLE_PEEK_BYTES = 64
 
@@ -111,7 +111,7 @@ def _inspect_shards(paths: list[Path], complete: bool) -> Json:
     }
 
 
-def _raw_bytes(rings: Iterable[FrameRing]) -> int:
+def _raw_bytes(rings: Iterable[Ring]) -> int:
     return sum(ring.stats()["raw_bytes"] for ring in rings)
 
 

@@ -8,17 +8,17 @@ import numpy as np
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
-from puffer_ext.store import FrameRing
+from puffer_ext.store import FrameRing, Ring
 
 KIND = "observations"
 
 
-def pack_ring(ring: FrameRing, prefix: str) -> tuple[Json, Arrays]:
+def pack_ring(ring: Ring, prefix: str) -> tuple[Json, Arrays]:
     meta, arrays = ring.state()
     return meta, {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
-def pack_rings(rings: Iterable[FrameRing]) -> tuple[list[Json], Arrays]:
+def pack_rings(rings: Iterable[Ring]) -> tuple[list[Json], Arrays]:
     """The rings of one observation's parts."""
     packed = [pack_ring(ring, f"observations.{n}") for n, ring in enumerate(rings)]
     chunks = {name: array for _, arrays in packed for name, array in arrays.items()}
@@ -46,7 +46,7 @@ def _restored(meta: Json, arrays: Arrays, prefix: str) -> FrameRing:
     return FrameRing.from_state(meta, own)
 
 
-def dump_rings(rings: Iterable[FrameRing]) -> bytes:
+def dump_rings(rings: Iterable[Ring]) -> bytes:
     """The bytes of a file of only those rings, so that a pickle names no class of the core."""
     metas, arrays = pack_rings(rings)
     file = io.BytesIO()

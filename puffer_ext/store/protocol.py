@@ -1,6 +1,6 @@
 """What every way of holding observations offers. tests/core/test_contract.py holds each to it."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def as_array(slots: Slots) -> np.ndarray:
     return np.arange(slots.start, slots.stop, slots.step) if isinstance(slots, range) else slots
 
 
-def consecutive(slots: Slots, rows: np.ndarray) -> list[tuple[range, np.ndarray]]:
+def consecutive(slots: Slots, rows: Any) -> list[tuple[range, Any]]:
     """Ascending slots and their rows, cut wherever a slot is left out."""
     if not len(slots):
         return []

@@ -36,3 +36,12 @@ def sum_stats(parts: Iterable[Stats]) -> Stats:
         seconds=sum(part["codec_seconds"] for part in parts),
         device=sum(part["device_bytes"] for part in parts),
     )
+
+
+def device_ratio(stats: Stats) -> float:
+    """The saving in device memory alone, where `ratio` counts the host's copy too."""
+    return stats["raw_bytes"] / max(1, stats["device_bytes"])
+
+
+def for_logs(stats: Stats) -> dict[str, object]:
+    return {**stats, **({"device_ratio": device_ratio(stats)} if stats["device_bytes"] else {})}

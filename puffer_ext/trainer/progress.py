@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.markup import escape
 
 from puffer_ext.store import Stats, size_text
+from puffer_ext.store.stats import device_ratio, for_logs
 from puffer_ext.trainer.upstream.library import stock
 from puffer_ext.trainer.upstream.overlay import Overlay, rebound
 
@@ -46,7 +47,7 @@ class Progress:
         """Return upstream's log entry plus `memory/*`."""
         silent = stock.NoLogger(trainer.config)
         logs = _stock_logs(self._whole_job(trainer, logger=silent, stats=dict(trainer.stats)))
-        return logs | {f"memory/{name}": value for name, value in memory.items()}
+        return logs | {f"memory/{name}": value for name, value in for_logs(memory).items()}
 
     def due(self) -> bool:
         """Whether an update that nobody asked for is worth printing now."""
@@ -102,8 +103,12 @@ def pool(stats: defaultdict[str, list[Any]], summary: Mapping[str, tuple[float, 
 
 def _describe(memory: Stats) -> str:
     dense = f"{size_text(memory['raw_bytes'])} dense"
+    device = (
+        f"{size_text(memory['device_bytes'])} on the device, saving {device_ratio(memory):.1f}x, "
+    )
     return (
         f"{dense}, {size_text(memory['held_bytes'])} held, ratio {memory['ratio']:.1f}x, "
+        f"{device if memory['device_bytes'] else ''}"
         f"codec {memory['codec_seconds']:.2f} s"
     )
 

@@ -34,14 +34,19 @@ class Persistent:
         *,
         env: VecEnv | None = None,
         decode: str | None = None,
+        storage: str | None = None,
     ) -> Self:
         """Read a file that `save` wrote. No code in it is run.
 
         `CompressedReplayBuffer.load` gives the class that was saved, whichever it was. A hindsight
-        buffer needs `env`, or `set_env` later, to compute rewards. `decode` replaces the saved one.
+        buffer needs `env`, or `set_env` later, to compute rewards. `decode` and `storage` replace
+        the saved ones.
         """
+        given = {
+            name: value for name, value in {"decode": decode, "storage": storage}.items() if value
+        }
         with container.opened(path) as file:
-            return read_buffer(cls, file, device, env, **({"decode": decode} if decode else {}))
+            return read_buffer(cls, file, device, env, **given)
 
     @classmethod
     def from_buffer(cls, buffer: ReplayBuffer, **options: Any) -> Self:

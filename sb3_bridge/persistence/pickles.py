@@ -23,8 +23,8 @@ from puffer_ext.files.buffer import SavedBuffer
 from puffer_ext.files.rings import dump_rings, load_rings
 from puffer_ext.store import StoredArray
 from puffer_ext.store.array.layout import Layout
-from puffer_ext.store.ring.ring import Column
-from sb3_bridge.arrays import joined, parts_of
+from puffer_ext.store.ring.base import Column
+from sb3_bridge.arrays import joined, parts_of, placed
 from sb3_bridge.base import Compression
 from sb3_bridge.options import Options
 from sb3_bridge.persistence.snapshots import PICKLED_INFOS, beyond_a_file, fill, snapshot
@@ -136,12 +136,14 @@ def from_rings(
     multi_step: bool,
 ) -> State:
     """Each view is an attribute, a key in it, a ring, and a column's number or a layout."""
-    rings, state = load_rings(payload), dict(state)
+    compression, state = Compression(options, is_rollout, multi_step), dict(state)
+    device = state.get("device", "cpu")
+    rings = [placed(ring, compression.options, device) for ring in load_rings(payload)]
     for name, key, number, form in views:
-        ring = rings[number]
-        array = ring.column(form) if isinstance(form, int) else StoredArray(ring, Layout(*form))
+        column = rings[number].column(form if isinstance(form, int) else 0)
+        array = column if isinstance(form, int) else column.rearranged(Layout(*form))
         state[name] = joined(parts_of(state[name]) | {key: array})
-    return state | {"_compression": Compression(options, is_rollout, multi_step)}
+    return state | {"_compression": compression}
 
 
 def restore(buffer_class: Any, payload: bytes) -> Any:

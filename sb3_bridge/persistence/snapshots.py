@@ -13,7 +13,7 @@ from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files.buffer import SavedBuffer, row_array_names
 from puffer_ext.files.infos import decode_infos, encode_infos
 from puffer_ext.files.spaces import rebuilt_space
-from puffer_ext.store import FrameRing
+from puffer_ext.store import Ring
 from sb3_bridge.arrays import ARRAY_NAMES, attach, common_ring, parts_of
 from sb3_bridge.persistence.stock import columns_of, rings_like
 from sb3_bridge.persistence.variants import (
@@ -79,7 +79,7 @@ def snapshot(buffer: Any, info_format: InfoFormat, exactly: bool = False) -> Sav
     )
 
 
-def _rings(buffer: Any, exactly: bool) -> list[FrameRing]:
+def _rings(buffer: Any, exactly: bool) -> list[Ring]:
     """The buffer's own, unless its arrays or its size were changed by hand."""
     rings = []
     for key, part in parts_of(buffer.observation_space).items():
@@ -100,7 +100,9 @@ def beyond_a_file(
     base = compressed_class(saved.variant)
     spaces: Any = {name: rebuilt_space(getattr(saved, name)) for name in _SPACE_NAMES}
     like = replace(saved, **spaces)
-    loaded = vars(base(**arguments(base, like, 1, 1, None), **saved.settings, device="cpu"))
+    on_host = saved.settings | {"storage": "host", "device": "cpu"}
+    loaded = vars(base(**arguments(base, like, 1, 1, None), **on_host))
+    loaded["options"]["storage"] = saved.settings["storage"]
     del loaded["_compression"]
     in_file = {*_IN_EVERY_FILE, *row_array_names(saved.variant)} & loaded.keys()
 

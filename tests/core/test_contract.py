@@ -1,4 +1,7 @@
-"""What `store/protocol.py` promises, asked of every storage. A new one gets a line in STORAGES."""
+"""What `store/protocol.py` promises, asked of every storage. A new one gets a line in STORAGES.
+
+tests/device/test_storage.py asks the same of the storages on a device.
+"""
 
 import numpy as np
 import pytest
@@ -68,12 +71,17 @@ spans = st.builds(range, ends, ends)
 batches = st.builds(lambda a, b: range(a - a % ENVS, b - b % ENVS), ends, ends)
 steps = st.builds(range, ends, ends, st.just(RUN))
 scattered = st.sets(st.integers(0, SLOTS - 1)).map(lambda s: np.array(sorted(s), np.int64))
+sizes = st.sampled_from([1, 64, 130, 5000])
 
 
 @pytest.mark.parametrize("name", STORAGES)
-@given(size=st.sampled_from([1, 64, 130, 5000]), data=st.data())
+@given(size=sizes, data=st.data())
 def test_it_holds_what_an_array_would(name, size, data):
-    storage, dense = STORAGES[name](size), np.zeros((SLOTS, size), np.uint8)
+    assert_acts_as_an_array(STORAGES[name](size), size, data)
+
+
+def assert_acts_as_an_array(storage, size, data):
+    dense = np.zeros((SLOTS, size), np.uint8)
     for turn in range(data.draw(st.integers(0, 8))):
         if data.draw(st.integers(0, 3)):
             slots = data.draw(spans | batches | steps | scattered | st.just(range(SLOTS)))
@@ -104,8 +112,13 @@ def test_it_holds_what_an_array_would(name, size, data):
 
 @pytest.mark.parametrize("name", STORAGES)
 def test_it_counts_its_bytes_and_does_not_grow_when_overwritten(name):
-    storage, held = STORAGES[name](5000), []
+    storage = STORAGES[name](5000)
+    assert_stays_small(storage, lambda: storage.held_bytes)
+
+
+def assert_stays_small(storage, held_bytes):
+    held = []
     for lap in range(12):
         storage.write(range(SLOTS), drifting(lap, SLOTS, (5000,), 1))
-        held.append(storage.held_bytes)
+        held.append(held_bytes())
     assert SLOTS * 5000 <= min(held) <= max(held) < 1.5 * SLOTS * 5000

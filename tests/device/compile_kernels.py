@@ -7,13 +7,19 @@ import json
 import re
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from puffer_ext.device import kernels, launch
+from puffer_ext.codec.pixel.canvas import Geometry
+from puffer_ext.device import launch, work
+from puffer_ext.device.storage.log import TileLog
+from puffer_ext.device.uploads import Uploader
+from puffer_ext.store.pool.packing import PackedPixels
+from puffer_ext.store.stacks import Stack
 
 
 def access_sizes(operation, ptx):
@@ -42,25 +48,34 @@ class Compiling:
             assert (
                 cubin.startswith(b"\x7fELF") and f".target sm_{architecture}" in binary.asm["ptx"]
             )
-            if binary.name == "decode_blocks":
+            if binary.name in ("decode_blocks", "decode_tiles", "decode_pixels"):
                 # A misaligned access would end the process on a GPU, and the interpreter has none.
                 stores = access_sizes("st", binary.asm["ptx"])
                 assert stores and all(kwargs["WIDTH"] % size == 0 for size in stores), stores
-            assert access_sizes("ld", binary.asm["ptx"]) == {1, 8}, "data is read by the byte"
+            if binary.name in ("index_records", "decode_blocks"):
+                assert access_sizes("ld", binary.asm["ptx"]) == {1, 8}, "data is read by the byte"
             print(json.dumps([binary.name, architecture, kwargs["WIDTH"], binary.hash]))
 
 
-class OnCuda(torch.Tensor):
-    is_cuda = True
+def launch_all(width, count):
+    cpu, data = torch.device("cpu"), torch.zeros(64, dtype=torch.uint8)
+    jobs = torch.zeros(count, 6, dtype=torch.int64)
+    work.decode_into(data, work.Work(data, jobs, width, count, count - 1))
+
+    jobs, picks = np.zeros((count + 1, 3), np.int64), np.zeros(1, np.int64)
+    packed = PackedPixels(data.numpy(), jobs, [1, count + 1], picks, Geometry(width, 1, 84))
+    work.decode_pixels(packed, Uploader(cpu))
+
+    stack = {68: Stack(1), 7056: Stack(4, 7056)}.get(width, Stack(3))
+    log = TileLog(9 * count, count, width * stack.frames, stack, cpu)
+    log.write(range(count - 1, 2 * count - 1), np.zeros((count, log.size), np.uint8))
+    log.gather(torch.zeros(2, count, dtype=torch.int64), paired=count > 1)
 
 
 if __name__ == "__main__":
-    for name in ("index_records", "decode_blocks"):
-        setattr(kernels, name, Compiling(getattr(kernels, name), (80, 90)))
-    for width in map(int, sys.argv[1:]):
-        for count, records, job_rows in ((1, 1, 0), (512, 63, 64)):
-            data = torch.zeros(64, dtype=torch.uint8)
-            work = launch.Work(
-                data, torch.zeros(count, 6, dtype=torch.int64), width, records, job_rows
-            )
-            launch._launch(data.as_subclass(OnCuda), work)
+    find, architectures = launch._kernel, json.loads(f"[{sys.argv[1]}]")
+    launch._kernel = lambda name: Compiling(find(name), architectures)
+    launch.require_kernels = lambda _: None
+    for width in map(int, sys.argv[2:]):
+        for count in (1, 64):
+            launch_all(width, count)

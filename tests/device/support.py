@@ -1,11 +1,14 @@
+import os
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from puffer_ext.device import TensorSegments
 from puffer_ext.store.array.selection import select
 
 ROOT = Path(__file__).parents[2]
+DEVICE = torch.device(os.environ.get("PUFFER_EXT_TEST_DEVICE", "cpu"))
 
 
 def drifting(steps, agents, width, rates=(0.05,), seed=0):
@@ -42,9 +45,10 @@ def segments_of(series, method="delta", **options):
 
 
 def assert_same(tensor, array):
-    assert (tensor.numpy().dtype, tuple(tensor.shape)) == (array.dtype, array.shape)
     assert tensor.is_contiguous()
-    assert tensor.numpy().tobytes() == array.tobytes()
+    got = tensor.cpu().numpy()
+    assert (got.dtype, got.shape) == (array.dtype, array.shape)
+    assert got.tobytes() == array.tobytes()
 
 
 def assert_reads(store, series, index):

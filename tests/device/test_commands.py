@@ -7,14 +7,17 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
-from benchmarks import gpu
-from puffer_ext.device import decoder
+from benchmarks.gpu import __main__ as gpu
+from benchmarks.gpu import training
+from benchmarks.gpu.measure import Setup
+from puffer_ext.device import decoder, launch
 from tests.device.support import ROOT
 
 pytestmark = pytest.mark.triton
 
-TINY = ["--device=cpu", "--segments=6", "--minibatch=2", "--repeats=1"]
+TINY = ["--device=cpu", "--segments=6", "--minibatch=2", "--repeats=1", "--quick"]
 WITH_FOUR_PACKAGES = """
 import runpy, sys
 absent = "zstandard lz4 isal psutil xxhash rich tqdm gymnasium pufferlib stable_baselines3"
@@ -37,20 +40,21 @@ def python(*argv, **environment):
     return done.stdout
 
 
-def test_the_kernels_compile_for_sm_80_and_sm_90_to_one_binary_a_width(tmp_path):
-    widths = [68, 1707, 40_000]
+@pytest.mark.parametrize(
+    ("architectures", "widths"),
+    [("75,120", [1707]), ("80,89", [68]), ("90", [936, 7056]), ("86,100", [936])],
+)
+def test_the_kernels_compile_to_one_binary_a_width(tmp_path, architectures, widths):
     output = python(
-        "-m",
-        "tests.device.compile_kernels",
-        *map(str, widths),
+        *("-m", "tests.device.compile_kernels", architectures, *map(str, widths)),
         TRITON_INTERPRET="0",
         TRITON_CACHE_DIR=str(tmp_path),
     )
     binaries = {tuple(json.loads(line)) for line in output.splitlines()}
     assert sorted(binary[:3] for binary in binaries) == [
         (kernel, architecture, width)
-        for kernel in ("decode_blocks", "index_records")
-        for architecture in (80, 90)
+        for kernel in sorted(launch._MODULES)
+        for architecture in json.loads(f"[{architectures}]")
         for width in widths
     ]
 
@@ -59,18 +63,27 @@ def test_the_kernels_compile_for_sm_80_and_sm_90_to_one_binary_a_width(tmp_path)
 def small_file(captured):
     parts = {
         "ocean-breakout": captured["ocean-breakout"][:3],
-        "atari-Pong": captured["atari-Pong"][:, :4],
+        "atari-MsPacman": captured["atari-MsPacman"][:, :4],
     }
     np.savez("small.npz", **parts)
     return "small.npz"
 
 
-def test_the_benchmark_runs_with_only_torch_triton_numba_and_numpy(small_file):
-    lines = python("-c", WITH_FOUR_PACKAGES, small_file, *TINY).splitlines()
-    assert lines[1].startswith("ocean-breakout: exact") and "offload GB/s" in lines[1]
-    assert lines[2].startswith("atari-Pong: exact")
-    assert [line.split(":")[0] for line in lines[3:]] == list(gpu.TARGETS)
-    assert all(line.endswith("not judged") for line in lines[3:])
+def test_the_reads_run_with_only_torch_triton_numba_and_numpy(small_file):
+    output = python("-c", WITH_FOUR_PACKAGES, small_file, *TINY, "--only=reads")
+    assert "| breakout |" in output and "encoding there, GB/s" in output
+    assert output.startswith("Interpreter") and output.endswith("Every batch was exact.\n")
+
+
+def test_the_benchmark_of_buffers(small_file, capsys):
+    assert gpu.main([small_file, *TINY, "--only=buffers"]) == 0
+    assert capsys.readouterr().out.count("| storage=device |") == 2
+
+
+@pytest.mark.parametrize("job", ["PuffeRL breakout", "DQN, batch 32"])
+def test_the_benchmark_of_training(job):
+    rows = training.compare(job, Setup(torch.device("cpu"), 0, 0, 0, True), training.one_run)
+    assert {row["weights"] for row in rows} == {"stock's"}
 
 
 @pytest.mark.parametrize("right_batches", [0, decoder.CHECKED_BATCHES])
@@ -82,7 +95,7 @@ def test_the_benchmark_fails_on_a_wrong_decoder(small_file, monkeypatch, capsys,
         out[0, 0] += next(calls) >= right_batches
 
     monkeypatch.setattr(decoder, "decode_into", wrong)
-    assert gpu.main([small_file, *TINY]) == 1
+    assert gpu.main([small_file, *TINY, "--only=reads"]) == 1
     printed = capsys.readouterr()
     assert "differ" in printed.err and "exact" not in printed.out
 

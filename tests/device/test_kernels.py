@@ -8,10 +8,10 @@ import torch
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.gpu import ATARI, OCEAN
+from benchmarks.gpu.reads import ATARI, OCEAN
 from puffer_ext.codec.delta.chunks import BASE, DEST, END, START
-from puffer_ext.device import TensorReader, TensorSegments, launch
-from puffer_ext.device.launch import Work, decode_into, most_records
+from puffer_ext.device import TensorReader, TensorSegments, work
+from puffer_ext.device.work import Work, decode_into, most_records
 from puffer_ext.store import FrameRing, SegmentStore
 from tests.device.support import (
     assert_reads,
@@ -48,8 +48,8 @@ def test_atari_stacks_are_exact(captured, launches, game, channels_last):
         columns = np.moveaxis(columns, 3, -1).copy()
     ring = FrameRing(columns.shape[1], 1, columns.shape[3:], np.uint8, columns=2)
     ring.write_rows(0, *columns)
-    _, stack = ring.pack(np.arange(4))
-    assert (stack.frames, stack.pixels > 1) == (4, channels_last)
+    _, depth, order = ring.pack(np.arange(4))
+    assert (depth, order.pixels > 1) == (4, channels_last)
     rows = np.array([0, 1, 2, 31, 32, 33, 100, 100, 199])  # blank frames, group ends, the open one
     assert_same(read_ring(TensorReader("device"), ring.column(1), (rows, 0)), columns[1, rows, 0])
     assert len(launches) == 1
@@ -98,8 +98,8 @@ def test_any_ring_is_exact(launches, width, depth, channels_last, writes, method
 
 @pytest.mark.parametrize("width", [64, 121, 250, 472, 1707, 17_000])
 def test_the_tiles_that_a_gpu_uses_are_exact_too(monkeypatch, width):
-    options = launch.kernel_options
-    monkeypatch.setattr(launch, "kernel_options", lambda width, _: options(width, False))
+    options = work.kernel_options
+    monkeypatch.setattr(work, "kernel_options", lambda width, _: options(width, False))
     agents = 1 if width > 2000 else 3
     series = drifting(3 if width > 2000 else 4, agents, width, (0.05, 0.05, 1), seed=1)
     assert_reads(segments_of(series), series, torch.arange(agents))

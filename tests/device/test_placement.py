@@ -9,11 +9,13 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from benchmarks.gpu import OCEAN
+from benchmarks.gpu.reads import OCEAN
 from puffer_ext.codec import Packed
 from puffer_ext.device import TensorReader, decoder, reader, resident, uploads
 from puffer_ext.device.uploads import MOST_BUFFERS, Uploader
 from puffer_ext.store import FrameRing
+from puffer_ext.store.stats import for_logs, make_stats
+from puffer_ext.trainer import progress
 from sb3_bridge import CompressedRolloutBuffer
 from tests.device.support import (
     assert_reads,
@@ -67,7 +69,7 @@ def test_a_rollout_goes_over_once_and_the_index_stays_on_the_device(monkeypatch,
             batch = store[torch.tensor(index).as_subclass(OnDevice)]
             assert_same(batch, series.swapaxes(0, 1)[index])
         stats = store.stats()
-        assert sum(sent) - before == stats["device_bytes"]
+        assert 0 <= sum(sent) - before - stats["device_bytes"] < 16  # padding
         assert stats["held_bytes"] == stats["host_bytes"] + stats["device_bytes"]
         assert stats["peak_bytes"] > stats["held_bytes"]
     assert (stats["device_bytes"] < series.nbytes / 2) == (method == "delta")
@@ -193,3 +195,10 @@ def test_one_pinned_buffer_serves_a_device_that_keeps_up():
     for n in range(20):
         assert uploader.send(np.full(128, n)).tolist() == [n] * 128
     assert uploader.held_bytes == 1024
+
+
+def test_the_log_and_the_dashboard_show_the_saving_on_the_device_alone():
+    stats = make_stats(8000, 1000, 0, 0.0, device=1000)
+    assert (stats["ratio"], for_logs(stats)["device_ratio"]) == (4, 8)
+    assert "ratio 4.0x, 1.0 kB on the device, saving 8.0x, codec" in progress._describe(stats)
+    assert "device" not in progress._describe(make_stats(8000, 1000, 0, 0.0))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from puffer_ext.device import TensorReader, decoder, kernels, launch
+from puffer_ext.device import TensorReader, decoder, launch, work
 from puffer_ext.errors import UsageError
 from puffer_ext.store import FrameRing
 from tests.device.support import (
@@ -41,19 +41,19 @@ def go_wrong_later(monkeypatch):
 
 def remove_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(launch, "_load_kernels", launch._load_kernels.__wrapped__)
+    monkeypatch.setattr(launch, "is_interpreted", launch.is_interpreted.__wrapped__)
     return "Triton cannot be imported.*pip install triton"
 
 
 def break_the_kernel(monkeypatch):
     """Triton itself refuses a block whose size is no power of two."""
-    indexing, decoding = launch.kernel_options(100, True)
-    monkeypatch.setattr(launch, "kernel_options", lambda *_: (indexing, decoding | {"WORDS": 12}))
+    indexing, decoding = work.kernel_options(100, True)
+    monkeypatch.setattr(work, "kernel_options", lambda *_: (indexing, decoding | {"WORDS": 12}))
     return "(?s)failed to compile or launch.*power of 2"
 
 
 def leave_the_interpreter(monkeypatch):
-    monkeypatch.setattr(launch, "_load_kernels", lambda: (kernels, False))
+    monkeypatch.setattr(launch, "is_interpreted", lambda: False)
     return "need a CUDA device, or a CPU and TRITON_INTERPRET=1"
 
 
@@ -122,7 +122,7 @@ def test_running_out_of_device_memory_is_not_taken_for_a_fault(monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(launch, "_launch", full)
+    monkeypatch.setattr(launch, "_kernel", full)
     with pytest.raises(torch.OutOfMemoryError):
         segments_of(SERIES)[[0]]
 

@@ -208,6 +208,6 @@ def test_sb3_learns_stocks_weights(monkeypatch, tmp_path, launches, algorithm, s
         model = kind("MultiInputPolicy", Dots(), seed=0, device="cpu", **settings).learn(8)
         weights.append([w.detach().numpy().tobytes() for w in model.policy.parameters()])
     assert weights[0] == weights[1]
-    assert len(launches) == 8
+    assert len(launches) == (8 if algorithm is PPO else 4)
     buffer = model.rollout_buffer if algorithm is PPO else model.replay_buffer
     assert (buffer.stats()["device_bytes"] > 0) == (algorithm is PPO)

@@ -69,8 +69,7 @@ def build(steps: Steps, architectures: str, folder: Path, scratch: Path) -> Path
             "Set XDG_CACHE_HOME to a folder that you can write to."
         ) from error
     with staging as staged:
-        source = _unpack(_fetch(steps, scratch), scratch)
-        _prepare(source, cuda=bool(architectures))
+        source = prepared_source(steps, scratch, cuda=bool(architectures))
         tools = scratch / "tools"
         options = ["--no-deps", "--no-compile", "--no-user", f"--target={tools}"]
         steps.run(
@@ -90,6 +89,12 @@ def build(steps: Steps, architectures: str, folder: Path, scratch: Path) -> Path
         )
         (wheel,) = Path(staged).glob("*.whl")
         return wheel.replace(folder / wheel.name)
+
+
+def prepared_source(steps: Steps, scratch: Path, cuda: bool) -> Path:
+    source = _unpack(_fetch(steps, scratch), scratch)
+    _prepare(source, cuda)
+    return source
 
 
 def _fetch(steps: Steps, scratch: Path) -> Path:

@@ -26,10 +26,14 @@ class Layout(NamedTuple):
 
     def slots(self, coordinates: Sequence[Any]) -> np.ndarray:
         """For int64 coordinates that are in range, one for each leading axis. They broadcast."""
+        return np.asarray(self.places(coordinates), np.int64)
+
+    def places(self, coordinates: Sequence[Any]) -> Any:
+        """The same in the coordinates' own kind of array."""
         places = _dot(coordinates, self.strides)
         for lead, strides in self.earlier:
             places = _dot(_unravel(places, lead), strides)
-        return np.asarray(places + self.offset if self.offset else places, np.int64)
+        return places + self.offset if self.offset else places
 
     def reshaped(self, shape: Shape) -> "Layout | None":
         """None unless some leading axes of `shape`, which has as many items, hold whole rows."""
@@ -64,8 +68,8 @@ def _dot(coordinates: Sequence[Any], strides: Shape) -> Any:
 def _unravel(places: Any, shape: Shape) -> list[Any]:
     coordinates = []
     for size in shape[:0:-1]:
-        places, rest = np.divmod(places, size)
-        coordinates.append(rest)
+        coordinates.append(places % size)
+        places = places // size
     return [places, *coordinates[::-1]]
 
 

@@ -127,6 +127,9 @@ class StoredArray(NDArrayOperatorsMixin):
     def _lazily(self, layout: Layout | None, method: str, *args: Any, **kwargs: Any) -> Any:
         if layout is None:
             return _on_dense(getattr(np.ndarray, method), self, *args, **kwargs)
+        return self.rearranged(layout)
+
+    def rearranged(self, layout: Layout) -> "StoredArray":
         return StoredArray(self.store, layout)
 
     def _blank(self) -> np.ndarray:

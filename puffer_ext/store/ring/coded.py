@@ -42,7 +42,7 @@ class CodedFrames:
     """The `Storage` of streams, groups and slots that `groups` describes."""
 
     def __init__(self, envs: int, size: int, stack: Stack, stage: Stage | None = None) -> None:
-        self.size, self.stack, self._order = size, stack, stack.order(size)
+        self.size, self.stack, self.order = size, stack, stack.order(size)
         self.width = max(size // stack.frames, LINE)
         self.stage = stage  # of all the packets that it holds
         self.staging = stage is not None  # whether new groups become packets
@@ -88,13 +88,13 @@ class CodedFrames:
 
     def write(self, slots: Slots, rows: np.ndarray) -> None:
         for run, part in consecutive(slots, rows):
-            self._add(run.start, widened(part), NO_BYTES, self._order)
+            self._add(run.start, widened(part), NO_BYTES, self.order)
 
     def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Interleaving) -> bool:
         """Write the flat bytes of two batches, whose channels `order` interleaves, if it can."""
         if self.size < LINE or (order.pixels > 1 and self.stack.pixels > 1):
             return False  # the kernel can neither pad rows nor undo two interleavings
-        self._add(slot, first, second, order if order.pixels > 1 else self._order)
+        self._add(slot, first, second, order if order.pixels > 1 else self.order)
         return True
 
     def _add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Interleaving) -> None:
@@ -189,7 +189,7 @@ class CodedFrames:
             return in_chunk_order(self.pack(lanes[:, start:stop]))
 
         frames = decode_batch(pack, lanes.shape[1], depth, self.size // depth, len(lanes))
-        return from_planes(frames.reshape(slots.size, self.size), self._order)
+        return from_planes(frames.reshape(slots.size, self.size), self.order)
 
     def pack(self, ids: np.ndarray, run: int = 1) -> Packed:
         """Its rows are frames, which the stack may interleave. Jobs are in the order of slots."""
@@ -208,7 +208,7 @@ class CodedFrames:
     def latest_row(self, env: int) -> np.ndarray:
         """The bytes of that env's latest observation."""
         rows = self.latest.reshape(len(self.streams), -1)
-        return from_planes(rows[env, : self.size].copy(), self._order)
+        return from_planes(rows[env, : self.size].copy(), self.order)
 
     def check(self) -> None:
         groups, streams = self.groups, self.streams[self.streams[:, g.OPEN_GROUP] > 0]

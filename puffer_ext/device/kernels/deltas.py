@@ -1,4 +1,4 @@
-"""Triton kernels that decode the jobs of `codec.chunks`. Importing this module imports Triton.
+"""The kernels that decode the jobs of `codec.delta.chunks`.
 
 A record starts where the one before it ends, and that is the only serial part of the format. So
 `index_records` walks each job's masks, touching no row, and notes where every block of 64 words
@@ -15,25 +15,19 @@ The index has one entry of int64 for each record of each job:
     before   how many new bytes belong to earlier blocks
 
 Positions in the data and the output are 64-bit; those within one record fit in 32. Every load of
-a record stops at its chunk's end. Loops over records use `while`, as the interpreter cannot take a
-tensor as the bound of a `range` on every NumPy.
+a record stops at its chunk's end.
 """
 
 import triton
 import triton.language as tl
 
 from puffer_ext.codec.delta import chunks, records
+from puffer_ext.device.kernels.bits import bits_in_byte
 
 BASE, START, END = tl.constexpr(chunks.BASE), tl.constexpr(chunks.START), tl.constexpr(chunks.END)
 SKIP, COUNT, DEST = tl.constexpr(chunks.SKIP), tl.constexpr(chunks.COUNT), tl.constexpr(chunks.DEST)
 JOB_COLUMNS, ZEROS = tl.constexpr(chunks.JOB_COLUMNS), tl.constexpr(chunks.ZEROS)
 RAW = tl.constexpr(records.RAW)
-
-
-@triton.jit
-def _bits_in_byte(byte: tl.tensor) -> tl.tensor:
-    nibbles = ((byte * 0x08040201) >> 3) & 0x11111111
-    return ((nibbles * 0x11111111) >> 28) & 15
 
 
 @triton.jit
@@ -55,11 +49,11 @@ def index_records(
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,
     BLOCKS: tl.constexpr,
-    JOBS: tl.constexpr,
+    TASKS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Index JOBS jobs, SPAN blocks at a time. Axes: (job, block, line or word)."""
-    job = tl.program_id(0).to(tl.int64) * JOBS + tl.arange(0, JOBS)[:, None]
+    """Index TASKS jobs, SPAN blocks at a time. Axes: (job, block, line or word)."""
+    job = tl.program_id(0).to(tl.int64) * TASKS + tl.arange(0, TASKS)[:, None]
     fields, real = jobs + job * JOB_COLUMNS, job < job_count
     at = tl.load(fields + START, real, other=0)
     end = tl.load(fields + END, real, other=0)
@@ -79,24 +73,24 @@ def index_records(
         left = tl.where(raw, 0, left)  # a raw record has no masks, so they all read as zeros
         flag_bytes = tl.minimum(left, LINES // 8 + 1)
 
-        masks_at = tl.full((JOBS, 1), LINES // 8 + 1, tl.int32)
+        masks_at = tl.full((TASKS, 1), LINES // 8 + 1, tl.int32)
         for first in range(0, LINES // 8 + 1, 2 * SPAN):
             flag_at = first + tl.arange(0, 2 * SPAN)[None, :]
             all_flags = tl.load(source + flag_at, flag_at < flag_bytes, other=0).to(tl.int32)
-            masks_at += tl.sum(_bits_in_byte(all_flags), 1, keep_dims=True)
+            masks_at += tl.sum(bits_in_byte(all_flags), 1, keep_dims=True)
 
-        next_line = tl.full((JOBS, 1), LINES // 8 + 1, tl.int32)
+        next_line = tl.full((TASKS, 1), LINES // 8 + 1, tl.int32)
         next_word = masks_at
-        next_byte = tl.full((JOBS, 1), 0, tl.int32)
+        next_byte = tl.full((TASKS, 1), 0, tl.int32)
         for first in range(0, BLOCKS, SPAN):
             block = first + span
             low = tl.load(source + block, block < flag_bytes, other=0).to(tl.int32)
             high = tl.load(source + block + 1, block + 1 < flag_bytes, other=0).to(tl.int32)
             flags = (low >> 1 | high << 7) & 255
-            lines = _bits_in_byte(flags)
+            lines = bits_in_byte(flags)
             line_at = next_line + tl.cumsum(lines, 1) - lines
 
-            places = line_at[:, :, None] + _bits_in_byte(flags[:, :, None] & ((1 << line) - 1))
+            places = line_at[:, :, None] + bits_in_byte(flags[:, :, None] & ((1 << line) - 1))
             changed = ((flags[:, :, None] >> line) & 1 != 0) & (places < left[:, :, None])
             word_masks = tl.load(source[:, :, None] + places, changed, other=0).to(tl.int64)
             word_bits = tl.sum(word_masks << (8 * line).to(tl.int64), 2)
@@ -105,7 +99,7 @@ def index_records(
 
             wanted = word < tl.minimum(words, left - word_at)[:, :, None]
             byte_masks = tl.load((source + word_at)[:, :, None] + word, wanted, other=0)
-            new_bytes = tl.sum(_bits_in_byte(byte_masks.to(tl.int32)), 2)
+            new_bytes = tl.sum(bits_in_byte(byte_masks.to(tl.int32)), 2)
             before = next_byte + tl.cumsum(new_bytes, 1) - new_bytes
 
             kept = live & (block < BLOCKS)
@@ -177,12 +171,12 @@ def decode_blocks(
         mask_at = masks + _bits_in_word(word_bits & (word_bit - 1))
         changed = (word_bits & word_bit != 0) & (mask_at < end)
         byte_mask = tl.load(data + mask_at, changed, other=0).to(tl.int32)
-        new_bytes = _bits_in_byte(byte_mask)
+        new_bytes = bits_in_byte(byte_mask)
         first = before + tl.cumsum(new_bytes, 1) - new_bytes
 
         # A raw record changes every byte, and has each in its own column.
         byte_mask = tl.where(raw, 255, byte_mask)[:, :, None]
-        packed_at = first[:, :, None] + _bits_in_byte(byte_mask & ((1 << byte) - 1))
+        packed_at = first[:, :, None] + bits_in_byte(byte_mask & ((1 << byte) - 1))
         place = tl.where(raw[:, :, None], column, packed_at)
         left = tl.minimum(end - values, 1 << 30).to(tl.int32)
         is_new = own & ((byte_mask >> byte) & 1 != 0) & (place < left[:, :, None])

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.gpu`: checks and timings on a GPU."""

@@ -1,0 +1,1 @@
+"""Rings whose bytes live on a device."""
