@@ -21,6 +21,8 @@ _CALM_DELTA, _CALM_IMAGE_DELTA = 1 / 8, 1 / 32
 # An encoding is left only for a clear gain, so that borderline data does not go back and forth.
 _MARGIN = 0.85
 _MOST_KEPT = 0.75  # of the dense size. What saves less than the rest is not worth any time.
+_SEALED_CHUNK = 0.7  # what a compressor leaves of calm deltas
+_POOLED_FRAME_BYTES = 60  # beside its record: its entry, its packet's header and its chain's root
 _CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
 
 # Nanoseconds, roughly as on the portable path.
@@ -88,11 +90,9 @@ class Measurement(NamedTuple):
 def choose(
     measured: Measurement, current: Encoding | None, access: Access, stage: Stage | None = None
 ) -> Encoding:
-    """A `stage` is one that the user asked for. Memory then comes first, and pixel records take
-    less of it wherever they were worth measuring.
-    """
+    """A `stage` is one that the user asked for, and memory then comes first."""
     if stage:
-        pooled = measured.pixels is not None or (current and current.codec is Codec.PIXELS)
+        pooled = _is_smaller_pooled(measured, bool(current and current.codec is Codec.PIXELS))
         return Encoding(Codec.PIXELS if pooled else Codec.DELTA, stage)
 
     dense = access.columns * measured.depth * measured.width
@@ -105,6 +105,17 @@ def choose(
         if encoding == DENSE or size < _MOST_KEPT * dense
     }
     return scores[min(scores)]
+
+
+def _is_smaller_pooled(measured: Measurement, was_pooled: bool) -> bool:
+    """Under a compressor, which sees a whole chunk of deltas but each pixel record alone."""
+    width, _, followed, distinct, delta_bytes, pixels, _ = measured
+    if pixels is None or distinct is None or (followed <= 1 and is_calm(width, delta_bytes, True)):
+        return False
+    pooled = distinct * (pixels.record_bytes + _POOLED_FRAME_BYTES)
+    chunked = followed * delta_bytes * _SEALED_CHUNK
+    margin = _MARGIN if was_pooled else 1 / _MARGIN
+    return not is_calm(width, delta_bytes) or pooled * margin < chunked
 
 
 def _options(measured: Measurement, access: Access) -> Iterator[tuple[Encoding, float, float]]:

@@ -53,6 +53,20 @@ def test_the_choice(measured, access, expected):
     assert {choose(measured, current, access) for current in every} == {expected}
 
 
+@pytest.mark.parametrize(
+    ("measured", "expected"),
+    [
+        (Measurement(7056, 4, 0.5, 0.5, 250, PixelCost(230, 3000, 25)), DELTA),  # Atari
+        (Measurement(7056, 4, 0.5, 0.5, 80), DELTA),
+        (Measurement(7056, 4, 3.5, 0.5, 250, PixelCost(230, 3000, 25)), PIXELS),  # n-step
+        (Measurement(21168, 1, 0.5, 0.5, 19000, PixelCost(7000, 8200, 300)), PIXELS),  # 3D
+    ],
+)
+def test_under_a_compressor_the_smaller_one_wins(measured, expected):
+    for current in (STAGED, PIXELS._replace(stage=STAGED.stage)):
+        assert choose(measured, current, REPLAY, STAGED.stage).codec == expected.codec
+
+
 def test_borderline_data_stays_where_it_is():
     borderline, access = Measurement(136, 1, 1, None, 46), streamed(136)
     assert [choose(borderline, current, access) for current in (DENSE, DELTA)] == [DENSE, DELTA]
