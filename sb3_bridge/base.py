@@ -28,7 +28,8 @@ class Compression:
     """A buffer's state beyond stock's. Its observations are not here, but in stock's attributes."""
 
     def __init__(self, options: Options, resident: bool, multi_step: bool = False) -> None:
-        self.options, self._resident = parse_options(options), resident  # old pickles lack some
+        options.setdefault("storage", "host")  # which the first release's pickles lack
+        self.options, self._resident = options, resident
         self.multi_step = multi_step  # whether our constructor was asked for n-step returns
         self.reader = TensorReader(options["decode"], resident)
         self.lock = ReadWriteLock()  # keeps each transition whole; a ring's own keeps it sound

@@ -8,7 +8,7 @@ import torch
 
 from puffer_ext.device.launch import KernelError, require_kernels
 from puffer_ext.device.storage.log import TileLog
-from puffer_ext.store.stacks import Stack
+from puffer_ext.store.stacks import FLAT, Stack
 
 _STREAMS, _LEAST_STEPS, _MOST_STEPS, _TESTED_BYTES = 2, 4, 14, 1 << 25
 _warned: set[torch.device] = set()
@@ -19,9 +19,10 @@ def passes(device: torch.device, size: int, stack: Stack | None) -> bool:
     reason = _failure(device, size, stack)
     if reason and device not in _warned:
         _warned.add(device)
+        instead = "on the host" if stack in (None, FLAT) else "without sharing their stacked frames"
         warnings.warn(
-            f"puffer-ext cannot store observations on {device}: {reason}. They are stored on the "
-            "host, with the same result. Set storage to 'host' to silence this.",
+            f"puffer-ext cannot store observations on {device}: {reason}. They are stored "
+            f"{instead}, with the same result. Set storage to 'host' to silence this.",
             stacklevel=2,
         )
     return not reason
