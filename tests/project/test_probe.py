@@ -105,7 +105,11 @@ def test_it_says_when_compression_will_not_help(capsys, name):
     ("auto", "zstd1", "parts"),
     [
         ((2, 900), (2.2, 20), ["helps: `auto`", "reading at 0.90"]),
-        ((1, 1000), (2.2, 20), ["costs more time than it saves memory: `zstd1`", "at 0.02"]),
+        (
+            (1, 1000),
+            (2.2, 20),
+            ["costs more time than it saves memory: `zstd1`", "adds 49,000.0 micro"],
+        ),
         ((20, 500), (30, 100), ["helps: `auto`", "If memory comes first, `zstd1`", "at 0.10"]),
     ],
 )

@@ -37,12 +37,17 @@ def _verdict(sample: Sample, results: list[Result], best: Result) -> str:
     dense = results[0]
     auto = next((result for result in results if result["method"] == "auto"), best)
     chosen = auto if auto["ratio"] >= _WORTHWHILE_RATIO else best
-    slow = _slowdown(chosen, dense) > chosen["ratio"]
+    slow = _step_seconds(chosen) > chosen["ratio"] * _step_seconds(dense)
     verdict = (
         f"{'Compression costs more time than it saves memory' if slow else 'Compression helps'}: "
         f"`{chosen['method']}` takes {size_text(chosen['predicted_bytes'])} in place of "
         f"{size_text(sample.dense_bytes)}, {_speeds(chosen, dense)}."
     )
+    if slow:
+        added = 1e6 * (_step_seconds(chosen) - _step_seconds(dense))
+        verdict += (
+            f" That adds {added:,.1f} microseconds to a step; compare that with your training's."
+        )
     if best["ratio"] > 1.2 * chosen["ratio"]:
         verdict += (
             f" If memory comes first, `{best['method']}` takes "
@@ -53,12 +58,9 @@ def _verdict(sample: Sample, results: list[Result], best: Result) -> str:
     return verdict
 
 
-def _slowdown(result: Result, dense: Result) -> float:
-    """How many times as long it takes to write a step and read it once."""
-    own, usual = (
-        1 / each["writes_per_second"] + 1 / each["reads_per_second"] for each in (result, dense)
-    )
-    return own / usual
+def _step_seconds(result: Result) -> float:
+    """To write a step and read it once."""
+    return 1 / result["writes_per_second"] + 1 / result["reads_per_second"]
 
 
 def _speeds(result: Result, dense: Result) -> str:

@@ -102,6 +102,7 @@ class Replay:
         ]
         rings: list[FrameRing] = []
         held: list[int] = []  # when half full, and when full
+        halves: list[float] = []  # the seconds of each half of each run
 
         def columns() -> Iterable[tuple]:
             for ring, pair in zip(rings, self.parts, strict=True):
@@ -114,28 +115,32 @@ class Replay:
                 for obs, _ in self.parts
             ]
             held.clear()
-            targets = list(columns())
             for half in (range(rows // 2), range(rows // 2, rows)):
+                began = perf_counter()
                 for row in half:
-                    for column, data in targets:
-                        column[row] = data[row]
+                    for ring, (obs, next_obs) in zip(rings, self.parts, strict=True):
+                        ring.write_pair(row, obs[row], next_obs[row])
                 held.append(sum(ring.stats()["held_bytes"] for ring in rings))
+                halves.append(perf_counter() - began)
 
         def read() -> None:
             for column, _ in columns():
                 for batch in batches:
                     column[batch]
 
-        write_seconds = _fastest(write)
-        # Reference frames and open groups cost the same at any size, so only the growth is scaled.
-        growth = (held[1] - held[0]) / (self.count - rows // 2 * envs)
+        for _ in range(_REPEATS):
+            write()
+        # Reference frames, open groups and `auto`'s first trials cost the same at any size, so
+        # only the second half counts.
+        later = self.count - rows // 2 * envs
+        growth = (held[1] - held[0]) / later
         predicted = held[1] * self.size / self.count
         if self.size > self.count and growth > 0:
             predicted = held[1] + growth * (self.size - self.count)
         return Result(
             method=str(method),
             ratio=self.dense_bytes / predicted,
-            writes_per_second=self.count / write_seconds,
+            writes_per_second=later / min(halves[1::2]),
             reads_per_second=self.count / _fastest(read),
             exact=all(_same(column[at], data[at]) for column, data in columns() for at in batches),
             predicted_bytes=round(predicted),
