@@ -151,7 +151,7 @@ class DeviceRing(Ring):
         began = clock()
         rows = self._lock.read(self._gather, slots, paired)
         self._seconds += clock() - began
-        return rows.view(-1).view(torch_dtype(self.dtype)).view(*slots.shape, *self.shape)
+        return rows.view(-1).view(torch_dtype(self.dtype)).view((*slots.shape, *self.shape))
 
     def _gather(self, slots: Any, paired: bool) -> torch.Tensor:
         if not isinstance(slots, torch.Tensor):
