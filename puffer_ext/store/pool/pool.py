@@ -21,6 +21,7 @@ from puffer_ext.store.rows import NO_BYTES
 from puffer_ext.store.tally import new_tally
 
 _NO_IDS = np.empty(0, np.int64)
+_NO_PACKETS = np.frombuffer(b"", np.uint8)  # read-only, as the kernels' signature says
 _RESERVED_BYTES = 1 << 22  # of frames, so that small writes need not each reserve
 _STAGED_AT_ONCE_BYTES = 1 << 22
 # Frames are found again for this share of the dense size, which is what that may keep alive.
@@ -145,7 +146,7 @@ class FramePool:
             return None
         space = space_for(self._canvas, threads)
         if needed is None or self._packets is None:
-            return Coder(self._canvas, space, _NO_IDS, _NO_IDS, NO_BYTES)
+            return Coder(self._canvas, space, _NO_IDS, _NO_IDS, _NO_PACKETS)
         ids = t.with_bases(self.entries, needed)
         ids = ids[t.kinds_of(self.entries, ids) >= t.PIXELS_PACKET]
         packets = pieces(*self.read_entries(ids))
