@@ -116,9 +116,9 @@ def test_it_counts_its_bytes_and_does_not_grow_when_overwritten(name):
     assert_stays_small(storage, lambda: storage.held_bytes)
 
 
-def assert_stays_small(storage, held_bytes):
+def assert_stays_small(storage, held_bytes, laps=12):
     held = []
-    for lap in range(12):
+    for lap in range(laps):
         storage.write(range(SLOTS), drifting(lap, SLOTS, (5000,), 1))
         held.append(held_bytes())
     assert SLOTS * 5000 <= min(held) <= max(held) < 1.5 * SLOTS * 5000

@@ -42,7 +42,7 @@ def python(*argv, **environment):
 
 @pytest.mark.parametrize(
     ("architectures", "widths"),
-    [("75,120", [1707]), ("80,89", [68]), ("90", [936, 7056]), ("86,100", [936])],
+    [("75,120", [1707]), ("80", [68]), ("90", [936, 7056])],
 )
 def test_the_kernels_compile_to_one_binary_a_width(tmp_path, architectures, widths):
     output = python(

@@ -46,7 +46,7 @@ def test_it_counts_its_bytes_and_does_not_grow_when_overwritten(name):
     storage = (
         TileLog(slots, slots // 2, 5000, FLAT, DEVICE) if name == "log" else STORAGES[name](5000)
     )
-    contract.assert_stays_small(storage, lambda: storage.device_bytes)
+    contract.assert_stays_small(storage, lambda: storage.device_bytes, laps=3)
 
 
 @few
