@@ -17,12 +17,13 @@ from benchmarks import datasets
 from benchmarks.contenders import OURS, STOCK
 from benchmarks.measure import Row, Size, Tables, interleaved, resident_growth, seconds, speedup
 from benchmarks.other_envs import MORE_PIXELS, PIXELS, SOURCES, VECTORS
+from benchmarks.replay import time_rollouts
 from sb3_bridge import CompressedDictReplayBuffer, CompressedReplayBuffer, CompressedRolloutBuffer
 
 _TITLES = {PIXELS: "Pixel envs", MORE_PIXELS: "More pixel envs", VECTORS: "Vectors"}
 _MEANS = "memory", "add", "sample(32)", "sample(256)", "zstd1 memory", "zstd1 sample(32)"
 _TIMED_ADDS, _TIMED_SAMPLES = 250, 1024
-_ROLLOUT_ENVS, _ROLLOUT_BATCH = 8, 256
+_ROLLOUT_ENVS = 8
 _ACTIONS = spaces.Discrete(2)
 
 
@@ -143,30 +144,13 @@ def rollout_row(played: Played, rounds: int) -> Row:
     """Each env of the rollout plays another stretch of the capture."""
     steps = len(played.obs) // _ROLLOUT_ENVS
     batches = [played.obs[step::steps].copy("K") for step in range(steps)]
-    zeros, tensor = np.zeros(_ROLLOUT_ENVS), torch.zeros(_ROLLOUT_ENVS)
-
-    def add(buffer: Any) -> None:
-        buffer.reset()
-        for batch in batches:
-            buffer.add(batch, zeros, zeros, zeros, tensor, tensor)
-
-    def get(buffer: Any) -> None:
-        for _ in range(4):  # epochs
-            for _ in buffer.get(_ROLLOUT_BATCH):
-                pass
-
-    def one_round(buffer: Any) -> tuple[float, float]:
-        return seconds(partial(add, buffer)), seconds(partial(get, buffer))
-
     stock, ours = (
         kind(steps, played.space, _ACTIONS, "cpu", n_envs=_ROLLOUT_ENVS)
         for kind in (RolloutBuffer, CompressedRolloutBuffer)
     )
-    turns = {STOCK: partial(one_round, stock), OURS: partial(one_round, ours)}
-    times = {name: np.array(results).T for name, results in interleaved(turns, rounds).items()}
+    speeds = time_rollouts({STOCK: stock, OURS: ours}, batches, rounds)
     memory = len(played.obs) * played.frame_bytes / ours.stats()["held_bytes"]  # type: ignore[attr-defined]
-    adding, getting = map(speedup, times[STOCK], times[OURS])
-    return {"memory": memory, "add": adding, "get": getting}
+    return {"memory": memory, **speeds[OURS]}
 
 
 def dict_row(rounds: int) -> Row:

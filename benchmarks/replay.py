@@ -1,7 +1,7 @@
 """SB3's buffers on Atari and ViZDoom, beside stock and the other libraries."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
 from typing import Any
@@ -120,42 +120,59 @@ def _compare_replay(play: Play, size: Size, names: Callable[[str], bool]) -> lis
     ]
 
 
+def _fill_rollout(buffer: Any, batches: Iterable[np.ndarray]) -> Any:
+    zeros, tensor = np.zeros(buffer.n_envs), torch.zeros(buffer.n_envs)
+    buffer.reset()
+    for batch in batches:
+        buffer.add(batch, zeros, zeros, zeros, tensor, tensor)
+    return buffer
+
+
+def time_rollouts(
+    buffers: dict[str, Any], batches: Iterable[np.ndarray], rounds: int
+) -> dict[str, Row]:
+    """Each buffer's speed against stock's, at taking the batches and at four epochs of `get`."""
+
+    def get(buffer: Any) -> None:
+        for _ in range(4):
+            for _ in buffer.get(_ROLLOUT_BATCH):
+                pass
+
+    def one_round(buffer: Any) -> tuple[float, float]:
+        return seconds(partial(_fill_rollout, buffer, batches)), seconds(partial(get, buffer))
+
+    turns = {name: partial(one_round, buffer) for name, buffer in buffers.items()}
+    times = {name: np.array(results).T for name, results in interleaved(turns, rounds).items()}
+    return {
+        name: dict(zip(("add", "get"), map(speedup, times[STOCK], own), strict=True))
+        for name, own in times.items()
+    }
+
+
 def _compare_rollouts(play: Play, size: Size) -> list[Row]:
     """Each env of the rollout plays another stretch of the capture."""
     steps = min(_ROLLOUT_STEPS, len(play.frames) // _ROLLOUT_ENVS)
     stacks = _first(play, steps * _ROLLOUT_ENVS).stacks()[0]
     by_step = stacks.reshape(_ROLLOUT_ENVS, steps, *stacks.shape[1:]).swapaxes(0, 1)
     batches = as_handed_over(by_step, transposed=True)
-    zeros, tensor = np.zeros(_ROLLOUT_ENVS), torch.zeros(_ROLLOUT_ENVS)
-
-    def add(buffer: Any) -> Any:
-        buffer.reset()
-        for batch in batches:
-            buffer.add(batch, zeros, zeros, zeros, tensor, tensor)
-        return buffer
-
-    def get(buffer: Any) -> None:
-        for _ in range(4):  # epochs
-            for _ in buffer.get(_ROLLOUT_BATCH):
-                pass
-
-    def one_round(buffer: Any) -> tuple[float, float]:
-        return seconds(partial(add, buffer)), seconds(partial(get, buffer))
-
     builders = {
         name: partial(build, steps, *SPACES, device="cpu", n_envs=_ROLLOUT_ENVS)
         for name, build in rollout_buffers(not size.quick).items()
     }
-    turns = {name: partial(one_round, build()) for name, build in builders.items()}
-    times = {name: np.array(rounds).T for name, rounds in interleaved(turns, size.rounds).items()}
+    speeds = time_rollouts(
+        {name: build() for name, build in builders.items()}, batches, size.rounds
+    )
+
+    def filled(name: str) -> Any:
+        return _fill_rollout(builders[name](), batches)
+
     return [
         {
             "buffer": name,
-            "bytes a step": resident_growth(lambda b=build: add(b())) // len(stacks),  # type: ignore[misc]
-            "add": speedup(times[STOCK][0], times[name][0]),
-            "get": speedup(times[STOCK][1], times[name][1]),
+            "bytes a step": resident_growth(partial(filled, name)) // len(stacks),
+            **speeds[name],
         }
-        for name, build in builders.items()
+        for name in builders
     ]
 
 
