@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from puffer_ext.store import StoredArray
-from puffer_ext.store.array.layout import Layout, position
-from puffer_ext.store.array.selection import select
+from puffer_ext.store.array.layout import Layout
+from puffer_ext.store.array.selection import last_writes, select
 from puffer_ext.store.ring.base import Column
 
 if TYPE_CHECKING:
@@ -42,9 +42,9 @@ class DeviceArray(StoredArray):
             super().__setitem__(index, value.numpy(force=True))
             return
         rows = ring.as_rows(value, slots.shape + self.layout.item)
-        distinct, from_end = np.unique(slots.ravel()[::-1], return_index=True)
+        distinct, last = last_writes(slots)
         if not np.array_equal(distinct, slots.ravel()):
-            rows = rows[torch.from_numpy(slots.size - 1 - from_end)]
+            rows = rows[torch.from_numpy(last)]
         ring.assign(distinct, rows)
 
     def rearranged(self, layout: Layout) -> "DeviceArray":
@@ -53,12 +53,6 @@ class DeviceArray(StoredArray):
 
 class DeviceColumn(Column, DeviceArray):
     store: "DeviceRing"
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        if type(index) is int and isinstance(value, torch.Tensor):
-            self.store.write(position(index, self.store.rows), self.number, value)
-        else:
-            super().__setitem__(index, value)
 
 
 def _is_everything(part: Any) -> bool:

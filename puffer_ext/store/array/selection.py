@@ -190,12 +190,18 @@ def read_block(store: Store, layout: Layout, selection: Selection) -> np.ndarray
     return store.read(slots).reshape(slots.shape + layout.item)
 
 
+def last_writes(slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct slots in ascending order, and the last flat place at which each is named."""
+    distinct, from_end = np.unique(slots.ravel()[::-1], return_index=True)
+    return distinct, slots.size - 1 - from_end
+
+
 def write_block(store: Store, slots: np.ndarray, block: np.ndarray) -> None:
     """Write rows, cast to the store's dtype, in the order of time. The last of a slot's wins."""
     slots, block, row = slots[None], block[None], store.row_type
-    distinct, from_end = np.unique(slots.ravel()[::-1], return_index=True)
+    distinct, last = last_writes(slots)
     step = max(1, _WRITTEN_AT_ONCE_BYTES // max(1, row.size))
     for at in range(0, len(distinct), step):
-        places = np.unravel_index(slots.size - 1 - from_end[at : at + step], slots.shape)
+        places = np.unravel_index(last[at : at + step], slots.shape)
         rows = np.ascontiguousarray(block[places], row.dtype)
         store.assign(distinct[at : at + step], np.ndarray((len(rows), row.size), BYTE, rows))

@@ -129,7 +129,8 @@ class Column(StoredArray):
         self.number = number
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if type(index) is int and type(value) is np.ndarray:  # a step, as buffers write it
+        # A step, as buffers write it.
+        if type(index) is int and (type(value) is np.ndarray or self.store.takes(value)):
             self.store.write(position(index, self.store.rows), self.number, value)
         else:
             super().__setitem__(index, value)
