@@ -26,6 +26,6 @@ def progress(label: str, total: int, unit: str) -> tqdm:
         unit_scale=True,
         delay=QUIET_SECONDS,
         mininterval=0.1 if to_terminal else 5 * QUIET_SECONDS,  # A log file keeps every redraw.
-        miniters=1,
+        miniters=0,
         disable=sys.stderr is None,
     )

@@ -99,6 +99,10 @@ class BlockRecorder:
             self._write_shard()
         self._listening = None
 
+    @property
+    def written(self) -> Span:
+        return Span(self._agents.start, len(self._agents), 0, self._first_step)
+
     def _is_full(self) -> bool:
         if self._steps == self._capacity:
             return True

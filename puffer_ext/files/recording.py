@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from puffer_ext.atomic import StrPath
-from puffer_ext.errors import UsageError
-from puffer_ext.files import checks, container
-from puffer_ext.files.shard import KIND, SUFFIX, Shard, ShardInfo, Source
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.files import checks, container, endings
+from puffer_ext.files.shard import KIND, SUFFIX, Shard, ShardInfo, Source, Span
 from puffer_ext.files.spaces import build_space
 
 
@@ -39,12 +39,13 @@ class Recording:
         first_path, first = next(iter(shards.items()))
         for path, info in shards.items():
             require_same_env(first.source, str(first_path), info.source, str(path))
-        for gap in find_gaps(shards.values()):
+        for gap in find_gaps(shards.values(), directory):
             warnings.warn(f"{directory}: {gap}", stacklevel=2)
         self._shards = _oldest_first(shards)
         with checks.naming(first_path):
             self.observation_space = build_space(vars(first.source), "observation_space")
             self.action_space = build_space(vars(first.source), "action_space")
+        self._keys = next((info.source.keys for info in shards.values() if info.source.keys), None)
         self.final_observations = first.source.final_observations
         self.episode_ends = sum(info.episode_ends for info in shards.values())
 
@@ -74,10 +75,10 @@ class Recording:
             skip = max(skip - rows, 0)
 
 
-def shard_paths(directory: StrPath) -> list[Path]:
+def shard_paths(directory: StrPath, suffix: str = SUFFIX) -> list[Path]:
     # Hidden files are unfinished shards, or the "._" companions that macOS adds to copies.
     paths = Path(directory).iterdir()
-    return sorted(p for p in paths if p.name.endswith(SUFFIX) and not p.name.startswith("."))
+    return sorted(p for p in paths if p.name.endswith(suffix) and not p.name.startswith("."))
 
 
 def find_shards(directory: StrPath) -> list[Path]:
@@ -94,7 +95,8 @@ def read_info(path: Path) -> ShardInfo:
 
 
 def require_same_env(first: Source, first_name: str, other: Source, other_name: str) -> None:
-    for name in ("observation_space", "action_space", "final_observations"):
+    keys = ["keys"] if first.keys and other.keys else []  # Earlier releases did not note them.
+    for name in ("observation_space", "action_space", "final_observations", *keys):
         if getattr(first, name) != getattr(other, name):
             raise UsageError(
                 f"{first_name} and {other_name} differ in {name}, so they cannot be one "
@@ -102,19 +104,26 @@ def require_same_env(first: Source, first_name: str, other: Source, other_name: 
             )
 
 
-def find_gaps(infos: Iterable[ShardInfo]) -> list[str]:
-    """Describe each run of steps that is missing before a shard, or that two shards both hold."""
+def find_gaps(infos: Iterable[ShardInfo], directory: StrPath) -> list[str]:
+    """Describe each run of steps that is missing, or that two shards both hold."""
     gaps = []
+    starts = [(info.source.rank, info.source.started, info.span) for info in infos]
+    for path in shard_paths(directory, endings.SUFFIX):
+        try:
+            rank, started, spans = endings.read_ending(path)
+        except DamagedDataError as error:
+            gaps.append(str(error))
+        else:  # An ending stands where a next shard would start.
+            starts += [(rank, started, Span(s.first_agent, s.agents, s.steps, 0)) for s in spans]
     reached: dict[tuple[int, int, int], int] = {}
-    for info in sorted(infos, key=lambda info: info.span.first_step):
-        source, span = info.source, info.span
-        stream = (source.rank, source.started, span.first_agent)
+    for rank, started, span in sorted(starts, key=lambda start: start[2].first_step):
+        stream = (rank, started, span.first_agent)
         expected = reached.get(stream, 0)
         if span.first_step != expected:
             low, high = sorted((expected, span.first_step))
             fault = "are missing" if span.first_step > expected else "are there twice"
             gaps.append(
-                f"steps {low} to {high - 1} of rank {source.rank}, agents {span.first_agent} to "
+                f"steps {low} to {high - 1} of rank {rank}, agents {span.first_agent} to "
                 f"{span.first_agent + span.agents - 1}, {fault}"
             )
         reached[stream] = span.first_step + span.steps

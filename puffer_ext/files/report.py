@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from puffer_ext.atomic import PARTIAL_SUFFIX
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.files import buffer, container, shard
+from puffer_ext.files import buffer, container, endings, shard
 from puffer_ext.files.checks import Json
 from puffer_ext.files.progress import progress
 from puffer_ext.files.recording import find_gaps, find_shards, require_same_env
@@ -31,9 +31,11 @@ def _inspect_file(path: Path) -> Json:
     with container.opened(path) as outer:
         file = _out_of_pickle(outer)
         header = container.read_header(file)
+        if header.kind == endings.KIND:
+            raise UsageError("it only marks the end of a recording. Inspect its folder.")
         saved = None if header.kind == shard.KIND else buffer.SavedBuffer.read(file)
     if saved is None:
-        return _inspect_shards([path], complete=False) | {"kind": shard.KIND}
+        return _inspect_shards([path], folder=None) | {"kind": shard.KIND}
     return {
         "kind": buffer.KIND,
         "version": header.version,
@@ -64,12 +66,12 @@ def _out_of_pickle(file: BinaryIO) -> BinaryIO:
 
 def _inspect_folder(folder: Path) -> Json:
     unfinished = sum(path.name.endswith(PARTIAL_SUFFIX) for path in folder.iterdir())
-    report = _inspect_shards(find_shards(folder), complete=True)
+    report = _inspect_shards(find_shards(folder), folder)
     return report | {"unfinished_files": unfinished}
 
 
-def _inspect_shards(paths: list[Path], complete: bool) -> Json:
-    """Sum up the shards that are whole. `complete` says that they should leave no gaps."""
+def _inspect_shards(paths: list[Path], folder: Path | None) -> Json:
+    """Sum up the shards that are whole. Those of a `folder` should leave no gaps."""
     infos: dict[Path, shard.ShardInfo] = {}
     problems = []
     raw_bytes = chunk_bytes = 0
@@ -107,7 +109,7 @@ def _inspect_shards(paths: list[Path], complete: bool) -> Json:
         "transitions": sum(info.transitions for info in whole),
         "episode_ends": sum(info.episode_ends for info in whole),
         **_sizes(raw_bytes, chunk_bytes, sum(path.stat().st_size for path in infos)),
-        "problems": problems + (find_gaps(whole) if complete else []),
+        "problems": problems + (find_gaps(whole, folder) if folder else []),
     }
 
 

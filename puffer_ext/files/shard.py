@@ -27,6 +27,7 @@ class Source:
     final_observations: bool  # False: the env resets itself within an episode's last step.
     rank: int
     started: int  # Microseconds since 1970. It tells apart the runs that share a folder.
+    keys: Json | None = None  # Where a Dict observation's keys lie in a row. See dict_rows.py.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class ShardInfo:
             checks.field(meta, "final_observations", bool),
             checks.integer(meta, "rank"),
             checks.integer(meta, "started"),
+            None if meta.get("keys") is None else checks.field(meta, "keys", dict),
         )
         steps = checks.integer(meta, "steps", 1, MAX_STEPS)
         agents = checks.integer(meta, "agents", 1, checks.MAX_TRANSITIONS // steps)

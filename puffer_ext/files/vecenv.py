@@ -14,6 +14,8 @@ import numpy as np
 from puffer_ext.atomic import StrPath
 from puffer_ext.codec import Method, parse_method
 from puffer_ext.errors import UsageError
+from puffer_ext.files.dict_rows import describe_keys
+from puffer_ext.files.endings import write_ending
 from puffer_ext.files.recorder import BlockRecorder
 from puffer_ext.files.recording import read_info, require_same_env, shard_paths
 from puffer_ext.files.shard import Source
@@ -30,6 +32,7 @@ def record(
         final_observations=bool(vecenv.emulated),
         rank=rank,
         started=time.time_ns() // 1000,
+        keys=describe_keys(vecenv),
     )
     method = parse_method(method)
     return RecordingVecEnv(vecenv, _prepare_folder(directory, source), source, method)
@@ -126,6 +129,8 @@ class RecordingVecEnv:
     def close(self) -> None:
         try:
             self._finish_shards()
+            if spans := [block.written for block in self._blocks.values() if block.written.steps]:
+                write_ending(self._folder, self._source, spans)
         finally:
             self._blocks = {}
             self._vecenv.close()

@@ -7,12 +7,15 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.buffers import DictReplayBuffer
 
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording, Transitions
+from puffer_ext.files.checks import naming
+from puffer_ext.files.dict_rows import DictRows
 from puffer_ext.files.progress import progress
-from sb3_bridge.arrays import BATCH_BYTES
+from sb3_bridge.arrays import BATCH_BYTES, parts_of
 
 
 def import_recording(
@@ -34,8 +37,13 @@ def import_recording(
             f"n_envs={n_envs}. Record for longer."
         )
     space = recording.observation_space
+    keys = _keys_of(recording, directory) if issubclass(buffer_class, DictReplayBuffer) else None
     buffer = buffer_class(
-        buffer_size or available, space, recording.action_space, n_envs=n_envs, **kwargs
+        buffer_size or available,
+        keys.space if keys else space,
+        recording.action_space,
+        n_envs=n_envs,
+        **kwargs,
     )
     if not recording.episode_ends:
         warnings.warn(
@@ -48,9 +56,20 @@ def import_recording(
     batch_size = max(BATCH_BYTES // max(observation_bytes, 64), 1) * n_envs
     with progress("Importing a recording", kept, " transitions") as bar:
         for batch in _whole_rows(recording.batches(batch_size, skip=available - kept), n_envs):
-            _append(buffer, batch)
+            _append(buffer, batch, keys)
             bar.update(len(batch.rewards))
     return buffer
+
+
+def _keys_of(recording: Recording, directory: StrPath) -> DictRows:
+    if recording._keys is None:
+        raise UsageError(
+            f"{directory} does not say where a Dict's keys lie: its env's observations were not a "
+            "flat Dict, or an earlier release recorded it. Use CompressedReplayBuffer."
+            "from_recording, which gives flat rows."
+        )
+    with naming(directory):
+        return DictRows(recording._keys, recording.observation_space)
 
 
 def _whole_rows(batches: Iterable[Transitions], n_envs: int) -> Iterator[Transitions]:
@@ -66,7 +85,7 @@ def _whole_rows(batches: Iterable[Transitions], n_envs: int) -> Iterator[Transit
             yield Transitions(*(field[:whole] for field in batch))
 
 
-def _append(buffer: Any, batch: Transitions) -> None:
+def _append(buffer: Any, batch: Transitions, keys: DictRows | None) -> None:
     """Give each env of the buffer a run of consecutive transitions, so that they share frames."""
     envs = buffer.n_envs
     count = len(batch.rewards) // envs
@@ -75,11 +94,13 @@ def _append(buffer: Any, batch: Transitions) -> None:
     def by_env(field: np.ndarray, *shape: int) -> np.ndarray:
         return field.reshape(envs, count, *shape).swapaxes(0, 1)
 
-    buffer.observations.store.write_rows(
-        rows.start,
-        by_env(batch.observations, *buffer.obs_shape),
-        by_env(batch.next_observations, *buffer.obs_shape),
-    )
+    columns = [
+        parts_of(keys.split(flat) if keys else flat)
+        for flat in (batch.observations, batch.next_observations)
+    ]
+    for key, array in parts_of(buffer.observations).items():
+        pair = (by_env(column[key], *array.shape[2:]) for column in columns)
+        array.store.write_rows(rows.start, *pair)
     buffer.actions[rows] = by_env(batch.actions, buffer.action_dim)
     buffer.rewards[rows] = by_env(batch.rewards)
     buffer.dones[rows] = by_env(batch.terminals | batch.truncations)

@@ -1,6 +1,7 @@
 """Shards, the reader and `from_recording`. tests/recording has the real vecenvs."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,13 @@ from gymnasium import spaces
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import Recording, recorder
 from puffer_ext.files.recording import shard_paths
+from puffer_ext.files.report import inspect_path
 from puffer_ext.files.vecenv import record
-from sb3_bridge import CompressedNStepReplayBuffer, CompressedReplayBuffer
+from sb3_bridge import (
+    CompressedDictReplayBuffer,
+    CompressedNStepReplayBuffer,
+    CompressedReplayBuffer,
+)
 from sb3_bridge.persistence import recordings
 from tests.core.reference import scrolling
 from tests.files.support import (
@@ -210,3 +216,37 @@ def test_scrolling_pixels_are_recorded_small_and_exact(tmp_path, method):
     assert len(rows.steps) == 180
     assert np.array_equal(rows.next_observations, Flight.views[rows.steps + 1, rows.agents])
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < Flight.views.nbytes / 3
+
+
+@pytest.mark.parametrize("lost", [slice(-1, None), slice(1, None)])
+def test_the_last_shards_of_a_finished_recording_are_missed(tmp_path, lost):
+    record_counter(tmp_path, 50)
+    for path in shard_paths(tmp_path)[lost]:
+        path.unlink()
+    missing = f"steps {20 * len(shard_paths(tmp_path))} to 49 of rank 0, agents 0 to 2, are missing"
+    assert inspect_path(tmp_path)["problems"] == [missing]
+    with pytest.warns(UserWarning, match=missing):
+        Recording(tmp_path)
+
+
+def test_a_damaged_ending_is_reported_and_costs_no_steps(tmp_path):
+    record_counter(tmp_path, 50)
+    steps, (path,) = len(Recording(tmp_path)), tmp_path.glob("*.end.safetensors")
+    path.write_bytes(path.read_bytes()[:-1])
+    assert not inspect_path(tmp_path)["whole"]
+    with pytest.warns(UserWarning, match=path.name):
+        assert len(Recording(tmp_path)) == steps
+
+
+def test_a_dict_buffer_needs_a_recording_that_knows_its_keys(tmp_path):
+    record_counter(tmp_path, 50)
+    with pytest.raises(UsageError, match="does not say where a Dict's keys lie"):
+        CompressedDictReplayBuffer.from_recording(tmp_path)
+
+
+def test_a_frozen_dict_recording_loads_as_a_dict():
+    folder = Path(__file__).parents[1] / "fixtures/files/v2/dict-recording"
+    buffer = CompressedDictReplayBuffer.from_recording(folder, device="cpu")
+    assert inspect_path(folder)["whole"]
+    assert buffer.observations["id"][:].ravel().tolist() == [0, 1, 1, 2, 2, 2]
+    assert buffer.next_observations["t"][:, 0, 0].tolist() == [1, 1, 2, 1, 2, 3]

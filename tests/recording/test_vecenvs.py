@@ -1,17 +1,21 @@
 """Recordings of PufferLib's real vecenvs, against logs that the envs keep themselves."""
 
+import copy
 from contextlib import closing
 
 import numpy as np
 import pytest
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer
 
 from puffer_ext import vector
 from puffer_ext.files import Recording, recorder
 from puffer_ext.files.vecenv import record
 from puffer_ext.trainer.upstream.library import pufferlib
-from sb3_bridge import CompressedReplayBuffer
+from sb3_bridge import CompressedDictReplayBuffer, CompressedReplayBuffer
 from tests.files.support import joined
 from tests.recording.envs import Native, Party, Solo, assert_equal_to_log
+from tests.workflow.toys import Sampled
 
 WORKERS = {"backend": "Multiprocessing", "overwork": True}
 LAYOUTS = {
@@ -78,3 +82,33 @@ def test_an_sb3_buffer_holds_only_true_transitions(play, env, tmp_path):
     assert (ended & by_truncation).any() == (env is not Native)
     shown = ~ended | (env is not Native)
     assert (after[shown] - before[shown] == [0, 0, 1]).all()
+
+
+@pytest.mark.parametrize("backend", ["Serial", "Multiprocessing"])
+def test_a_dict_recording_loads_as_a_dict_when_asked(tmp_path, backend):
+    space = spaces.Dict(
+        alive=spaces.Box(0, 1, (3,), bool),
+        bits=spaces.MultiBinary(5),
+        far=spaces.Box(-9, 9, (2,), np.float64),
+        kind=spaces.Discrete(500),
+        picks=spaces.MultiDiscrete([5, 400]),
+        view=spaces.Box(0, 255, (3, 5, 5), np.uint8),
+    )
+    vecenv = record(vector.make(lambda: Sampled(space), backend=backend), tmp_path)
+    vecenv.reset(seed=4)
+    twin = Sampled(copy.deepcopy(space))
+    stock = DictReplayBuffer(9, space, twin.action_space, "cpu")
+    seen = twin.reset(seed=4)[0]
+    for _ in range(9):
+        vecenv.step(np.ones(1, int))
+        last, seen = seen, twin.step(1)[0]
+        stock.add(
+            *({key: np.array([o[key]]) for key in o} for o in (last, seen)), np.ones(1), 0, 0, [{}]
+        )
+    vecenv.close()
+    with pytest.warns(UserWarning, match="end of an episode"):
+        ours = CompressedDictReplayBuffer.from_recording(tmp_path, device="cpu")
+    assert ours.observation_space == space
+    for name in ("observations", "next_observations"):
+        for key, expected in getattr(stock, name).items():
+            np.testing.assert_array_equal(getattr(ours, name)[key][:], expected, strict=True)
