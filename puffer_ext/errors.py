@@ -14,6 +14,10 @@ class DamagedDataError(ValueError):
     """Stored bytes are not what was written."""
 
 
+class DivergedError(FloatingPointError):
+    """A policy's weights are no longer finite."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the known word nearest to `word`, or "" if none is near."""
     nearest = get_close_matches(word, list(known), n=1, cutoff=0.5)

@@ -15,6 +15,7 @@ from puffer_ext.trainer.compressed import PuffeRL
 from puffer_ext.trainer.config.loading import load_config
 from puffer_ext.trainer.envs import load_env
 from puffer_ext.trainer.evaluation.command import eval
+from puffer_ext.trainer.loggers import WandbLogger
 from puffer_ext.trainer.policies import load_policy
 from puffer_ext.trainer.run import train
 from puffer_ext.trainer.sweep.command import sweep
@@ -22,7 +23,6 @@ from puffer_ext.trainer.upstream.library import stock
 
 NeptuneLogger = stock.NeptuneLogger
 NoLogger = stock.NoLogger
-WandbLogger = stock.WandbLogger
 compute_puff_advantage = stock.compute_puff_advantage
 downsample = stock.downsample
 

@@ -9,6 +9,8 @@ os.environ["TRITON_INTERPRET"] = str(int(os.environ.get("PUFFER_EXT_TEST_DEVICE"
 # Tests run side by side, and torch's idle threads would spin on each other's cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+os.environ["WANDB_MODE"] = "offline"
+
 # Seeded and quick by default. PUFFER_EXT_FUZZ=N draws N fresh examples for each property instead.
 _examples = os.environ.get("PUFFER_EXT_FUZZ")
 settings.register_profile(

@@ -8,17 +8,19 @@ import sys
 from collections.abc import Sequence
 
 from puffer_ext import __version__
-from puffer_ext.errors import DamagedDataError, UsageError, suggestion
+from puffer_ext.errors import DamagedDataError, DivergedError, UsageError, suggestion
 
 COMMANDS = {
     "train": "train a policy with compressed experience storage",
     "eval": "score a trained policy",
     "sweep": "search hyperparameters",
+    "envs": "list the envs that can be trained here, and why the rest cannot",
     "probe": "measure what compression would save and cost on an env",
     "inspect": "describe a saved buffer or recording, and check that it is whole",
     "setup": "build and install PufferLib against the installed torch",
     "link": "make this environment's `puffer` command use compressed storage",
 }
+_HAVE_SETTINGS = ("train", "eval", "sweep")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader left, as `| head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (DamagedDataError, OSError, MemoryError) as error:
+    except (DamagedDataError, DivergedError, OSError, MemoryError) as error:
         return _report(error, 1)
     except KeyboardInterrupt:
         print("puffer-ext: interrupted", file=sys.stderr)
@@ -60,6 +62,8 @@ def _dispatch(argv: list[str]) -> int:
             f"Unknown command {command!r}.{suggestion(command, COMMANDS)} "
             f"The commands are {', '.join(COMMANDS)}."
         )
+    if command not in _HAVE_SETTINGS:
+        rest = ["--help" if word == "--help-all" else word for word in rest]
     # Imported late: torch and pufferlib take seconds to load, and may not be installed yet.
     return importlib.import_module(f"puffer_ext.cli.{command}").main(rest)
 

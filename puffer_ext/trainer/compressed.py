@@ -4,20 +4,26 @@ import sys
 import time
 import warnings
 import weakref
-from collections import ChainMap, defaultdict
-from collections.abc import MutableMapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from functools import partial, wraps
+from inspect import isfunction
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from puffer_ext.atomic import StrPath
 from puffer_ext.device import TensorSegments
 from puffer_ext.store import Stats, sum_stats
 from puffer_ext.subclassing import put_users_first
+from puffer_ext.trainer import divergence
 from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.config.sizes import checked_sizes
 from puffer_ext.trainer.config.values import OPTIONS
-from puffer_ext.trainer.distributed import Ranks, unwrapped
+from puffer_ext.trainer.distributed import Ranks, make_current, unwrapped
 from puffer_ext.trainer.policies import check_device, prepare_policy
 from puffer_ext.trainer.progress import Progress, pool, summarize
 from puffer_ext.trainer.shutdown import (
@@ -36,14 +42,23 @@ _DEFAULTS = {"env": "unnamed"} | {
 }
 
 
-def checked_config(config: MutableMapping[str, Any], vecenv: Any) -> ChainMap[str, Any]:
-    """Return the config with its gaps and "auto" sizes filled in, or raise UsageError.
+def checked_config(config: Mapping[str, Any], vecenv: Any) -> dict[str, Any]:
+    """Return a copy of the config with its gaps and "auto" sizes filled in, or raise UsageError."""
+    filled = {**_DEFAULTS, **config}
+    return filled | checked_sizes(filled, vecenv.num_agents, _agents_per_batch(vecenv))
 
-    The user's dict is never written to, but their later changes to it count, as they do upstream.
-    """
-    filled = ChainMap({}, config, _DEFAULTS)
-    filled.update(checked_sizes(filled, vecenv.num_agents, _agents_per_batch(vecenv)))
-    return filled
+
+def _as_upstream_should_see(vecenv: Any) -> Overlay:
+    """With observations of no size, upstream's dense tensor takes no memory."""
+    actions = vecenv.single_action_space
+    if actions.dtype == np.float64:  # the policy gives float32, and upstream's loss takes no other
+        actions = Overlay(actions, dtype=np.dtype(np.float32))
+    return Overlay(
+        vecenv,
+        single_observation_space=SimpleNamespace(shape=(0,), dtype=np.dtype(np.uint8)),
+        single_action_space=actions,
+        agents_per_batch=_agents_per_batch(vecenv),
+    )
 
 
 def _agents_per_batch(vecenv: Any) -> int:
@@ -64,7 +79,7 @@ class PuffeRL(stock.PuffeRL):
     and `close` in the same order. `global_step` is then the ranks' mean, the same on each.
     """
 
-    config: MutableMapping[str, Any]
+    config: dict[str, Any]
     global_step: int
     stats: defaultdict[str, list[Any]]
     utilization: Any
@@ -72,12 +87,14 @@ class PuffeRL(stock.PuffeRL):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         put_users_first(cls, stock.PuffeRL, PuffeRL)
+        _guard(cls, "evaluate", PuffeRL._collect)
+        _guard(cls, "train", PuffeRL._update)
 
     def __init__(
-        self, config: MutableMapping[str, Any], vecenv: Any, policy: Any, logger: Any = None
+        self, config: Mapping[str, Any], vecenv: Any, policy: Any, logger: Any = None
     ) -> None:
         end_workers_at_exit(vecenv)
-        config = checked_config(config, vecenv)
+        given, config = config, checked_config(config, vecenv)
         check_device(config["device"])
         prepare_policy(unwrapped(policy), vecenv, config["use_rnn"])
         space, horizon = vecenv.single_observation_space, config["bptt_horizon"]
@@ -96,22 +113,22 @@ class PuffeRL(stock.PuffeRL):
         self._progress = Progress(self._ranks.size)
         self._job_memory: Stats | None = None
         self._saved_epoch: int | None = None
-        self._resumed_dir: Path | None = None
+        self._own_dir: Path | None = None
         self._phase, self._closed = _Phase.BUILDING, False
-        self._stop_signal = 0
+        self._stop_signal = self._rollouts = 0
+        self._fault: str | None = None  # what was wrong with the last rollout
+        self._remembered: dict[str, Any] | None = None  # all settings, which only `train` knows
         self._settings = snapshot.fixed_settings(config, self._ranks.size)
 
         # Upstream builds a CUDA autocast context whatever the device, and torch remarks on it.
         warnings.filterwarnings(
             "ignore", "(?s).*Disabling autocast", UserWarning, module=r"pufferlib\.pufferl"
         )
-        # With observations of no size, upstream's dense tensor takes no memory.
-        sizeless = Overlay(
-            vecenv,
-            single_observation_space=Overlay(space, shape=(0,)),
-            agents_per_batch=_agents_per_batch(vecenv),
-        )
-        super().__init__(config, sizeless, policy, logger)
+        make_current(config["device"])
+        if isinstance(given, dict):  # as upstream does, so that the user's later changes count
+            given.update(config)
+            config = given
+        super().__init__(config, _as_upstream_should_see(vecenv), policy, logger)
         self.utilization.stop()
         self.utilization = BackgroundUtilization()
         weakref.finalize(self, self.utilization.stop)
@@ -134,20 +151,12 @@ class PuffeRL(stock.PuffeRL):
 
     def evaluate(self) -> dict[str, list[Any]]:
         """Collect one batch of experience, and return the envs' stats since the last log."""
-        self._phase = _Phase.APART
-        random_state = snapshot.random_state(self.config["device"])
-        if self._ranks.size == 1:
-            self._roll_out()
-            stop = self._stop_signal
-        else:
-            stop = self._roll_out_together()
-        self._phase = _Phase.READY
-        if stop:
-            self._stop_signal = stop
-            # The rollout is dropped, so the checkpoint must not depend on how far it got.
-            snapshot.restore_random(random_state, self.config["device"])
-            raise StopRequested
+        self._collect(self._roll_out)
         return self.stats
+
+    def train(self) -> dict[str, Any] | None:
+        """Learn from the batch. Return the logs if they were due, on rank 0, and else None."""
+        return self._update(super().train)
 
     def _roll_out(self) -> None:
         vecenv, config, store = self.vecenv, self.config, self._segments
@@ -165,57 +174,88 @@ class PuffeRL(stock.PuffeRL):
             store.wait()  # the env is about to overwrite the observations
             vecenv.send(actions)
 
+        self._phase = _Phase.APART
         store.clear()
         self.vecenv = Overlay(vecenv, recv=recv, send=send)
         # This makes upstream write the env's host tensor, and not its copy on the device.
         self.config = {**config, "cpu_offload": True}
         try:
             super().evaluate()
-        except Exception:
-            # A signal to the whole process group also ends the env workers. The weights are whole.
-            if not self._stop_signal:
-                raise
         finally:
             self.vecenv, self.config = vecenv, config
 
-    def _roll_out_together(self) -> int:
+    def _collect(self, roll_out: Callable[[], Any]) -> Any:
+        """Run any `evaluate`. Unless it reaches ours, which does so, then end the rollout."""
+        random_state, ended = snapshot.random_state(self.config["device"]), self._rollouts
+        counts = {name: len(values) for name, values in self.stats.items() if self._ranks.size > 1}
+        result = None
+        try:
+            result = roll_out()
+        except BaseException as error:
+            # A signal to the whole process group also ends the env workers. The weights are whole.
+            if self._rollouts > ended or not (self._stop_signal and isinstance(error, Exception)):
+                if not isinstance(error, StopRequested):
+                    self._phase = _Phase.APART
+                raise
+        if self._rollouts == ended:
+            self._rollouts += 1
+            self._fault = divergence.rollout_fault(self)
+            stop = self._meet(counts) if self._ranks.size > 1 else self._stop_signal
+            self._phase = _Phase.READY
+            if stop:
+                self._stop_signal = stop
+                # The rollout is dropped, so the checkpoint must not depend on how far it got.
+                snapshot.restore_random(random_state, self.config["device"])
+                raise StopRequested
+        return result
+
+    def _meet(self, earlier_counts: dict[str, int]) -> int:
         """Leave all ranks with the same steps and stats, and return any rank's signal.
 
         This is the one collective of an epoch besides the gradients. Whatever a rank decides from
         these figures, such as when to save or stop, the others decide too.
         """
-        earlier = self.stats
-        self.stats = defaultdict(list)
-        self._roll_out()
         own = (
             self.global_step,
-            summarize(self.stats),
+            summarize(self.stats, earlier_counts),
             self._segments.stats(),
+            self._fault and f"on rank {self._ranks.rank} {self._fault}",
             self._stop_signal,
         )
-        steps, summaries, memory, signals = zip(*self._ranks.gather(own), strict=True)
+        steps, summaries, memory, faults, signals = zip(*self._ranks.gather(own), strict=True)
         self.global_step = sum(steps) // len(steps)
-        self.stats = earlier
-        for summary in summaries:
-            pool(self.stats, summary)
+        pool(self.stats, earlier_counts, summaries)
         self._job_memory = sum_stats(memory)
+        self._fault = next(filter(None, faults), None)
         return max(signals)
 
-    def train(self) -> dict[str, Any] | None:
-        """Learn from the batch. Return the logs if they were due, on rank 0, and else None."""
+    def _update(self, learn: Callable[[], Any]) -> Any:
+        """Run any `train`, and stop if it has ruined the weights."""
+        within_another = self._phase is _Phase.UPDATING
         self._phase = _Phase.UPDATING
         try:
-            logs = super().train()
-        except BaseException:
+            logs = learn()
+        except BaseException as error:
             self._phase = _Phase.APART
+            if isinstance(
+                error, ValueError | RuntimeError
+            ):  # as torch's distributions raise on NaN
+                divergence.require_finite(self, self._fault)
             raise
-        self._phase = _Phase.READY
+        finally:
+            if not within_another:
+                self._progress.write_metrics(self)
+        if not within_another:
+            self._phase = _Phase.READY
+            divergence.require_finite(self, self._fault)
         return logs
 
     def mean_and_log(self) -> dict[str, Any] | None:
         if self._ranks.rank:
             return None
         logs = self._progress.logs(self, self._memory())
+        if self._phase is not _Phase.UPDATING:  # else this epoch's losses are yet to be set
+            self._progress.write_metrics(self)
         self.logger.log(logs, logs["agent_steps"])
         return logs
 
@@ -235,10 +275,11 @@ class PuffeRL(stock.PuffeRL):
     @property
     def run_dir(self) -> Path:
         """The folder that checkpoints go to."""
-        return self._resumed_dir or Path(self.config["data_dir"], self.logger.run_id).expanduser()
+        return self._own_dir or Path(self.config["data_dir"], self.logger.run_id).expanduser()
 
     def save_checkpoint(self) -> str | None:
         """Save this epoch unless it is saved, and on rank 0 return the model file's path."""
+        divergence.require_finite(self, self._fault)
         if self._saved_epoch != self.epoch:
             own = snapshot.random_state(self.config["device"])
             alone = self._phase is _Phase.APART  # the others would never answer
@@ -257,12 +298,13 @@ class PuffeRL(stock.PuffeRL):
         def find() -> tuple[Path, folders.State]:
             run_dir = folders.find_run(run, self.config["data_dir"], self.config["env"])
             state = folders.read(run_dir)
-            snapshot.check_match(self, state, source=run_dir)
+            for change in snapshot.check_match(self, state, source=run_dir):
+                print(f"{change}.", file=sys.stderr)
             return run_dir, state
 
         run_dir, state = self._ranks.share(find)
         snapshot.restore(self, state, self._ranks.rank)
-        self._resumed_dir = run_dir
+        self._own_dir, self._remembered = run_dir, self._remembered or state.get("config")
         self._saved_epoch, self._trained_steps = self.epoch, self.global_step
         self.last_log_time = time.time()
         if isinstance(self.logger, stock.NoLogger):
@@ -286,3 +328,18 @@ class PuffeRL(stock.PuffeRL):
         if not self._closed:  # Ocean frees its memory on each close
             self._closed = True
             close_envs(self.vecenv)
+
+
+def _guard(cls: Any, name: str, guard: Callable[..., Any]) -> None:
+    """Run a subclass's method inside `guard`, since it may be a copy that never calls ours."""
+    method = getattr(cls, name)
+    if method is getattr(PuffeRL, name) or not isfunction(method):
+        return
+    is_own = name in vars(cls)
+
+    @wraps(method)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = partial(method, self) if is_own else getattr(super(cls, self), name)
+        return guard(self, partial(bound, *args, **kwargs))
+
+    setattr(cls, name, guarded)

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.trainer.envs import MAX_SEED
 from puffer_ext.trainer.policies import check_device
+from puffer_ext.trainer.processes import under_torchrun
 
 T = TypeVar("T")
 
@@ -58,17 +59,15 @@ class Ranks:
         return outcome[0]
 
 
-def under_torchrun() -> bool:
-    return "LOCAL_RANK" in os.environ
-
-
-def launch_rank() -> int:
-    """This process's rank, which is known before the job is joined."""
-    return int(os.environ.get("RANK", 0)) if under_torchrun() else 0
-
-
 def rank_seed(seed: int, rank: int) -> int:
     return (seed + rank * _SEED_SPACING) % (MAX_SEED + 1) if rank else seed
+
+
+def make_current(requested: str | int) -> None:
+    """Upstream's advantage kernel runs on the current GPU, wherever its tensors are."""
+    device = torch.device(requested)
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device.index)
 
 
 def rank_device(requested: str | int) -> str | int:
@@ -76,6 +75,7 @@ def rank_device(requested: str | int) -> str | int:
     check_device(requested)
     device = torch.device(requested)
     if not under_torchrun() or device.type != "cuda":
+        make_current(requested)
         return requested
     local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
     if device.index not in (None, local_rank):

@@ -1,25 +1,27 @@
 """`load_env`: the vectorized env that a config describes."""
 
 import random
+import re
 from collections.abc import Callable
 from functools import partial, update_wrapper
+from importlib.metadata import version
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError, suggestion
 from puffer_ext.trainer.config.code import checked_keywords, import_named, import_package
 from puffer_ext.trainer.config.files import upstream_envs
-from puffer_ext.trainer.upstream.library import ocean_resources, pufferlib
+from puffer_ext.trainer.upstream.library import import_quietly, ocean_resources, pufferlib
 from puffer_ext.trainer.vec.factory import make
 
 MAX_SEED = 2**31 - 1  # Ocean's C code takes an int
 
-_IMPORT_CURES = {
-    "atari": "Install ale-py, which the `atari` extra of puffer-ext holds.",
-    "ocean": "This env is not in the installed build of PufferLib.",
-}
+_MISSING_PACKAGES = (ImportError, pufferlib.EnvironmentSetupError)
+# What gives away that PufferLib's code for an env asks PufferLib itself for something it lacks.
+_OWN_FAULT = re.compile(r"(module( named)?|from) 'pufferlib[.']|undefined symbol")
 
 
 def seed_everything(seed: int) -> None:
@@ -36,15 +38,43 @@ def load_env(env_name: str, args: dict[str, Any]) -> Any:
     seed = args["train"]["seed"]
     seed_everything(seed)
     if args.get("env_factory"):
-        return _vectorize(import_named(args, "env_factory"), args, seed)
+        try:
+            return _vectorize(import_named(args, "env_factory"), args, seed)
+        except (gymnasium.error.Error, ModuleNotFoundError) as error:
+            if args["env_factory"] != "gymnasium:make":
+                raise  # the traceback leads to the user's own code
+            raise UsageError(f"Gymnasium cannot make {env_name!r}: {error}") from error
     try:
         # Seed 0 is what upstream gives the constructors; train.seed reaches these envs at reset.
         return _vectorize(_upstream_factory(env_name, args["package"]), args, seed=0)
-    except (ImportError, pufferlib.EnvironmentSetupError) as error:
-        cure = _IMPORT_CURES.get(args["package"], "Install what it needs, or set env_factory.")
-        raise UsageError(f"Cannot load {env_name!r}: {error}\n{cure}") from error
+    except (*_MISSING_PACKAGES, AttributeError) as error:
+        if "'binding'" in str(error):
+            raise UsageError(f"The C code of {env_name!r} is not in this PufferLib.") from error
+        if fault := _OWN_FAULT.search(str(error)):
+            cause = str(error)[fault.start() :] if "symbol" in fault[0] else str(error)
+            raise _shipped_broken(env_name, cause.partition(" (/")[0]) from error
+        if not isinstance(error, _MISSING_PACKAGES):
+            raise
+        missing = error.__cause__ or error.__context__ or error  # upstream's advice is outdated
+        needs = "the `atari` extra of puffer-ext" if args["package"] == "atari" else "what it needs"
+        raise UsageError(f"Cannot load {env_name!r}: {missing}. Install {needs}.") from error
     except pufferlib.APIUsageError as error:
         raise UsageError(f"Cannot make {env_name!r}: {error}") from error
+
+
+def missing_game(env_name: str, package: str) -> str | None:
+    """The Atari emulator ends the process when it is given a game that it cannot play."""
+    if package != "atari" or env_name not in upstream_envs():
+        return None
+    ale = import_quietly("ale_py")
+    rom = import_quietly("ale_py.roms").get_rom_path(env_name)
+    if rom is None or ale.ALEInterface.isSupportedROM(rom) is None:
+        return "ale-py cannot play this game."
+    return None
+
+
+def _shipped_broken(env_name: str, cause: str) -> UsageError:
+    return UsageError(f"PufferLib {version('pufferlib')} ships {env_name!r} broken: {cause}.")
 
 
 def _vectorize(factory: Callable[..., Any], args: dict[str, Any], seed: int) -> Any:
@@ -55,15 +85,18 @@ def _vectorize(factory: Callable[..., Any], args: dict[str, Any], seed: int) -> 
 def _upstream_factory(env_name: str, package: str | None) -> Callable[..., Any]:
     if package is None:
         raise UsageError(f"The config of {env_name!r} has neither a package nor an env_factory.")
+    if reason := missing_game(env_name, package):
+        raise UsageError(f"Cannot load {env_name!r}: {reason}")
     try:
         factory = import_package(package).env_creator(env_name)
     except KeyError:
         factory = None
-    if factory is None:
-        others = upstream_envs().keys() - {env_name}
-        raise UsageError(f"PufferLib has no code for {env_name!r}.{suggestion(env_name, others)}")
     if not callable(factory):  # upstream answers with a class's name when its module is missing
-        raise UsageError(f"{env_name!r} is not in this build of PufferLib.")
+        if env_name in upstream_envs():
+            raise _shipped_broken(env_name, "it has a config, but no code")
+        raise UsageError(
+            f"PufferLib has no env {env_name!r}.{suggestion(env_name, upstream_envs())}"
+        )
     if package != "ocean":
         return factory
     return update_wrapper(partial(_with_resources, factory), factory, updated=())

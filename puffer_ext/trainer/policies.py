@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.trainer.checkpoint.folders import latest_model
+from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config.code import (
     checked_keywords,
     find_attribute,
@@ -19,7 +19,8 @@ from puffer_ext.trainer.config.code import (
     import_package,
 )
 from puffer_ext.trainer.envs import seed_everything
-from puffer_ext.trainer.upstream.library import pufferlib, stock
+from puffer_ext.trainer.loggers import download_model
+from puffer_ext.trainer.upstream.library import pufferlib
 
 _NO_LSTM = "Set `rnn_name = None` under [base], or pass `--rnn-name None`"
 
@@ -30,6 +31,8 @@ def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) 
     check_device(train["device"])
     policy_class = _find_class(args, "policy_class" if args.get("policy_class") else "policy_name")
     keywords = checked_keywords(policy_class, "policy", args.get("policy", {}), positional=1)
+    if getattr(policy_class, "__module__", "") == "pufferlib.environments.atari.torch":
+        keywords = {"flat_size": _atari_features(env.single_observation_space.shape)} | keywords
     seed_everything(train["seed"])
     policy = policy_class(env, **keywords)
     if not isinstance(policy, torch.nn.Module):
@@ -39,9 +42,11 @@ def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) 
     policy = policy.to(train["device"])
 
     if args.get("load_id") is not None:
-        _load_weights(policy, _download(args))
+        _load_weights(policy, download_model(args))
     if (path := args.get("load_model_path")) == "latest":
-        path = latest_model(train["data_dir"], env_name or train.get("env") or args["env_name"])
+        path = folders.latest_model(
+            train["data_dir"], env_name or train.get("env") or args["env_name"]
+        )
     if path is not None:
         _load_weights(policy, Path(path).expanduser())
     _complete(policy)
@@ -106,6 +111,12 @@ def _find_class(args: dict[str, Any], key: str) -> Callable[..., Any]:
     return find_attribute(import_package(args["package"] or "ocean").torch, name, key)
 
 
+def _atari_features(shape: tuple[int, ...]) -> int:
+    """Upstream's policy assumes the usual screen, and some games have a taller one."""
+    height, width = (((size - 8) // 4 - 3) // 2 - 1 for size in shape[-2:])
+    return 64 * height * width
+
+
 def _add_rnn(args: dict[str, Any], env: Any, policy: torch.nn.Module) -> torch.nn.Module:
     rnn_class, name = _find_class(args, "rnn_name"), type(policy).__name__
     is_stock = isinstance(rnn_class, type) and issubclass(rnn_class, pufferlib.models.LSTMWrapper)
@@ -146,17 +157,11 @@ def _failure_on_sequences(policy: torch.nn.Module, env: Any) -> str | None:
     return None if values.numel() == 6 else "it does not give a value for each step of a sequence"
 
 
-def _download(args: dict[str, Any]) -> Path:
-    if args["neptune"]:
-        return Path(stock.NeptuneLogger(args, args["load_id"], mode="read-only").download())
-    if args["wandb"]:
-        return Path(stock.WandbLogger(args, args["load_id"]).download())
-    raise UsageError("--load-id needs --wandb or --neptune. For a file, use --load-model-path.")
-
-
-def _load_weights(policy: torch.nn.Module, path: Path) -> None:
+def _read_weights(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UsageError(f"--load-model-path {path} is not a file. Name a .pt file, or 'latest'.")
+    if path.name == folders.STATE_NAME and (state := folders.load(path)):
+        return state["model_state_dict"]
     try:
         weights = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # torch raises a different type for each kind of damage
@@ -164,6 +169,11 @@ def _load_weights(policy: torch.nn.Module, path: Path) -> None:
         raise DamagedDataError(f"{path} is damaged, or is not a model file: {reason}") from error
     if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
         raise UsageError(f"{path} does not hold a policy's weights. Name a model_*.pt file.")
+    return weights
+
+
+def _load_weights(policy: torch.nn.Module, path: Path) -> None:
+    weights = _read_weights(path)
     if weights.keys() != policy.state_dict().keys():  # saved from DistributedDataParallel?
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     try:

@@ -1,4 +1,4 @@
-"""Child processes: ending them with their parent, and saying how one ended."""
+"""Processes: which rank this one is, ending children with it, and saying how one ended."""
 
 import ctypes
 import os
@@ -8,6 +8,15 @@ import threading
 import time
 
 _PR_SET_PDEATHSIG = 1
+
+
+def under_torchrun() -> bool:
+    return "LOCAL_RANK" in os.environ
+
+
+def launch_rank() -> int:
+    """This process's rank, which is known before the job is joined."""
+    return int(os.environ.get("RANK", 0)) if under_torchrun() else 0
 
 
 def die_with(parent: int, forked_by_main_thread: bool) -> None:

@@ -1,24 +1,32 @@
-"""What a run reports: upstream's logs and dashboard, with memory added, or plain lines."""
+"""What a run reports: upstream's logs and dashboard with memory added, plain lines, and a file."""
 
 import sys
 import time
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from rich.console import Console
 from rich.markup import escape
 
 from puffer_ext.store import Stats, size_text
 from puffer_ext.store.stats import device_ratio, for_logs
+from puffer_ext.trainer import jsonl
+from puffer_ext.trainer.checkpoint.folders import METRICS_NAME
 from puffer_ext.trainer.upstream.library import stock
 from puffer_ext.trainer.upstream.overlay import Overlay, rebound
 
+Summary = dict[str, tuple[float, int]]  # each stat's mean and count
+
+METRICS_VERSION = 1
 PLAIN_LINE_SECONDS = 5
 _PLAIN_LINE_STATS = ("score", "episode_return", "episode_length")
+_MINOR_LOSSES = ("old_approx_kl", "clipfrac", "importance", "explained_variance")
 _CLEAR_BELOW = "\033[J"
 
 
@@ -42,12 +50,27 @@ class Progress:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._next_line = 0.0
+        self._unwritten: list[dict[str, Any]] = []
 
     def logs(self, trainer: Any, memory: Stats) -> dict[str, Any]:
         """Return upstream's log entry plus `memory/*`."""
         silent = stock.NoLogger(trainer.config)
         logs = _stock_logs(self._whole_job(trainer, logger=silent, stats=dict(trainer.stats)))
-        return logs | {f"memory/{name}": value for name, value in for_logs(memory).items()}
+        logs |= {f"memory/{name}": value for name, value in for_logs(memory).items()}
+        self._unwritten.append(logs)
+        return logs
+
+    def write_metrics(self, trainer: Any) -> None:
+        """Add the new logs to the run's file. Upstream's own hold the losses of the log before."""
+        while self._unwritten:
+            losses = {f"losses/{name}": value for name, value in trainer.losses.items()}
+            logs = self._unwritten.pop(0) | losses
+            line = means(logs) | {name: logs[name] for name in ("agent_steps", "epoch")}
+            path = trainer.run_dir / METRICS_NAME
+            try:
+                jsonl.append(path, {"version": METRICS_VERSION} | line)
+            except OSError as error:  # not worth the run, whose next checkpoint may find room
+                warnings.warn(f"Could not add to {path}: {error.strerror}", stacklevel=1)
 
     def due(self) -> bool:
         """Whether an update that nobody asked for is worth printing now."""
@@ -85,20 +108,30 @@ def means(stats: Mapping[str, Any]) -> dict[str, float]:
     averaged = {}
     for name, values in stats.items():
         with suppress(TypeError, ValueError):
+            if isinstance(values, torch.Tensor):
+                values = values.detach().double().cpu().numpy()
             if np.size(values):
                 averaged[name] = float(np.mean(values))
     return averaged
 
 
-def summarize(stats: Mapping[str, list[Any]]) -> dict[str, tuple[float, int]]:
-    """Reduce a rank's stats to the mean and count of each, which is all that the others need."""
-    return {name: (mean, len(stats[name])) for name, mean in means(stats).items()}
+def summarize(stats: Mapping[str, list[Any]], since: Mapping[str, int]) -> Summary:
+    """Reduce the values past the counts in `since` to all that the other ranks need of them."""
+    new = {name: values[since.get(name, 0) :] for name, values in stats.items()}
+    return {name: (mean, len(new[name])) for name, mean in means(new).items()}
 
 
-def pool(stats: defaultdict[str, list[Any]], summary: Mapping[str, tuple[float, int]]) -> None:
-    """Add a rank's summary to `stats`, with the weight of its count."""
-    for name, (mean, count) in summary.items():
-        stats[name].extend([mean] * count)
+def pool(
+    stats: defaultdict[str, list[Any]], since: Mapping[str, int], summaries: Iterable[Summary]
+) -> None:
+    """Replace those values by every rank's means, each with the weight of its count."""
+    for name in list(stats):
+        del stats[name][since.get(name, 0) :]
+        if not stats[name]:
+            del stats[name]
+    for summary in summaries:
+        for name, (mean, count) in summary.items():
+            stats[name].extend([mean] * count)
 
 
 def _describe(memory: Stats) -> str:
@@ -121,6 +154,8 @@ def _plain_line(job: Any, stats: Mapping[str, float], memory: Stats) -> str:
     ]
     names = [name for name in _PLAIN_LINE_STATS if name in stats] or list(stats)[:3]
     parts += [f"{name} {stats[name]:.3f}" for name in names]
+    losses = means(job.losses)
+    parts += [f"{name} {losses[name]:.3f}" for name in losses if name not in _MINOR_LOSSES]
     if job.global_step:
         parts.append(f"observations {_describe(memory)}")
     return " | ".join(parts)

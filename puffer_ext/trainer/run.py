@@ -14,10 +14,15 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files.vecenv import record
 from puffer_ext.trainer import distributed
 from puffer_ext.trainer.checkpoint import folders, snapshot
+from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.compressed import PuffeRL, checked_config
+from puffer_ext.trainer.config.code import import_named
 from puffer_ext.trainer.config.loading import load_config
+from puffer_ext.trainer.config.remembered import remember
 from puffer_ext.trainer.envs import load_env, seed_everything
+from puffer_ext.trainer.loggers import online_logger
 from puffer_ext.trainer.policies import load_policy
+from puffer_ext.trainer.processes import launch_rank, under_torchrun
 from puffer_ext.trainer.shutdown import StopRequested, deferred_signals, signal_exit
 from puffer_ext.trainer.upstream.library import stock
 
@@ -33,17 +38,23 @@ def train(
     vecenv: Any = None,
     policy: Any = None,
     logger: Any = None,
+    trainer_class: type | None = None,
 ) -> Logs:
     """Train as upstream's `train` does, and return its logs (on ranks other than 0, none).
 
     `args` is not changed, and the vecenv is closed however the run ends. On Ctrl-C or SIGTERM this
     saves a checkpoint and then raises KeyboardInterrupt or SystemExit.
     """
-    rank = distributed.launch_rank()
+    rank = launch_rank()
+    objects = [
+        name for name, built in (("vecenv", vecenv), ("policy", policy)) if built is not None
+    ]
     with ExitStack() as cleanup, ExitStack() as unowned:
         if vecenv is not None:
             unowned.callback(vecenv.close)
-        args = _args_for_rank(args or load_config(env_name), env_name, rank)
+        given = with_trainer_class(args or load_config(env_name), trainer_class)
+        args = _args_for_rank(given, env_name, rank)
+        trainer_type = find_trainer_class(args)
         # Workers are forked before the ranks connect, so that they hold none of the sockets.
         if vecenv is None:
             vecenv = load_env(env_name, args)
@@ -51,7 +62,7 @@ def train(
         config = checked_config(args["train"], vecenv)
         if policy is None:
             policy = load_policy(args, vecenv, env_name)
-        elif distributed.under_torchrun():
+        elif under_torchrun():
             seed_everything(config["seed"])
         if args.get("record"):
             vecenv = record(vecenv, args["record"], method=config["compression"], rank=rank)
@@ -59,19 +70,44 @@ def train(
             unowned.callback(vecenv.close)
 
         with distributed.joined(policy, config["device"]) as policy:
-            trainer = PuffeRL(args["train"], vecenv, policy, logger)
+            trainer = trainer_type(args["train"], vecenv, policy, logger)
             unowned.pop_all()
             cleanup.callback(trainer.release)
             trainer._settings.update(snapshot.keyword_settings(args))
+            trainer._remembered = remember({**given, "sweep": {}}, objects)
             if args.get("resume"):
+                snapshot.check_ranks_agree(trainer._ranks.gather(plain(trainer.config)))
                 trainer.resume(args["resume"])
             if rank == 0:
-                _open_run(trainer, args, own_logger=logger is not None)
+                online = cleanup.enter_context(
+                    online_logger(args, trainer.logger.run_id if args.get("resume") else None)
+                )
+                trainer.logger = online or trainer.logger
+                _open_run(trainer, args, is_named=bool(online) or logger is not None)
                 cleanup.callback(_remove_if_empty, trainer.run_dir)
-            logs = _run(trainer, rank)
+            logs = _run(trainer, rank, is_trial="run_dir" in args)
     if trainer._stop_signal:
         raise signal_exit(trainer._stop_signal)
     return logs
+
+
+def with_trainer_class(args: Mapping[str, Any], trainer_class: type | None) -> dict[str, Any]:
+    return {**args, "trainer_class": trainer_class or args.get("trainer_class")}
+
+
+def find_trainer_class(args: Mapping[str, Any]) -> type[PuffeRL]:
+    """Return the class that `args` names. One that was written for upstream is mixed with ours."""
+    found = import_named(args, "trainer_class") if args["trainer_class"] else PuffeRL
+    if not (isinstance(found, type) and issubclass(found, stock.PuffeRL)):
+        raise UsageError(
+            f"trainer_class {args['trainer_class']!r} is not a subclass of PuffeRL. "
+            "Derive it from puffer_ext.pufferl.PuffeRL."
+        )
+    if issubclass(found, PuffeRL):
+        return found
+    if found is stock.PuffeRL:
+        return PuffeRL
+    return type(found.__name__, (found, PuffeRL), {"__module__": found.__module__})
 
 
 def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[str, Any]:
@@ -95,19 +131,15 @@ def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[st
     return own
 
 
-def _open_run(trainer: PuffeRL, args: Mapping[str, Any], own_logger: bool) -> None:
-    """Start the logger and make the run folder, now that the settings are known to work."""
-    resumed_id = trainer.logger.run_id if args.get("resume") else None
-    args = {**args, "train": {**args["train"], "minibatch_size": trainer.config["minibatch_size"]}}
-    if args.get("neptune"):
-        trainer.logger = stock.NeptuneLogger(args, resumed_id)
-    elif args.get("wandb"):
-        trainer.logger = stock.WandbLogger(args, resumed_id)
-    elif not own_logger and resumed_id is None:
+def _open_run(trainer: PuffeRL, args: Mapping[str, Any], is_named: bool) -> None:
+    """Choose the run folder, now that the settings are known to work."""
+    if "run_dir" in args:  # a sweep has chosen it
+        trainer._own_dir = Path(args["run_dir"])
+    elif not (is_named or args.get("resume")):
         data_dir = trainer.config["data_dir"]
         trainer.logger.run_id = folders.claim_run_id(data_dir, trainer.logger.run_id)
     if not sys.stdout.isatty():
-        start = f"Resuming at epoch {trainer.epoch}:" if resumed_id else "Training"
+        start = f"Resuming at epoch {trainer.epoch}:" if args.get("resume") else "Training"
         config = trainer.config
         print(
             f"{start} {config['env']} on {config['device']} with compression "
@@ -116,23 +148,24 @@ def _open_run(trainer: PuffeRL, args: Mapping[str, Any], own_logger: bool) -> No
         )
 
 
-def _run(trainer: PuffeRL, rank: int) -> Logs:
+def _run(trainer: PuffeRL, rank: int, is_trial: bool) -> Logs:
     logs: Logs = []
     with deferred_signals(partial(setattr, trainer, "_stop_signal")):
         with suppress(StopRequested):
             _learn(trainer, logs)
             _evaluate_finally(trainer, rank)
-            if (entry := trainer.mean_and_log()) is not None:
-                logs.append(entry)
-            trainer.print_dashboard()
+            if not logs or logs[-1].get("agent_steps") != trainer.global_step * trainer._ranks.size:
+                if (entry := trainer.mean_and_log()) is not None:
+                    logs.append(entry)
+                trainer.print_dashboard()
         model_path = trainer.close()
     if rank == 0:
         if trainer._stop_signal:
-            print(
-                f"Stopped by {Signals(trainer._stop_signal).name} and saved epoch {trainer.epoch}. "
-                f"To go on, add: --resume {shlex.quote(str(trainer.run_dir))}",
-                file=sys.stderr,
+            stop = (
+                f"Stopped by {Signals(trainer._stop_signal).name} and saved epoch {trainer.epoch}."
             )
+            hint = f" To go on, use: train --resume {shlex.quote(str(trainer.run_dir))}"
+            print(stop if is_trial else stop + hint, file=sys.stderr)
         else:
             print(f"Saved the weights to {model_path}", flush=True)
         trainer.logger.close(model_path)

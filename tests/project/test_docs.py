@@ -101,6 +101,11 @@ def check_our_command(words, page, monkeypatch):
                 shown = (block.text for block in blocks_of(page) if block.language == "ini")
                 config.write_text(next(shown, ""))
         command, *argv = ("puffer_breakout" if word == "ENV" else word for word in words)
+        if any("experiments/" in word for word in argv):  # The reader's run: take an env.
+            argv = [
+                "puffer_breakout",
+                *(w for w in argv if "experiments/" not in w and w != "--resume"),
+            ]
         assert load_command(command, argv)[0] == argv[0]
         return
 

@@ -8,6 +8,7 @@ from tests.trainer.support import (
     build,
     flags,
     fork_command,
+    fork_ranks,
     spawn_python,
     toy_args,
 )
@@ -55,6 +56,18 @@ def train_command(jobs, tmp_path):
         argv = ["train", env, *flags(TOY, *groups)]
         jobs.append(fork_command(argv, tmp_path / f"job_{len(jobs)}.log", before))
         return jobs[-1]
+
+    return start
+
+
+@pytest.fixture
+def ranks(jobs, tmp_path):
+    """Start `puffer-ext train` on two forked ranks. `second` replaces rank 1's arguments."""
+
+    def start(*argv, second=None, **environment):
+        argvs = [["train", *map(str, own)] for own in (argv, second or argv)]
+        jobs.extend(fork_ranks(argvs, tmp_path, **environment))
+        return jobs[-2:]
 
     return start
 

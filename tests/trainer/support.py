@@ -1,7 +1,10 @@
 """Run trainers in processes of their own: Ocean's C `rand()` and signals are per process."""
 
+import atexit
+import json
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -71,6 +74,10 @@ def bits(weights):
 
 def load(path):
     return torch.load(path, weights_only=True)
+
+
+def metrics(run_dir):
+    return [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
 
 
 def run_dirs():
@@ -173,12 +180,34 @@ def fork_command(argv, log, before=None):
         sys.stdout = sys.stderr = log.open("a", buffering=1)
         if before:
             before()
-        sys.exit(main(argv))
+        atexit._clear()  # those are the parent's
+        try:
+            sys.exit(main(argv))
+        finally:
+            atexit._run_exitfuncs()
 
     log.touch()
     process = _fork.Process(target=call)
     process.start()
     return Job(process.pid, lambda: process.exitcode, log)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def fork_ranks(argvs, folder, **environment):
+    """Start a command for each rank as torchrun would, without the half minute of its imports."""
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    environment |= {"WORLD_SIZE": str(len(argvs)), "GLOO_SOCKET_IFNAME": "lo"}
+
+    def start(rank):
+        own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        log = Path(folder, f"rank_{rank}_{own['MASTER_PORT']}.log").absolute()
+        return fork_command(argvs[rank], log, before=lambda: os.environ.update(own))
+
+    return [start(rank) for rank in range(len(argvs))]
 
 
 def spawn_python(argv, log, environment):

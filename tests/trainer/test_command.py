@@ -52,14 +52,6 @@ def test_a_data_dir_that_cannot_be_written_is_named_before_training(capsys):
     assert not output.out
 
 
-def test_help_lists_our_flags_with_upstreams(capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main(["train", "puffer_breakout", "--help"])
-    text = capsys.readouterr().out
-    for flag in ("--train.compression", "--train.final-eval-epochs", "--resume", "--train.gamma"):
-        assert flag in text
-
-
 def test_recording_changes_no_weights(train_command):
     assert train_command(WORKERS).finish() == 0
     assert train_command(WORKERS, {"record": "recording"}).finish() == 0

@@ -1,8 +1,7 @@
-"""Two ranks under the real launcher, over gloo on loopback."""
+"""Two ranks over gloo on loopback, under the real launcher or forked as it would start them."""
 
 import re
 import signal
-import socket
 from contextlib import chdir
 from pathlib import Path
 
@@ -17,10 +16,12 @@ from tests.trainer.support import (
     WORKERS,
     bits,
     flags,
+    fork_ranks,
+    free_port,
     load,
+    metrics,
     run_dirs,
     saved_epoch,
-    spawn_python,
 )
 
 DEADLINE = 30
@@ -53,12 +54,13 @@ def rank_process(job, rank):
 @pytest.fixture(scope="module")
 def uncompressed_weights(tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("uncompressed")):
-        argv = launch(ONE_NODE, {"train.compression": "none"})
-        job = spawn_python(argv, Path("job.log").absolute(), {})
+        argv = ["train", "tally", *flags(TOY, WORKERS, MASKED, {"train.compression": "none"})]
+        jobs = fork_ranks([argv, argv], ".")
         try:
-            return final_weights(job)
+            return final_weights(*jobs)
         finally:
-            job.kill()
+            for job in jobs:
+                job.kill()
 
 
 def test_a_slow_rank_changes_nothing_and_rank_0_reports_for_both(python, uncompressed_weights):
@@ -70,6 +72,7 @@ def test_a_slow_rank_changes_nothing_and_rank_0_reports_for_both(python, uncompr
     assert "score 0.500" in last_line  # each rank reports its own number
     assert "102.4 kB dense" in last_line
     assert sorted(path.name for path in run_dirs()[0].iterdir()) == [
+        "metrics.jsonl",
         *(f"model_00000{epoch}.pt" for epoch in (3, 6, 8)),
         "trainer_state.pt",
     ]
@@ -77,33 +80,55 @@ def test_a_slow_rank_changes_nothing_and_rank_0_reports_for_both(python, uncompr
 
 
 def test_two_launchers(python, uncompressed_weights):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    nodes = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    nodes = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     jobs = [python(*launch([*nodes, f"--node-rank={node}"])) for node in (0, 1)]
     assert final_weights(*jobs) == uncompressed_weights
     assert "epoch" not in jobs[1].output
 
 
 def test_a_job_that_is_killed_and_then_interrupted_ends_as_if_unbroken(
-    python, uncompressed_weights
+    python, ranks, uncompressed_weights
 ):
-    every_epoch, resume = {"train.checkpoint-interval": 1}, {"resume": "latest"}
-    job = python(*launch(ONE_NODE, every_epoch), TOY_DELAY_0="0.2")
+    job = python(*launch(ONE_NODE, {"train.checkpoint-interval": 1}), TOY_DELAY_0="0.1")
     job.wait_until(lambda: saved_epoch() > 0)
     rank_process(job, 1).kill()
     assert job.finish(DEADLINE) != 0
     assert "SIGKILL" in job.output
 
-    killed_at = saved_epoch()
-    job = python(*launch(ONE_NODE, resume, {"train.checkpoint-interval": 99}), TOY_DELAY_0="0.2")
-    job.wait_until(lambda: "steps" in job.output)
-    rank_process(job, 1).send_signal(signal.SIGINT)
-    assert job.finish(DEADLINE) != 0
-    assert f"Stopped by SIGINT and saved epoch {saved_epoch()}" in job.output
+    killed_at, resume = saved_epoch(), ("--resume", run_dirs()[0])
+    first, second = ranks(*resume, "--train.checkpoint-interval=99", TOY_DELAY_0="0.05")
+    first.wait_until(lambda: "steps" in first.output)
+    second.process.send_signal(signal.SIGINT)
+    assert first.finish(DEADLINE) == second.finish(DEADLINE) == 130
+    assert f"Stopped by SIGINT and saved epoch {saved_epoch()}" in first.output
     assert killed_at < saved_epoch() < 8
 
-    assert final_weights(python(*launch(ONE_NODE, resume))) == uncompressed_weights
+    assert final_weights(*ranks(*resume)) == uncompressed_weights
+
+
+def test_a_fork_with_its_own_loops_keeps_the_ranks_together(ranks, uncompressed_weights):
+    forked = flags(TOY, WORKERS, MASKED, {"trainer-class": "tests.trainer.forks:Copied"})
+    first, second = ranks("tally", *forked)
+    assert final_weights(first, second) == uncompressed_weights
+    assert metrics(run_dirs()[0])[-1]["environment/score"] == 0.5
+
+
+def test_one_ranks_bad_reward_stops_every_rank_with_the_cause(ranks):
+    for job in ranks("tally", *flags(TOY, MASKED), TOY_NAN_REWARD_1="30"):
+        assert job.finish(DEADLINE) == 1
+        assert "on rank 1 the env gave a reward that is NaN" in job.output
+    assert saved_epoch() == 3
+
+
+def test_a_node_without_the_run_folder_needs_the_runs_flags(ranks):
+    settings = flags(TOY, {"train.learning-rate": 0.001})
+    assert [job.finish() for job in ranks("tally", *settings)] == [0, 0]
+    resume = ("--resume", run_dirs()[0])
+    for job in ranks(*resume, second=["tally", *flags(TOY), "--resume=elsewhere"]):
+        assert job.finish(DEADLINE) == 2
+        assert "Rank 1 has another train.learning_rate than rank 0" in job.output
+    jobs = ranks(*resume, second=["tally", *settings, "--resume=elsewhere"])
+    assert [job.finish() for job in jobs] == [0, 0]
 
 
 @pytest.fixture
@@ -119,6 +144,12 @@ def second_rank_of_two_gpus(monkeypatch):
 def test_each_rank_takes_its_own_gpu(second_rank_of_two_gpus):
     assert distributed.rank_device("cpu") == "cpu"
     assert distributed.rank_device("cuda") == "cuda:1"
+    assert second_rank_of_two_gpus == [1]
+
+
+def test_a_lone_process_makes_its_gpu_the_current_one(second_rank_of_two_gpus, monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK")
+    assert distributed.rank_device("cuda:1") == "cuda:1"
     assert second_rank_of_two_gpus == [1]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import sys
 import threading
 from pathlib import Path
@@ -14,7 +15,17 @@ from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer.upstream.library import pufferlib, stock
 from tests.trainer import toys
-from tests.trainer.support import BATCH, advance, bits, build, in_fork, load, toy_args
+from tests.trainer.support import (
+    BATCH,
+    ROOT,
+    advance,
+    bits,
+    build,
+    in_fork,
+    load,
+    metrics,
+    toy_args,
+)
 
 
 class Terminal(io.StringIO):
@@ -106,13 +117,24 @@ def test_the_store_may_work_on_a_batch_until_the_env_steps(monkeypatch):
     assert calls[calls.index("recv") :][:32] == ["recv", "prefetch", "wait", "send"] * 8
 
 
-def test_the_users_config_is_left_alone():
+def test_the_config_is_the_users_dict_with_stocks_sizes(no_stock_dashboard):
+    def resolved(trainer_class):
+        args = toy_args()
+        trainer = trainer_class(args["train"], toys.Tally(8), toys.Policy(None))
+        advance(trainer, 1)
+        trainer.utilization.stop()
+        assert trainer.config is args["train"]
+        return json.dumps(trainer.config)
+
+    assert resolved(pufferl.PuffeRL) == resolved(stock.PuffeRL)
+
+
+def test_train_and_a_refusal_leave_the_users_config_alone():
     args = toy_args()
     before = copy.deepcopy(args)
-    trainer = build(args)
-    advance(trainer, 1)
-    assert (trainer.config["batch_size"], trainer.config["cpu_offload"]) == (BATCH, False)
     pufferl.train("tally", args)
+    with pytest.raises(UsageError):
+        pufferl.PuffeRL(args["train"], toys.Tally(1), toys.Policy(None))
     assert args == before
 
 
@@ -156,18 +178,31 @@ def test_a_logger_gets_memory_figures_and_names_the_run_folder():
     assert Path("experiments/mine/model_000006.pt").exists()
 
 
-@pytest.mark.parametrize("service", ["wandb", "neptune"])
-def test_online_loggers_are_upstreams_and_resume_their_run(monkeypatch, service):
-    opened = []
+def test_metrics_has_a_line_for_each_log_with_that_epochs_losses():
+    trainer, losses = build(toy_args()), []
+    for _ in range(3):
+        trainer.last_log_time = 0
+        advance(trainer, 1)
+        losses.append(trainer.losses["value_loss"])
+        with open(trainer.run_dir / "metrics.jsonl", "a") as file:
+            file.write('{"cut off')
+    trainer.stats["broken"].append(float("nan"))
+    trainer.mean_and_log()
+    lines = metrics(trainer.run_dir)
+    assert [line["losses/value_loss"] for line in lines] == [*losses, losses[-1]]
+    assert [line["agent_steps"] for line in lines] == [64, 128, 192, 192]
+    assert lines[-1]["environment/broken"] is None
+    frozen = json.loads((ROOT / "tests/fixtures/metrics_v1.jsonl").read_text())
+    assert {name: type(lines[0][name]) for name in frozen} == {
+        n: type(v) for n, v in frozen.items()
+    }
 
-    def open_logger(args, load_id=None):
-        opened.append(load_id)
-        return ListLogger()
 
-    monkeypatch.setattr(stock, f"{service.title()}Logger", open_logger)
-    pufferl.train("tally", toy_args({service: True}))
-    pufferl.train("tally", toy_args({service: True, "resume": "latest"}))
-    assert opened == [None, "mine"]
+def test_with_no_final_evaluation_the_last_line_comes_once(capsys):
+    logs = pufferl.train("tally", toy_args({"train.final-eval-epochs": 0}))
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "epoch 6 " in line]
+    assert "SPS 0 " not in line and "value_loss" in line
+    assert [entry["epoch"] for entry in logs].count(6) == 1
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ class Tally(pufferlib.PufferEnv):
         self.single_action_space = gymnasium.spaces.Discrete(3)
         self.num_agents, self.masked, self.silent = num_agents, masked, silent
         self.delay = float(os.environ.get(f"TOY_DELAY_{rank()}", 0))
+        self.steps_to_nan = int(os.environ.get(f"TOY_NAN_REWARD_{rank()}", -1))
         super().__init__(buf)
 
     def reset(self, seed=None):
@@ -42,6 +43,9 @@ class Tally(pufferlib.PufferEnv):
         time.sleep(self.delay)
         self.observations[:, self.tick] = (actions + 1) / 3
         self.rewards[:] = actions == 1
+        self.steps_to_nan -= 1
+        if self.steps_to_nan == 0:
+            self.rewards[:] = np.nan
         self.tick = (self.tick + 1) % EPISODE_STEPS
         self.terminals[:] = self.tick == 0
         self.masks[: 2 * rank()] = not self.masked

@@ -203,7 +203,14 @@ def test_mistakes_in_a_file_are_named(content, message):
         ("puffer_breakout --env.frame-skip 2", "Did you mean 'frameskip'?"),
         ("puffer_breakout --resume latest", "--load-model-path"),
         ("puffer_breakout extra", "unrecognized arguments: extra"),
-        ("puffer_bandit", "PufferLib has no code for 'puffer_bandit'"),
+        ("puffer_bandit", "PufferLib 3.0.0 ships 'puffer_bandit' broken: it has a config"),
+        ("puffer_tactical", "ships 'puffer_tactical' broken: undefined symbol: c_close."),
+        ("cartpole", "ships 'cartpole' broken: No module named 'pufferlib.postprocess'"),
+        ("nethack", "No module named 'nle'. Install"),
+        ("combat", "ale-py cannot play this game"),
+        ("CartPol-v1", "Did you mean 'CartPole-v1'?"),
+        ("no_such_module:Mine-v0", "Gymnasium cannot make"),
+        ("experiments/123", "no checkpoint to resume in experiments/123"),
         ("mine --env-factory my_env.py", "module:attribute"),
         ("mine --env-factory no_such_module:make", "no module 'no_such_module'"),
         ("mine --env-factory tests.workflow.toys:Countr", "Did you mean 'Counter'?"),
@@ -218,14 +225,55 @@ def test_mistakes_in_a_command_give_one_message(argv, message, command):
     assert message in errors
 
 
-@pytest.mark.parametrize("argv", [["--help"], ["puffer_breakout", "-h"]])
-def test_help_lists_upstreams_flags_and_ours(argv, command, capsys):
-    with pytest.raises(SystemExit) as stopped:
-        command("sweep", *argv)
-    text = capsys.readouterr().out
-    assert stopped.value.code == 0
-    assert all(flag in text for flag in ("--train.gamma", "--wandb", "--train.compression"))
-    assert ("--env.frameskip" in text) == (len(argv) == 2)
+@pytest.fixture
+def help_of(command, capsys):
+    def show(*argv):
+        with pytest.raises(SystemExit, match="0"):
+            command(*argv)
+        return capsys.readouterr().out
+
+    return show
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "foreign"),
+    [
+        ("train", "--record", "--episodes"),
+        ("eval", "--json", "--wandb"),
+        ("sweep", "--max-runs", "--fps"),
+    ],
+)
+def test_help_fits_a_screen_and_shows_the_commands_own_flags(name, own, foreign, help_of):
+    for argv in (["--help"], ["puffer_breakout", "-h"]):
+        text = help_of(name, *argv)
+        assert own in text and foreign not in text and "--help-all" in text
+        assert len(text.splitlines()) <= 32 and max(map(len, text.splitlines())) <= 100
+
+
+def test_help_all_has_every_setting(help_of):
+    text = help_of("train", "puffer_breakout", "--help-all")
+    flags = {"--" + name.replace("/", ".").replace("_", "-") for name in flat(breakout())}
+    assert flags - set(text.split()) == {"--train.env"}
+    assert "service closed" in text
+
+
+def test_a_switch_does_not_swallow_the_envs_name():
+    name, args = config.load_command("eval", ["--json", "puffer_squared", "--wandb", "no"])
+    assert (name, args["json"], args["wandb"]) == ("puffer_squared", True, False)
+
+
+def test_a_gymnasium_id_is_an_env_unless_pufferlib_has_that_name():
+    args = load_config("CartPole-v1", [])
+    assert (args["env_factory"], args["env"]) == ("gymnasium:make", {"id": "CartPole-v1"})
+    assert load_config("Hopper-v4", [])["package"] == "mujoco"
+
+
+def test_only_a_trainer_of_ones_own_has_settings_of_its_own(capsys):
+    forked = ["--trainer-class", "mine:Fork", "--train.aux-coef", "0.5", "--train.ent-coeff", "1"]
+    assert breakout(*forked)["train"]["aux_coef"] == 0.5
+    assert "ent_coeff is left to your trainer. Did you mean" in capsys.readouterr().err
+    with pytest.raises(UsageError, match=r"Unknown flag --train\.aux-coef"):
+        breakout(*forked[2:])
 
 
 def test_a_file_wins_over_the_shipped_config_of_that_name():

@@ -1,4 +1,7 @@
+import json
 import math
+import re
+from dataclasses import asdict
 from pathlib import Path
 
 import gymnasium
@@ -7,6 +10,7 @@ import pytest
 
 from puffer_ext import pufferl, vector
 from puffer_ext.errors import UsageError
+from puffer_ext.files import progress
 from tests.workflow.toys import Counter, Leavers, Spy, toy_flags
 
 
@@ -20,6 +24,27 @@ def test_it_prints_the_mean_count_and_spread(command):
     assert "Mean episode_return: 5 over 3 episodes" in output
     assert "Standard deviation: 0, over single episodes" in output
     assert "untrained" in errors
+
+
+def test_json_is_all_that_stdout_holds(command):
+    chatty = ["--env.render-mode", "ansi", "--render-mode", "ansi", "--fps", 1000, "--json"]
+    status, output, _ = command("eval", "toy", *toy_flags("Counter", "--episodes", 3, *chatty))
+    assert status == 0
+    assert json.loads(output) == asdict(score_of("Counter", "--episodes", 3))
+    endless = toy_flags("Counter", "--max-steps", 2, "--json")
+    assert json.loads(command("eval", "toy", *endless)[1].splitlines()[-1])["mean"] is None
+
+
+def test_a_long_evaluation_shows_its_progress(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 1e-9)
+    score_of("Counter", "--episodes", 4)
+    assert re.search(r"Evaluating: 100%.*23 steps", capsys.readouterr().err)
+
+
+def test_a_gif_is_not_written_under_another_formats_name():
+    with pytest.raises(UsageError, match=r"only GIFs, and --gif-path ends in \.mp4"):
+        score_of("Counter", "--env.render-mode=rgb_array", "--save-frames=2", "--gif-path=c.MP4")
+    assert not list(Path().iterdir())
 
 
 def test_every_env_gives_the_same_number_of_episodes_however_long():
@@ -70,6 +95,14 @@ def test_ocean_is_scored_from_its_logs_with_no_display(env):
     score = pufferl.eval(env, args)
     assert score.complete and score.episodes >= 5 and score.metric == "score"
     assert pufferl.eval(env, args) == score
+
+
+def test_connect4_plays_only_the_games_that_are_asked_for():
+    score = pufferl.eval(
+        "puffer_connect4", pufferl.load_config("puffer_connect4", ["--episodes=5"])
+    )
+    assert (score.episodes, score.complete) == (5, True)
+    assert score.steps <= 5 * 22 and -1 <= score.mean < 0
 
 
 def test_frames_go_to_a_gif_even_past_the_last_episode():

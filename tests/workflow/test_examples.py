@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from puffer_ext import pufferl
+from tests.trainer.support import TOY, bits
+from tests.trainer.support import flags as tally_flags
 from tests.workflow.toys import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -22,6 +24,20 @@ def test_the_scripts_learn(name, least, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example"])
     runpy.run_path(str(EXAMPLES / f"puffer_{name}.py"), run_name="__main__")
     assert mean_in(capsys.readouterr().out) > least
+
+
+def test_the_auxiliary_loss_trains_as_it_does_on_dense_storage(capsys, command):
+    runpy.run_path(str(EXAMPLES / "puffer_aux_loss.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) > 30
+    sys.path.append(str(EXAMPLES))
+
+    def weights(*flags):
+        forked = ["--trainer-class", "puffer_aux_loss:Smooth", *tally_flags(TOY), *flags]
+        status, output, errors = command("train", "tally", *forked)
+        assert status == 0, errors
+        return bits(torch.load(output.split()[-1]))
+
+    assert weights() == weights("--train.compression=none") != weights("--train.smooth-coef=9")
 
 
 def test_an_own_env_and_policy_train_from_the_command_line(command):

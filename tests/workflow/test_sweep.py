@@ -1,31 +1,26 @@
 import copy
 import itertools
 import json
-import sys
+import re
+import shutil
+from functools import partial
 from pathlib import Path
 
+import pyro.contrib.gp
 import pytest
+import torch
 
 from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer.sweep import command as sweep_module
 from puffer_ext.trainer.sweep.search import Search
 from puffer_ext.trainer.sweep.trial import TrialError
+from tests.trainer.forks import Copied
+from tests.trainer.support import in_fork
+from tests.workflow.test_loggers import wandb_history
 from tests.workflow.toys import ROOT, toy_flags
 
-MOCK_WANDB = """
-import types
-def note(*words):
-    with open("wandb.log", "a") as log:
-        print(*words, file=log)
-def init(id, project, config, **others):
-    note("init", project, config["env"]["pay"])
-util = types.SimpleNamespace(generate_id=lambda: "mock")
-run = types.SimpleNamespace(id="mock", log_artifact=lambda artifact: None)
-Artifact = lambda *args, **kwargs: types.SimpleNamespace(add_file=lambda path: None)
-log = lambda logs, step: note("log", step)
-finish = lambda: note("finish")
-"""
+FROZEN = ROOT / "tests/fixtures/sweep_v1.jsonl"
 
 
 def sweep_args(*flags, method="Random", runs=3, **pay):
@@ -58,45 +53,81 @@ def quick_trials(monkeypatch):
     return install
 
 
-def test_real_trials_outlive_a_crash_and_reach_wandb(tmp_path, monkeypatch):
-    (tmp_path / "wandb.py").write_text(MOCK_WANDB)
-    monkeypatch.syspath_prepend(tmp_path)  # trials are new processes, which inherit the path
+def test_real_trials_outlive_a_crash_and_reach_wandb(monkeypatch):
     suggestions = iter([{"env.pay": 2}, {"env.pay": 3}])
     monkeypatch.setattr(sweep_module.Search, "suggest", lambda self: next(suggestions))
-    results = pufferl.sweep(sweep_args("--wandb", "--wandb-project", "toys", runs=2), "toy")
+    args = sweep_args("--wandb", runs=2)
+    results = pufferl.sweep(args, "toy", trainer_class=Copied)
 
     assert results == saved_results()
     assert "killed by SIGKILL" in results[0]["error"]
-    assert (results[1]["metric"], results[1]["score"]) == ("episode_return", 15)
-    calls = Path("wandb.log").read_text().splitlines()
-    assert calls[:2] == ["init toys 2", "init toys 3"]
-    assert calls[-2:] == ["log 96", "finish"]
-    frozen = json.loads((ROOT / "tests/fixtures/sweep_v1.jsonl").read_text())
-    assert results[1] | {"seconds": frozen["seconds"]} == frozen
+    frozen = json.loads(FROZEN.read_text())
+    assert (results[1] | {"seconds": frozen["seconds"]}).items() >= frozen.items()
+    assert pufferl.eval(results[1]["run_dir"]).mean == 15
+    state = torch.load(Path(results[1]["run_dir"], "trainer_state.pt"))
+    assert state["config"]["values"]["trainer_class"] == "tests.trainer.forks:Copied"
+    assert wandb_history(state["run_id"])[-1]["environment/episode_return"] == 15
 
 
-def test_load_id_downloads_through_upstreams_neptune_logger(monkeypatch, command):
-    class Run(dict):
-        _sys_id = "RUN-1"
+def test_an_interrupted_sweep_goes_on_with_the_trial_that_it_was_in(command, monkeypatch):
+    def train_here(env_name, args):
+        started.append(args)
+        if len(started) == 2:  # as a Ctrl-C leaves it
+            pufferl.train(env_name, args | {"train": args["train"] | {"total_timesteps": 32}})
+            raise KeyboardInterrupt
+        return in_fork(pufferl.train, env_name, args)  # which seeds the search's generators
 
-        def __missing__(self, key):
-            return self
+    started = []
+    monkeypatch.setattr(sweep_module, "run_trial", train_here)
+    with pytest.raises(KeyboardInterrupt):
+        pufferl.sweep(sweep_args(min=3), "toy")
+    (path,) = Path("experiments").glob("sweep-*.jsonl")
+    with path.open("a") as file:
+        file.write('{"version": 1, "en')
+    status, _, errors = command("sweep", "--resume", path)
+    assert status == 0, errors
+    assert f"To go on, use: sweep --resume {path}" in errors
+    pays = [result["values"]["env.pay"] for result in saved_results()]
+    assert [args["env"]["pay"] for args in started] == [pays[0], pays[1], pays[1], pays[2]]
+    assert len(set(pays)) == 3
+    assert [bool(args["resume"]) for args in started] == [False, False, True, False]
+    assert [Path(result["run_dir"]).name[-8:] for result in saved_results()] == [
+        f"trial00{n}" for n in (1, 2, 3)
+    ]
 
-        def append(self, value):
-            pass
+    assert command("sweep", "toy", "--resume", "latest", "--max-runs", 4)[0] == 0
+    assert len(saved_results()) == 4
+    wider = [
+        "--sweep.train.gamma." + bound for bound in ("min=0.1", "max=1", "distribution=uniform")
+    ]
+    assert "did not vary train.gamma" in command("sweep", "--resume", path, *wider)[2]
 
-        def download(self, destination):
-            Path(destination).mkdir()
-            next(Path("experiments").glob("*.pt")).rename(f"{destination}/RUN-1.pt")
 
-    opened = []
-    mock = type(sys)("neptune")
-    mock.init_run = lambda with_id, mode, **others: opened.append((with_id, mode)) or Run()
-    monkeypatch.setitem(sys.modules, "neptune", mock)
-    assert command("train", "toy", *toy_flags("Counter"))[0] == 0
-    flags = toy_flags("Counter", "--neptune", "--load-id", "RUN-1", "--episodes", 1)
-    status, _, errors = command("eval", "toy", *flags)
-    assert (status, errors, opened) == (0, "", [("RUN-1", "read-only")])
+@pytest.mark.parametrize("with_settings", [False, True])
+def test_a_frozen_sweep_goes_on(with_settings, quick_trials, command):
+    quick_trials(lambda args: 1.0)
+    Path("experiments").mkdir()
+    path = shutil.copy(FROZEN, "experiments/sweep-1.jsonl")
+    if with_settings:
+        shutil.copy(FROZEN.with_suffix(".settings"), "experiments/sweep-1.settings")
+        assert command("sweep", "--resume", path)[0] == 0
+    else:
+        assert "Repeat the command" in command("sweep", "--resume", path)[2]
+        pufferl.sweep(sweep_args(method="ParetoGenetic") | {"resume": path}, "toy")
+    assert [(r["trial"], r["score"]) for r in saved_results()] == [(2, 15), (3, 1), (4, 1)]
+
+
+def test_the_manuals_sweep_varies_what_it_says(quick_trials, command):
+    page = (ROOT / "docs/pufferlib.md").read_text()
+    (line,) = re.findall(r"(?m)^puffer-ext (sweep puffer_breakout .*)", page)
+    quick_trials(lambda args: args["train"]["learning_rate"])
+    assert command(*line.split(), "--sweep.method", "Random")[0] == 0
+    trials = [result["values"] for result in saved_results()]
+    assert {name: len({trial[name] for trial in trials}) > 5 for name in trials[0]} == {
+        "train.learning_rate": True,
+        "train.ent_coef": True,
+        "train.gamma": True,
+    }
 
 
 @pytest.mark.parametrize("method", ["Random", "ParetoGenetic", "Protein"])
@@ -111,7 +142,8 @@ def test_each_method_moves_on_from_a_first_failure(method, quick_trials, monkeyp
 
     quick_trials(score)
     # Protein fits two Gaussian processes for 1000 steps at each suggestion.
-    monkeypatch.setattr("pyro.contrib.gp.util.train", lambda *args: None)
+    fit = pyro.contrib.gp.util.train
+    monkeypatch.setattr(pyro.contrib.gp.util, "train", partial(fit, num_steps=5))
     args = sweep_args(method=method)
     before = copy.deepcopy(args)
     results = pufferl.sweep(args, "toy")

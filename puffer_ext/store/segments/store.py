@@ -60,6 +60,7 @@ class SegmentStore:
         self._raw_bytes = self.segments * self.horizon * self.row_type.size
         self._lock = ReadWriteLock()
         self._cleared_at = self._peak = 0
+        self._ended_at = -1  # `changes` when dense segments last got their final step
         self._seconds = 0.0
         is_auto, size = self.method.name == "auto", self.row_type.size
         self._adapts = is_auto and bounded_page_bytes(self.horizon, size) is not None
@@ -87,7 +88,10 @@ class SegmentStore:
         began = clock()
         self.changes += 1
         try:
-            if self._encoding.codec is Codec.DELTA and isinstance(slots, range) and slots:
+            is_step = isinstance(slots, range) and len(slots) > 0
+            if is_step and self._encoding.codec is Codec.DENSE:
+                self._note_dense_step(slots)
+            if is_step and self._encoding.codec is Codec.DELTA:
                 self._write_coded_step(slots, rows)
             else:
                 self._merge()
@@ -96,7 +100,17 @@ class SegmentStore:
             raise self._out_of_memory(error, self._held_bytes()) from None
         self._seconds += clock() - began
 
-    def _write_coded_step(self, slots: range, rows: np.ndarray) -> None:
+    def _note_dense_step(self, slots: Any) -> None:
+        """A rollout that begins without `clear` may be worth coding again, too."""
+        if slots.start == 0 and self._adapts and self._ended_at == self.changes - 1:
+            self._merge()
+            if (encoding := self._next_encoding()).codec is not Codec.DENSE:
+                storage = self._new_storage(encoding)
+                self._older, self._storage, self._encoding = self._storage, storage, encoding
+        elif slots[-1] % self.horizon == self.horizon - 1:
+            self._ended_at = self.changes
+
+    def _write_coded_step(self, slots: Any, rows: np.ndarray) -> None:
         step = slots.start % self.horizon
         if step == 0 and self._is_full():
             # Coding every segment again at every step would take `horizon` times as long.

@@ -2,6 +2,7 @@
 
 DATA_DIR/RUN_ID/model_000200.pt     the weights at an epoch, as stock PufferLib writes them
 DATA_DIR/RUN_ID/trainer_state.pt    all that the newest checkpoint needs, its weights included
+DATA_DIR/RUN_ID/metrics.jsonl       one line for each log
 DATA_DIR/RUN_ID.pt                  the weights when the run last ended
 """
 
@@ -22,6 +23,7 @@ from puffer_ext.errors import DamagedDataError, UsageError
 FORMAT = "puffer-ext checkpoint"
 VERSION = 1
 STATE_NAME = "trainer_state.pt"
+METRICS_NAME = "metrics.jsonl"
 
 State = dict[str, Any]
 
@@ -48,7 +50,7 @@ def write_tensors(path: Path, content: Any) -> None:
 def read(run_dir: Path) -> State:
     """Return the state in a run folder, having verified its checksums and version."""
     path = run_dir / STATE_NAME
-    state = _load(path)
+    state = load(path)
     if state is None:
         raise UsageError(
             f"{path} was not written by puffer-ext, and does not hold enough to resume. "
@@ -62,16 +64,22 @@ def read(run_dir: Path) -> State:
     return state
 
 
-def find_run(run: StrPath, data_dir: StrPath, env_name: str) -> Path:
-    """Return the folder that `--resume` names: a run folder, its state file, or "latest"."""
-    if run == "latest":
-        return _latest(data_dir, env_name)[0]
+def find_run(run: StrPath, data_dir: StrPath, env_name: str | None, quiet: bool = False) -> Path:
+    """Return the folder that `--resume` names. With no env, "latest" is any env's."""
+    if run != "latest":
+        return run_folder(run)
+    run_dir = _latest(data_dir, env_name, quiet)[0]
+    return run_dir if quiet else _chosen(run_dir / STATE_NAME).parent
+
+
+def run_folder(run: StrPath) -> Path:
+    """Return the run folder that a path to it or to its state file names."""
     path = Path(run).expanduser().resolve()
     run_dir = path.parent if path.name == STATE_NAME else path
     if not (run_dir / STATE_NAME).is_file():
         raise UsageError(
             f"There is no checkpoint to resume in {run}. "
-            f"Give a run folder, which holds a {STATE_NAME}, or latest."
+            f"Give a run folder, which holds a {STATE_NAME}."
         )
     return run_dir
 
@@ -79,7 +87,12 @@ def find_run(run: StrPath, data_dir: StrPath, env_name: str) -> Path:
 def latest_model(data_dir: StrPath, env_name: str) -> Path:
     """Return the newest model file of the run of this env that saved last."""
     run_dir, state = _latest(data_dir, env_name)
-    return run_dir / state["model_name"]
+    return _chosen(run_dir / state["model_name"])
+
+
+def _chosen(path: Path) -> Path:
+    print(f"latest is {path}", file=sys.stderr)
+    return path
 
 
 def check_writable(folder: StrPath) -> None:
@@ -105,27 +118,28 @@ def claim_run_id(data_dir: StrPath, run_id: str) -> str:
             return run_id
 
 
-def _latest(data_dir: StrPath, env_name: str) -> tuple[Path, State]:
+def _latest(data_dir: StrPath, env_name: str | None, quiet: bool = False) -> tuple[Path, State]:
     paths = Path(data_dir).expanduser().resolve().glob(f"*/{STATE_NAME}")
     others = set()
     for path in sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path), reverse=True):
         try:
-            state = _load(path)
+            state = load(path)
         except DamagedDataError as error:
-            print(f"Passing over a run: {error}", file=sys.stderr)
+            if not quiet:
+                print(f"Passing over a run: {error}", file=sys.stderr)
             continue
         if state is not None:
-            if state.get("env") == env_name:
+            if env_name in (None, state.get("env")):
                 return path.parent, state
             others.add(str(state.get("env")))
     found = f" It has runs of {', '.join(sorted(others))}." if others else ""
     raise UsageError(
-        f"There is no puffer-ext checkpoint of {env_name} in {data_dir}.{found} "
+        f"There is no puffer-ext checkpoint of {env_name or 'any env'} in {data_dir}.{found} "
         "Give a path in place of latest, or the right --train.data-dir."
     )
 
 
-def _load(path: Path) -> State | None:
+def load(path: Path, kind: str = FORMAT) -> State | None:
     """Return the file's state, or None if it is whole but another program's."""
     content = io.BytesIO(path.read_bytes())  # once, since a live run may replace the file
     try:
@@ -141,4 +155,4 @@ def _load(path: Path) -> State | None:
             f"{path} is damaged ({error}). "
             "A model file beside it can still start a run, with --load-model-path."
         ) from error
-    return state if isinstance(state, dict) and state.get("format") == FORMAT else None
+    return state if isinstance(state, dict) and state.get("format") == kind else None

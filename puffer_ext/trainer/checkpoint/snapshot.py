@@ -11,6 +11,7 @@ import torch
 
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer.checkpoint.folders import State, model_name
+from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.config.values import KEYWORD_SECTIONS
 from puffer_ext.trainer.distributed import unwrapped
 
@@ -30,6 +31,11 @@ _FREE_SETTINGS = {
     "project",
     "torch_deterministic",
     "total_timesteps",
+}
+# These change what is learned, but a resume may change them too, and says so.
+_ADJUSTABLE = ("train.learning_rate", "train.minibatch_size", "train.max_minibatch_size")
+_RANKS_OWN = _FREE_SETTINGS - {"total_timesteps", "checkpoint_interval", "final_eval_epochs"} | {
+    "seed"
 }
 
 
@@ -55,25 +61,27 @@ def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
         "global_step": steps,
         "agent_step": steps,
         "uptime": trainer.uptime,
-        "settings": _plain(trainer._settings),
+        "settings": plain(trainer._settings),
+        "config": trainer._remembered,
         "model_name": model_name(trainer.epoch),
         "model_state_dict": policy.state_dict(),
         # Left over when an epoch's minibatches do not fill its last accumulated step.
         "gradients": [parameter.grad for parameter in policy.parameters()],
-        "optimizer_state_dict": _plain(trainer.optimizer.state_dict()),
-        "scheduler_state_dict": _plain(trainer.scheduler.state_dict()),
-        "random_states": _plain(random_states),
+        "optimizer_state_dict": plain(trainer.optimizer.state_dict()),
+        "scheduler_state_dict": plain(trainer.scheduler.state_dict()),
+        "random_states": plain(random_states),
     }
 
 
-def check_match(trainer: Any, state: State, source: object) -> None:
-    """Raise UsageError unless the trainer is set up as the one whose state was captured."""
+def check_match(trainer: Any, state: State, source: object) -> list[str]:
+    """Describe the settings that the trainer has adjusted. Any other difference is a UsageError."""
     policy = unwrapped(trainer.uncompiled_policy)
-    saved, current = dict(state["settings"]), _plain(trainer._settings)
+    saved, current = dict(state["settings"]), plain(trainer._settings)
     old, new = saved.pop("keywords", None), current.pop("keywords", None)
     if old is not None and new is not None:  # these have no defaults, so absence is a difference
         unset = dict.fromkeys([*old, *new], "unset")
         saved, current = saved | unset | old, current | unset | new
+    adjusted = _differences({name: saved.pop(name) for name in _ADJUSTABLE}, current)
     differences = _differences(saved, current)
     differences = differences or _weight_differences(state["model_state_dict"], policy.state_dict())
     if differences:
@@ -81,6 +89,21 @@ def check_match(trainer: Any, state: State, source: object) -> None:
             f"Cannot resume {source}: {'; '.join(differences)}. Use the run's own settings, "
             "or start a new run from its weights with --load-model-path."
         )
+    return adjusted
+
+
+def check_ranks_agree(configs: list[Mapping[str, Any]]) -> None:
+    """Ranks on machines that lack the run folder have only the flags that they were given."""
+    first, *others = (
+        {f"train.{key}": value for key, value in config.items() if key not in _RANKS_OWN}
+        for config in configs
+    )
+    for rank, other in enumerate(others, start=1):
+        if names := [name for name in first if first[name] != other.get(name, first[name])]:
+            raise UsageError(
+                f"Rank {rank} has another {', '.join(names)} than rank 0. Copy the run folder to "
+                "every node, or give every node all of the run's flags."
+            )
 
 
 def restore(trainer: Any, state: State, rank: int) -> None:
@@ -89,7 +112,8 @@ def restore(trainer: Any, state: State, rank: int) -> None:
     for parameter, gradient in zip(policy.parameters(), state["gradients"], strict=True):
         parameter.grad = None if gradient is None else gradient.to(parameter.device)
     _restore_optimizer(trainer.optimizer, state["optimizer_state_dict"])
-    _restore_schedule(trainer.scheduler, state["scheduler_state_dict"])
+    new_rate = state["settings"]["train.learning_rate"] != trainer._settings["train.learning_rate"]
+    _restore_schedule(trainer.scheduler, state["scheduler_state_dict"], new_rate)
     trainer.epoch = state["update"]
     trainer.global_step = trainer.last_log_step = state["global_step"]
     trainer.start_time = time.time() - state["uptime"]
@@ -121,14 +145,19 @@ def _restore_optimizer(optimizer: Any, saved: State) -> None:
     optimizer.load_state_dict({**saved, "param_groups": [new | old for new, old in pairs]})
 
 
-def _restore_schedule(scheduler: Any, saved: State) -> None:
-    epochs = scheduler.T_max
-    scheduler.load_state_dict({**saved, "T_max": epochs})
-    if epochs != saved["T_max"]:
+def _restore_schedule(scheduler: Any, saved: State, new_rate: bool) -> None:
+    if "T_max" not in saved:  # a subclass's own kind of schedule
+        scheduler.load_state_dict(saved)
+        return
+    epochs, rates = scheduler.T_max, scheduler.base_lrs if new_rate else saved["base_lrs"]
+    scheduler.load_state_dict({**saved, "T_max": epochs, "base_lrs": rates})
+    if new_rate or epochs != saved["T_max"]:
         # torch derives each rate from the last, so a finished run would go on at a rate of zero.
         share = (1 + math.cos(math.pi * min(scheduler.last_epoch / epochs, 1))) / 2
-        for group, first in zip(scheduler.optimizer.param_groups, scheduler.base_lrs, strict=True):
-            group["lr"] = first * share
+        for group, first in zip(scheduler.optimizer.param_groups, rates, strict=True):
+            group.update(
+                initial_lr=first, lr=scheduler.eta_min + (first - scheduler.eta_min) * share
+            )
 
 
 def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
@@ -149,23 +178,3 @@ def _weight_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) ->
         }
 
     return _differences(shapes(saved), shapes(current))[:3]
-
-
-def _plain(value: Any) -> Any:
-    """Return `value` with NumPy's types as Python's, and without entries that only pickle holds."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        entries = {key: _plain(item) for key, item in value.items()}
-        return {key: item for key, item in entries.items() if _loadable(item)}
-    if isinstance(value, list | tuple):
-        items = [_plain(item) for item in value]
-        return tuple(items) if isinstance(value, tuple) else items
-    return value
-
-
-def _loadable(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_loadable, value))
-    plain_types = (type(None), bool, int, float, str, dict)
-    return type(value) in plain_types or isinstance(value, torch.Tensor)

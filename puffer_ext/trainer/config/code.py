@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import reduce
 from importlib import import_module
@@ -15,19 +15,30 @@ from puffer_ext.errors import UsageError, suggestion
 from puffer_ext.trainer.upstream.library import PACKAGE_DIR, import_quietly
 
 
-def import_named(args: dict[str, Any], key: str) -> Callable[..., Any]:
-    """Return what `args[key]` names as module:attribute. From Python it may be the thing itself.
+def code_folders(args: Mapping[str, Any]) -> list[Path]:
+    """Where the user's modules may lie: beside the config, here, or where the run found them."""
+    beside = [Path(args["config"]).parent] if args.get("config") else []
+    return [
+        *beside,
+        Path.cwd(),
+        *(Path(folder).absolute() for folder in args.get("code_folders", ())),
+    ]
 
-    The module may also lie beside the config file or in the working directory.
-    """
+
+def import_named(args: Mapping[str, Any], key: str) -> Callable[..., Any]:
+    """Return what `args[key]` names as module:attribute. From Python it may be the thing itself."""
     spec = args[key]
     if callable(spec):
         return spec
     module_name, _, attribute = str(spec).partition(":")
+    if "<" in attribute or (module_name == "__main__" and not _in_script(attribute)):
+        raise UsageError(
+            f"{key} {spec!r} was defined inside a script or a function, where it cannot be "
+            f"imported. Move it to a module, and give `--{key.replace('_', '-')} module:attribute`."
+        )
     if not all(part.isidentifier() for part in f"{module_name}.{attribute}".split(".")):
         raise UsageError(f"{key} {spec!r} must be written module:attribute, like my_env:make_env.")
-    folders = [Path(args["config"]).parent] if args.get("config") else []
-    folders.append(Path.cwd())
+    folders = code_folders(args)
     sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
     try:
         module = import_module(module_name)
@@ -41,6 +52,10 @@ def import_named(args: dict[str, Any], key: str) -> Callable[..., Any]:
             f"working directory.{hint}"
         ) from None
     return find_attribute(module, attribute, key)
+
+
+def _in_script(attribute: str) -> bool:
+    return hasattr(sys.modules["__main__"], attribute.partition(".")[0])
 
 
 def find_attribute(module: Any, attribute: str, key: str) -> Callable[..., Any]:

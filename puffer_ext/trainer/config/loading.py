@@ -1,12 +1,15 @@
-"""`load_config`: upstream's defaults, then the user's file, then the user's flags."""
+"""`load_config`: upstream's defaults, then what a run remembers, the user's file and the flags."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import gymnasium
 import torch
 
-from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.errors import DamagedDataError, UsageError, suggestion
+from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config.files import (
     Entry,
     find_config,
@@ -14,20 +17,22 @@ from puffer_ext.trainer.config.files import (
     upstream_envs,
     upstream_settings,
 )
-from puffer_ext.trainer.config.flags import HELP_FLAGS, check_leftovers, flag, scan_flags
+from puffer_ext.trainer.config.flags import HELP_FLAGS, scan_flags
+from puffer_ext.trainer.config.help import help_text
+from puffer_ext.trainer.config.parsing import fold, last, parse
+from puffer_ext.trainer.config.remembered import Remembered
 from puffer_ext.trainer.config.values import (
     CHOICES,
     KEYWORD_SECTIONS,
     OPTIONS,
     RANGE_KEYS,
     AtMost,
-    parse_value,
+    Settings,
+    listed_names,
 )
+from puffer_ext.trainer.processes import launch_rank
+from puffer_ext.trainer.sweep import results
 from puffer_ext.trainer.vec.sizes import cores_per_rank, serial_size
-
-Settings = dict[str, Any]  # by dotted name
-
-_SECTIONS = ("base", "vec", *KEYWORD_SECTIONS, "train", "sweep")
 
 
 def load_config(env_name: str, argv: Sequence[str] | None = None) -> dict[str, Any]:
@@ -36,67 +41,147 @@ def load_config(env_name: str, argv: Sequence[str] | None = None) -> dict[str, A
     `argv` holds flags, as on the command line. Without it, the program's arguments are its own:
     only those that spell a setting with its section, as `--train.seed 1` does, are read.
     """
-    flags, leftovers = scan_flags(sys.argv[1:] if argv is None else argv)
-    if argv is None:
-        flags, leftovers = [entry for entry in flags if "." in entry.name], []
-    file_name = _last(flags, "config")
-    path = find_config(file_name) if file_name else None
-    from_file = list(read_config(path)) if path else []
-
-    general = upstream_settings() | {name: default for name, (default, _) in OPTIONS.items()}
-    defaults = general | _env_defaults(env_name, [*from_file, *flags])
-    if argv is None:
-        known = {_fold(name) for name in defaults}
-        flags = [entry for entry in flags if _fold(entry.name) in known]
-
-    # Kinds come from default.ini where it has the setting: an env's file may say 0 for a float.
-    kinds = defaults | general
-    given = _parse(from_file, kinds, is_file=True) | _parse(flags, kinds, is_file=False)
-    _check_env_name(env_name, given)
-    settings = _fit_defaults(defaults, given) | given
-    settings["config"] = str(path.absolute()) if path else None
-    settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
-    check_leftovers(env_name, settings, leftovers)
-    if path and not from_file:
-        print(f"{path} holds no settings.", file=sys.stderr)
-    _note_surprises(settings, given)
-    return _nest(settings | {"train.env": env_name})
+    return load_settings("train", env_name, argv)
 
 
 def load_command(command: str, argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """Return the env name and the config of `puffer-ext COMMAND ENV [flags]`."""
-    if argv and not argv[0].startswith("-"):
-        return argv[0], load_config(argv[0], argv[1:])
-    if any(word in HELP_FLAGS for word in argv):
-        load_config("default", ["--help"])
-    raise UsageError(f"Name an env first, as in `puffer-ext {command} puffer_breakout [flags]`.")
+    """Return the env name and the config of `puffer-ext COMMAND [ENV or RUN_DIR] [flags]`."""
+    flags, words = scan_flags(argv)
+    name = words.pop(0) if words and not words[0].startswith("-") else None
+    if name is None and any(word in HELP_FLAGS for word in words):
+        name = "default"
+    args = _load(command, name, flags, words)
+    return args["train"]["env"], args
 
 
-def _fold(name: str) -> str:
-    return name.lower().replace("-", "_")
+def load_settings(command: str, name: str, argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """`load_config` for one command. For eval, `name` may be a run folder."""
+    if argv is not None:
+        return _load(command, name, *scan_flags(argv))
+    known = {fold(key) for key in _general_defaults() | upstream_settings(_if_upstreams(name))}
+    flags = scan_flags(sys.argv[1:])[0]
+    return _load(command, name, [e for e in flags if "." in e.name and fold(e.name) in known], [])
 
 
-def _last(entries: Iterable[Entry], name: str) -> str | None:
-    """Return a [base] setting that is needed before the others can be understood."""
-    found = [entry for entry in entries if _fold(entry.name) == name]
-    return _parse(found[-1:], {name: None}, is_file=False).get(name)
+def _load(command: str, name: str | None, flags: list[Entry], words: list[str]) -> dict[str, Any]:
+    file_name = last(flags, "config")
+    path = find_config(file_name) if file_name else None
+    from_file = list(read_config(path)) if path else []
+    entries = [*from_file, *flags]
+    run = _recall(command, name, entries)
+    env_name, stored = (run.env, run.on_this_machine()) if run else (name, {})
+    if env_name is None:
+        raise UsageError(
+            f"Name an env first, as in `puffer-ext {command} puffer_breakout [flags]`."
+        )
+
+    general = _general_defaults()
+    defaults = general | _env_defaults(env_name, entries, run)
+    if ranges := {key: stored.pop(key) for key in list(stored) if key.startswith("sweep.")}:
+        defaults = {key: defaults[key] for key in defaults if not key.startswith("sweep.")} | ranges
+    # Kinds come from default.ini where it has the setting: an env's file may say 0 for a float.
+    kinds = dict.fromkeys(stored) | defaults | general
+    forked = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
+    given = parse(from_file, kinds, True, forked) | parse(flags, kinds, False, forked)
+    _check_env_name(env_name, given)
+    settings = _fit_defaults(defaults, given) | stored | given
+    settings["config"] = str(path.absolute()) if path else None
+    settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
+    _check_leftovers(command, settings, words)
+    if path and not from_file:
+        print(f"{path} holds no settings.", file=sys.stderr)
+    _note_surprises(settings, given)
+    if run and launch_rank() == 0:
+        run.announce(given)
+    return _nest(settings | {"train.env": env_name})
 
 
-def _env_defaults(env_name: str, entries: list[Entry]) -> Settings:
+def _general_defaults() -> Settings:
+    return upstream_settings() | {name: default for name, (default, _) in OPTIONS.items()}
+
+
+def _if_upstreams(name: str) -> str | None:
+    return name if name in upstream_envs() else None
+
+
+def _recall(command: str, name: str | None, entries: list[Entry]) -> Remembered | None:
+    """Return what the run or sweep that the command names has stored, if it names one."""
+    is_env = name is not None and _is_env(name, entries)
+    if command == "eval":
+        if name is None or is_env:
+            return None
+        if not (Path(name).expanduser().exists() or ("/" in name and "-v" not in name)):
+            return None  # more likely a misspelt env, such as ALE/Pnog-v5, than a folder
+        return Remembered.of_run(folders.run_folder(name)).for_eval()
+    if not (resume := last(entries, "resume")):
+        return None
+    data_dir = last(entries, "train.data_dir") or upstream_settings()["train.data_dir"]
+    try:
+        if command == "sweep":
+            run = results.recall(results.find(resume, data_dir, name))
+        else:
+            run = Remembered.of_run(folders.find_run(resume, data_dir, name, quiet=True))
+    except (UsageError, DamagedDataError, OSError):
+        if not is_env:
+            raise
+        return None  # the command will say so, unless the run lies on another rank's machine
+    if name is None and not run.complete:
+        raise UsageError(
+            f"{run.source} does not hold all of its settings. Repeat the command that began it, "
+            f"`puffer-ext {command} {run.env} [flags]`, and add --resume."
+        )
+    return run if name in (None, run.env) else None
+
+
+def _is_env(name: str, entries: list[Entry]) -> bool:
+    is_label = last(entries, "env_factory") or last(entries, "package")
+    if is_label and not ("/" in name and Path(name).expanduser().exists()):
+        return True
+    return name == "default" or name in upstream_envs() or _is_gymnasium_id(name)
+
+
+def _is_gymnasium_id(name: str) -> bool:
+    """In `module:Name-v0`, the module registers the env once Gymnasium imports it."""
+    module, colon, _ = name.partition(":")
+    return name in gymnasium.registry or bool(colon and module.replace(".", "").isidentifier())
+
+
+def _env_defaults(env_name: str, entries: list[Entry], run: Remembered | None) -> Settings:
+    own = {
+        "env_name": env_name,
+        "train.minibatch_size": AtMost(upstream_settings()["train.minibatch_size"]),
+    }
     # The user's own env takes nothing from a PufferLib env that happens to share its name.
-    if _last(entries, "env_factory"):
-        minibatch = AtMost(upstream_settings()["train.minibatch_size"])
-        return {"env_name": env_name, "train.minibatch_size": minibatch}
+    if last(entries, "env_factory") or (run and run.values.get("env_factory")):
+        return own
     if env_name in upstream_envs():
         return upstream_settings(env_name)
     if env_name == "default":
         return {}
-    if _last(entries, "package"):
+    if last(entries, "package") or (run and run.values.get("package")):
         return {"env_name": env_name}
+    if _is_gymnasium_id(env_name):
+        return own | {"env_factory": "gymnasium:make", "env.id": env_name}
+    if (Path(env_name).expanduser() / folders.STATE_NAME).is_file():
+        raise UsageError(f"{env_name} is a run folder. To go on with it, put --resume before it.")
+    hint = suggestion(env_name, gymnasium.registry) if "-v" in env_name else ""
     raise UsageError(
-        f"Unknown env {env_name!r}.{suggestion(env_name.lower(), upstream_envs())} For an env of "
-        "your own, give `--env-factory module:function`, or set env_factory in a --config file."
+        f"Unknown env {env_name!r}.{hint or suggestion(env_name.lower(), upstream_envs())} "
+        "`puffer-ext envs` lists the names. For an env of your own, give `--env-factory "
+        "module:function`, or set env_factory in a --config file."
     )
+
+
+def _check_leftovers(command: str, settings: Settings, words: list[str]) -> None:
+    """Print the help and exit if `words` ask for it, and refuse any other stray word."""
+    if any(word in HELP_FLAGS for word in words):
+        print(help_text(command, settings, everything="--help-all" in words))
+        raise SystemExit(0)
+    if stray := [word for word in words if word != "--"]:
+        raise UsageError(
+            f"unrecognized arguments: {' '.join(stray)}. Flags are written like `--train.seed 1`; "
+            "see --help."
+        )
 
 
 def _check_env_name(env_name: str, given: Settings) -> None:
@@ -106,57 +191,6 @@ def _check_env_name(env_name: str, given: Settings) -> None:
             f"The config is for {' '.join(names)}, not {env_name!r}. "
             "Name that env, or remove env_name from the config."
         )
-
-
-def _parse(entries: Iterable[Entry], kinds: Settings, is_file: bool) -> Settings:
-    spellings = {_fold(name): name for name in kinds}
-    values: Settings = {}
-    for entry in entries:
-        name = spellings.get(_fold(entry.name)) or _new_name(entry, kinds, is_file)
-        kind, text = kinds.get(name), entry.text
-        if not text and not is_file:
-            if not isinstance(kind, bool):
-                raise UsageError(f"{entry.origin} needs a value.")
-            text = "true"
-        try:
-            value = parse_value(name, text, kind)
-        except UsageError as error:
-            where = f"{entry.origin}: {name}" if is_file else entry.origin
-            raise UsageError(f"{where} cannot be {text[:80]!r}: {error}") from None
-        if is_file and values.get(name, value) != value:
-            raise UsageError(f"{entry.origin}: {name} is already {values[name]!r}. Keep one.")
-        values[name] = value
-    return values
-
-
-def _new_name(entry: Entry, known: Settings, is_file: bool) -> str:
-    """Return the name of a setting that has no default, if one may be added under that name."""
-    name = _fold(entry.name)
-    section, *rest = name.split(".")
-    if section in KEYWORD_SECTIONS and len(rest) == 1 and rest[0].isidentifier():
-        return f"{section}.{entry.name.partition('.')[2].replace('-', '_')}"
-    if section == "sweep" and len(rest) == 3 and rest[2] in RANGE_KEYS:
-        swept = f"{rest[0]}.{rest[1]}"
-        if swept in known or rest[0] in KEYWORD_SECTIONS:
-            return name
-        raise UsageError(
-            f"{entry.origin}: there is no setting {swept!r} to sweep.{suggestion(swept, known)}"
-        )
-    if is_file and rest and section not in _SECTIONS:
-        raise UsageError(
-            f"{entry.origin}: unknown section [{section}].{suggestion(section, _SECTIONS)}"
-        )
-    spell = str if is_file else flag
-    # The right key in the wrong section is likelier than a typo.
-    key = name.rpartition(".")[2]
-    misplaced = [other for other in known if other.endswith(f".{key}") and other != "vec.seed"]
-    nearest = suggestion(spell(name), map(spell, misplaced)) or suggestion(
-        spell(name), map(spell, known)
-    )
-    problem = (
-        f"{entry.origin}: unknown setting {name!r}" if is_file else f"Unknown flag {entry.origin}"
-    )
-    raise UsageError(f"{problem}.{nearest}")
 
 
 def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
@@ -180,12 +214,13 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
     if workers != "auto" and (resized or workers > cores_per_rank()):
         fitted["vec.num_workers"] = "auto"
 
-    # A sweep leaves a value that the user gave alone, unless the user gave its range too.
+    # A sweep leaves a value that the user gave alone, unless the user asked for it too.
     # Nor can the number of envs vary under a split of them that the user gave.
     split = {given.get(name, "auto") for name in ("vec.batch_size", "vec.num_workers")}
+    asked_for = listed_names(given.get("sweep.only"))
     for name in [*given, *["vec.num_envs"] * (split != {"auto"})]:
         keys = {f"sweep.{name}.{key}" for key in RANGE_KEYS}
-        if not keys & given.keys():
+        if not keys & given.keys() and name not in asked_for:
             fitted = {other: value for other, value in fitted.items() if other not in keys}
     return fitted
 

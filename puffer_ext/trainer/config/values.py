@@ -6,35 +6,41 @@ A setting is named by its dotted path, as in "train.seed"; those of `[base]` hav
 import ast
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from puffer_ext.codec import parse_method
 from puffer_ext.errors import UsageError, suggestion
+
+Settings = dict[str, Any]  # by dotted name
 
 # Settings that are in none of upstream's .ini files: name -> (default, help).
 OPTIONS: dict[str, tuple[Any, str]] = {
     "config": (None, "An .ini file, or the name of a shipped config. Flags override it."),
     "env_factory": (None, "module:attribute of a function that returns your env"),
     "policy_class": (None, "module:attribute of your policy's class"),
-    "resume": (None, "train: a run folder to continue, or 'latest'"),
+    "trainer_class": (None, "module:attribute of your subclass of PuffeRL"),
+    "resume": (None, "A run folder or a sweep's results to go on with, or 'latest'"),
     "record": (None, "A folder to record the experience in"),
-    "episodes": (100, "eval: the least number of episodes to score"),
-    "max_steps": (100_000, "eval: the most steps that each env takes"),
-    "max_runs": (200, "sweep: the number of trials"),
+    "episodes": (100, "The least number of episodes that eval scores"),
+    "json": (False, "Print eval's result as one JSON object"),
+    "max_steps": (100_000, "The most steps that each env takes in eval"),
+    "max_runs": (200, "The number of trials in a sweep"),
     "load_model_path": (None, "A model file to start from, or 'latest' for this env's newest"),
     "load_id": (None, "A wandb or neptune run whose model to start from"),
-    "render_mode": ("auto", "eval: 'auto' shows the env if there is a screen; 'None' never does"),
-    "save_frames": (0, "eval: the number of frames to save as a GIF"),
-    "gif_path": ("eval.gif", "eval: where to save the GIF"),
-    "fps": (15.0, "eval: frames a second, on screen and in the GIF"),
+    "render_mode": ("auto", "'auto' shows the env if there is a screen; 'None' never does"),
+    "save_frames": (0, "The number of frames that eval saves as a GIF"),
+    "gif_path": ("eval.gif", "Where to save the GIF"),
+    "fps": (15.0, "Frames a second, on screen and in the GIF"),
     "wandb": (False, "Log to wandb"),
     "wandb_project": ("pufferlib", ""),
     "wandb_group": ("debug", ""),
-    "neptune": (False, "Log to neptune"),
+    "neptune": (False, "Log to Neptune, whose service closed in March 2026"),
     "neptune_name": ("pufferai", ""),
     "neptune_project": ("ablations", ""),
     "local_rank": (0, "Set by some torch launchers"),
     "tag": (None, "A tag for the wandb or neptune run"),
+    "sweep.only": (None, "The settings to vary, with commas between them, in place of all"),
     "vec.overwork": (False, "Allow more workers than cores"),
     "train.compression": ("auto", "How observations are stored: auto, delta, none, zstd3, ..."),
     "train.decode": ("auto", "Where batches are decoded"),
@@ -67,7 +73,7 @@ _MAY_BE_ZERO = (
     "train.seed",
     "train.final_eval_epochs",
 )
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 
 
@@ -83,8 +89,17 @@ def literal(text: str) -> Any:
         return text
 
 
-def parse_value(name: str, text: str, default: Any) -> Any:
-    """Return `text` as a value of the kind that `default` is, or raise UsageError with why not."""
+def listed_names(names: str | Sequence[str] | None) -> list[str]:
+    """Read a list of settings, which in a file or a flag has commas or spaces between them."""
+    text = names if isinstance(names, str) else " ".join(names or ())
+    return text.replace(",", " ").replace("-", "_").split()
+
+
+def parse_value(name: str, text: str, default: Any, is_own: bool = False) -> Any:
+    """Return `text` as a value of the kind that `default` is, or raise UsageError with why not.
+
+    `is_own` marks a setting that only the user's trainer knows.
+    """
     text = text.strip()
     bare = text[1:-1] if len(text) > 1 and text[0] + text[-1] in _QUOTES else text
     section, _, key = name.rpartition(".")
@@ -98,7 +113,7 @@ def parse_value(name: str, text: str, default: Any) -> Any:
         return bare.lower() if key == "scale" and bare.lower() in ("auto", "time") else _real(bare)
     if isinstance(default, bool):
         return _boolean(bare)
-    if section in KEYWORD_SECTIONS:
+    if section in KEYWORD_SECTIONS or is_own:
         return _keyword(text, bare, default)
     if name in _MAY_BE_AUTO:
         return "auto" if bare.lower() == "auto" else _whole(bare, least=1)
@@ -124,7 +139,7 @@ def _choice(text: str, choices: tuple[str, ...]) -> str:
 
 def _boolean(text: str) -> bool:
     try:
-        return {**_BOOLEANS, "1": True, "0": False}[text.lower()]
+        return {**BOOLEANS, "1": True, "0": False}[text.lower()]
     except KeyError:
         raise UsageError("expected true or false.") from None
 
@@ -168,7 +183,7 @@ def _keyword(text: str, bare: str, default: Any) -> Any:
         return bare
     if re.fullmatch(r"[-+]?[\d.]+(,\d+)+(\.\d+)?", text):
         raise UsageError("write a number like 0.5 or 1_000, or a list like [1, 2].")
-    if text.lower() in _BOOLEANS:
-        return _BOOLEANS[text.lower()]
+    if text.lower() in BOOLEANS:
+        return BOOLEANS[text.lower()]
     number = _number(text)
     return literal(text) if number is None else number

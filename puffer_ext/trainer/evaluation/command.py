@@ -1,15 +1,19 @@
 """`eval`: play a policy until its score is known."""
 
+import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError
+from puffer_ext.files.progress import progress
 from puffer_ext.files.vecenv import record
-from puffer_ext.trainer.config.loading import load_config
+from puffer_ext.trainer import jsonl
+from puffer_ext.trainer.config.loading import load_settings
 from puffer_ext.trainer.config.values import OPTIONS
 from puffer_ext.trainer.envs import load_env
 from puffer_ext.trainer.evaluation.render import Viewer
@@ -18,7 +22,7 @@ from puffer_ext.trainer.policies import check_device, load_policy, prepare_polic
 from puffer_ext.trainer.upstream.library import pufferlib
 
 _EPISODES_PER_COPY = 4
-_NEEDS_MANY_COPIES = ("puffer_connect4",)  # it raises if no copy ends a game on a step that logs
+_NEVER = 2**62
 
 
 def eval(
@@ -26,23 +30,33 @@ def eval(
 ) -> Score:
     """Print and return the policy's score over at least `args["episodes"]` episodes.
 
-    `args` is not changed. The vecenv is closed at the end, as it is by `train`.
+    With no `args`, `env_name` may be a run folder. `args` is not changed. The vecenv is closed at
+    the end, as it is by `train`.
     """
-    with ExitStack() as cleanup:
-        cleanup.callback(lambda: vecenv is None or vecenv.close())
-        args = _eval_args(args or load_config(env_name))
+    with ExitStack() as cleanup, ExitStack() as closing:
+        closing.callback(lambda: vecenv is None or vecenv.close())
+        if not args:
+            args = load_settings("eval", os.fspath(env_name))
+            env_name = args["train"]["env"]
+        args = _eval_args(args)
+        output = sys.stdout
+        if args["json"]:  # whatever the env prints must not spoil it
+            cleanup.enter_context(redirect_stdout(sys.stderr))
         if vecenv is None:
-            vecenv = load_env(env_name, _one_small_env(env_name, args))
+            vecenv = load_env(env_name, one_small_env(args))
         if not isinstance(vecenv, pufferlib.vector.Serial | pufferlib.PufferEnv):
             raise UsageError(f"eval needs the Serial backend, not {type(vecenv).__name__}.")
         if policy is None:
             policy = load_policy(args, vecenv, env_name)
             if not (args["load_model_path"] or args["load_id"]):
-                _note("The policy is untrained. Pass `--load-model-path latest` for a trained one.")
+                _note("The policy is untrained. Give a run folder, or `--load-model-path latest`.")
         prepare_policy(policy, vecenv, args["train"]["use_rnn"])
         if args["record"]:
             vecenv = record(vecenv, args["record"], method=args["train"].get("compression", "auto"))
-        return _play(vecenv, policy, args)
+        viewer, score = _play(vecenv, policy, args)
+        print(jsonl.dumps(asdict(score)) if args["json"] else score, file=output)
+        viewer.save()
+        return score
 
 
 def _note(text: str) -> None:
@@ -52,7 +66,7 @@ def _note(text: str) -> None:
 def _eval_args(args: dict[str, Any]) -> dict[str, Any]:
     args = {name: default for name, (default, _) in OPTIONS.items() if "." not in name} | args
     if args["resume"]:
-        raise UsageError("--resume is for train. Give eval its weights with --load-model-path.")
+        raise UsageError("--resume is for train. Give eval the run folder, or --load-model-path.")
     for name in ("episodes", "max_steps"):
         if args[name] < 1:
             raise UsageError(f"{name} must be at least 1, not {args[name]!r}.")
@@ -60,30 +74,34 @@ def _eval_args(args: dict[str, Any]) -> dict[str, Any]:
     return args
 
 
-def _one_small_env(env_name: str, args: dict[str, Any]) -> dict[str, Any]:
+def one_small_env(args: dict[str, Any]) -> dict[str, Any]:
     """Use one env, with few enough copies inside it that each plays several episodes."""
     env = dict(args.get("env", {}))
     copies = max(1, args["episodes"] // _EPISODES_PER_COPY)
-    may_shrink = isinstance(env.get("num_envs"), int) and env_name not in _NEEDS_MANY_COPIES
-    if may_shrink and env["num_envs"] > copies:
+    if isinstance(env.get("num_envs"), int) and env["num_envs"] > copies:
         _note(f"Using env.num_envs {copies}, not {env['num_envs']}, to suit --episodes.")
         env["num_envs"] = copies
+    if args["train"].get("env", args.get("env_name")) == "puffer_connect4":
+        # It logs only games that end on the very step that logs, and raises if none does.
+        env["report_interval"] = _NEVER
     return {**args, "env": env, "vec": {"backend": "Serial", "num_envs": 1}}
 
 
-def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> Score:
+def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> tuple[Viewer, Score]:
     # An emulated env's agents share their episodes. In a native env each agent has its own.
     games = vecenv.envs if vecenv.emulated else None
     episodes = EpisodeTally(len(games) if games else vecenv.num_agents, args["episodes"])
     logs = LogTally(vecenv.num_agents, args["episodes"])
-    is_ocean = hasattr(vecenv.driver_env, "c_envs")
-    actor = _Actor(policy, vecenv, args["train"])
+    env = vecenv.driver_env
+    is_logging = hasattr(env, "c_envs") and getattr(env, "report_interval", 0) != _NEVER
+    actor = Actor(policy, vecenv, args["train"])
 
     vecenv.async_reset(args["train"]["seed"])
     batch = vecenv.recv()
-    viewer = Viewer(vecenv.driver_env, args)
-    tally: LogTally | EpisodeTally = logs if is_ocean else episodes
+    viewer = Viewer(env, args)
+    tally: LogTally | EpisodeTally = logs if is_logging else episodes
     steps = 0
+    bar = progress("Evaluating", tally.needed, " episodes")
     try:
         while steps < args["max_steps"] and (not tally.complete or steps < args["save_frames"]):
             viewer.step()
@@ -97,16 +115,18 @@ def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> Score:
                 episodes.add(rewards, np.logical_or(terminals, truncations), infos)
                 logs.add(infos)
                 tally = logs if logs.started else tally
+            bar.total = tally.needed
+            bar.set_postfix_str(f"{steps:,} steps", refresh=False)
+            bar.update(tally.seen - bar.n)
     except KeyboardInterrupt:
         print(f"Interrupted. So far:\n{tally.score(steps)}")
         raise
-    score = tally.score(steps)
-    print(score)
-    viewer.save()
-    return score
+    finally:
+        bar.close()
+    return viewer, tally.score(steps)
 
 
-class _Actor:
+class Actor:
     """Samples actions, and gives the policy the same `state` that it sees in training."""
 
     def __init__(self, policy: Any, vecenv: Any, config: dict[str, Any]) -> None:

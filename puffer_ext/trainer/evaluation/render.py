@@ -105,8 +105,11 @@ class Viewer:
         return _NO_WINDOW + (". It also needs opencv-python" if self._mode == "rgb_array" else "")
 
     def _obstacle_to_saving(self) -> str | None:
+        known_extensions = import_quietly("imageio.config").known_extensions
         if self._path.is_dir():
             return f"--gif-path {self._path} is a folder. Name a file"
+        if (suffix := self._path.suffix.lower()) != ".gif" and suffix in known_extensions:
+            return f"eval writes only GIFs, and --gif-path ends in {suffix}. Name a .gif file"
         if self._raylib:
             return None if self._showing or self._window_opens() else _NO_WINDOW
         if self._mode != "rgb_array":

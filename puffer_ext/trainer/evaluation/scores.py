@@ -60,9 +60,14 @@ class EpisodeTally:
 
     def __init__(self, players: int, episodes: int) -> None:
         self._wanted = np.full(players, math.ceil(episodes / players))
+        self.needed = int(self._wanted.sum())
         self._running = np.zeros(players)
         self._returns: list[float] = []
         self._scores: list[float] = []
+
+    @property
+    def seen(self) -> int:
+        return len(self._returns)
 
     @property
     def complete(self) -> bool:
@@ -95,9 +100,14 @@ class LogTally:
     def __init__(self, agents: int, episodes: int) -> None:
         self._to_pass = _SETTLING_EPISODES * agents if agents > 1 else 0
         self._wanted = max(episodes, self._to_pass)
+        self.needed = self._to_pass + self._wanted
         self._metric = "score"
         self._passed: list[tuple[float, float]] = []
         self._counted: list[tuple[float, float]] = []
+
+    @property
+    def seen(self) -> int:
+        return self.needed - round(max(self._to_pass, 0) + max(self._wanted, 0))
 
     @property
     def started(self) -> bool:

@@ -1,8 +1,8 @@
 """`sweep`: train again and again on suggested settings, and keep every result in a local file."""
 
-import json
 import math
-import os
+import shlex
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -10,47 +10,55 @@ from typing import Any
 import numpy as np
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.trainer import jsonl
+from puffer_ext.trainer.checkpoint.folders import STATE_NAME
 from puffer_ext.trainer.config.files import upstream_settings
 from puffer_ext.trainer.config.loading import load_config
-from puffer_ext.trainer.envs import seed_everything
+from puffer_ext.trainer.config.remembered import Remembered
+from puffer_ext.trainer.envs import MAX_SEED, seed_everything
 from puffer_ext.trainer.policies import check_device
-from puffer_ext.trainer.run import Logs
+from puffer_ext.trainer.run import Logs, find_trainer_class, with_trainer_class
+from puffer_ext.trainer.sweep import results as files
+from puffer_ext.trainer.sweep.results import Result
 from puffer_ext.trainer.sweep.search import Search, Values
 from puffer_ext.trainer.sweep.trial import TrialError, run_trial
-
-RESULTS_VERSION = 1
 
 _STEPS = "train.total_timesteps"
 _SAME_FAILURES_TO_GIVE_UP = 3
 
-Result = dict[str, Any]
 
-
-def sweep(args: dict[str, Any] | None = None, env_name: str | None = None) -> list[Result]:
-    """Run `args["max_runs"]` trials and return their results. `args` is not changed."""
+def sweep(
+    args: dict[str, Any] | None = None,
+    env_name: str | None = None,
+    trainer_class: type | None = None,
+) -> list[Result]:
+    """Run trials until there are `args["max_runs"]`, and return all. `args` is not changed."""
     if isinstance(args, str):  # the order that train and eval take
         args, env_name = env_name, args
     env_name = env_name or (args or {}).get("train", {}).get("env")
     if env_name is None:
         raise UsageError('Name the env to sweep, as in sweep(args, env_name="puffer_breakout").')
-    args = args or load_config(env_name)
-    if args.get("resume"):
-        raise UsageError("--resume is for train: each trial of a sweep is a new run.")
+    args = with_trainer_class(args or load_config(env_name), trainer_class)
     check_device(args["train"]["device"])
+    find_trainer_class(args)
     seed_everything(args["train"]["seed"])
     search = Search(args)
+    path, results = _open(env_name, args, search)
 
-    folder = Path(args["train"]["data_dir"]).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"sweep-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
     print(f"Sweeping {', '.join(search.ranges)}. Results go to {path}", flush=True)
-    results: list[Result] = []
-    with path.open("a", encoding="utf-8") as file:
-        while len(results) < args["max_runs"] and not _is_hopeless(results):
-            trial = {"version": RESULTS_VERSION, "env": env_name, "trial": len(results) + 1}
-            results.append(result := trial | _try(env_name, args, search))
-            print(json.dumps(result), file=file, flush=True)
+    earlier = len(results)
+    try:
+        while len(results) < args["max_runs"] and not _is_hopeless(results, earlier):
+            number = max((result["trial"] for result in results), default=0) + 1
+            trial = {"version": files.VERSION, "env": env_name, "trial": number}
+            result = trial | _try(env_name, args, search, files.trial_folder(path, number))
+            jsonl.append(path, result)
+            results.append(result)
+            _observe(search, result)
             print(_describe(result), flush=True)
+    except (KeyboardInterrupt, SystemExit):
+        print(f"To go on, use: sweep --resume {shlex.quote(str(path))}", file=sys.stderr)
+        raise
 
     scored = [result for result in results if result["error"] is None]
     if not scored:
@@ -59,34 +67,74 @@ def sweep(args: dict[str, Any] | None = None, env_name: str | None = None) -> li
     return results
 
 
-def _is_hopeless(results: list[Result]) -> bool:
+def _open(env_name: str, args: dict[str, Any], search: Search) -> tuple[Path, list[Result]]:
+    """Return the results file and the trials in it, which the search is told of."""
+    data_dir = args["train"]["data_dir"]
+    if not args.get("resume"):
+        path, results = files.new_path(data_dir), []
+    else:
+        path = files.find(args["resume"], data_dir, env_name)
+        results = files.read(path)
+        if (swept := files.recall(path).env) != env_name:
+            raise UsageError(f"{path} is a sweep of {swept}, not {env_name}. Name that env.")
+    for result in results:
+        if new := sorted(search.ranges.keys() - result["values"].keys()):
+            raise UsageError(
+                f"The trials in {path} did not vary {', '.join(new)}. Give the settings that the "
+                "sweep began with, or start a new one."
+            )
+        _observe(search, result)
+    if results:  # the same seed would suggest the first trials again
+        seed_everything((args["train"]["seed"] + len(results) * 100_003) % MAX_SEED)
+    files.begin(path, env_name, args)
+    return path, results
+
+
+def _is_hopeless(results: list[Result], earlier: int) -> bool:
     """Tell whether every trial so far has failed alike, so that the swept values are not why."""
     errors = {result["error"] for result in results}
-    return len(results) >= _SAME_FAILURES_TO_GIVE_UP and len(errors) == 1 and None not in errors
+    tried = len(results) - earlier  # the user may have mended the cause before resuming
+    return tried >= _SAME_FAILURES_TO_GIVE_UP and len(errors) == 1 and None not in errors
 
 
-def _try(env_name: str, args: dict[str, Any], search: Search) -> Result:
-    values, trial_args = search.suggest(), dict(args)
-    general = upstream_settings()
+def _next_values(search: Search, run_dir: Path) -> tuple[Values, Path | None]:
+    """Return a trial's values, and its checkpoint if it is one that was interrupted."""
+    if (run_dir / STATE_NAME).is_file():
+        stored = Remembered.of_run(run_dir).values
+        if stored.keys() >= search.ranges.keys():
+            return {name: stored[name] for name in search.ranges}, run_dir
+    values, general = search.suggest(), upstream_settings()
     for name in values:
-        section, key = name.split(".")
         if type(general.get(name)) is int or general.get(name) == "auto":
             values[name] = round(values[name])
-        trial_args[section] = {**trial_args.get(section, {}), key: values[name]}
+    return values, None
+
+
+def _try(env_name: str, args: dict[str, Any], search: Search, run_dir: Path) -> Result:
+    values, resume = _next_values(search, run_dir)
+    trial_args: dict[str, Any] = args | {"resume": resume, "run_dir": run_dir}
+    if resume:
+        trial_args |= {"load_model_path": None, "load_id": None}
+    for name, value in values.items():
+        section, key = name.split(".")
+        trial_args[section] = {**trial_args.get(section, {}), key: value}
 
     start = time.monotonic()
-    metric = args["sweep"]["metric"]
-    score = error = None
+    metric, error = args["sweep"]["metric"], None
+    curve: list[tuple[float, float, float]] = []
     try:
         metric, curve = _curve(run_trial(env_name, trial_args), metric)
     except TrialError as failure:
         error = str(failure)
-        search.observe_failure(values, time.monotonic() - start)
-    else:
-        score = curve[-1][0]
-        _observe(search, values, curve, args["sweep"]["downsample"])
-    seconds = round(time.monotonic() - start, 3)
-    return {"metric": metric, "score": score, "error": error, "seconds": seconds, "values": values}
+    return {
+        "metric": metric,
+        "score": curve[-1][0] if curve else None,
+        "error": error,
+        "seconds": round(time.monotonic() - start, 3),
+        "values": values,
+        "run_dir": str(run_dir) if run_dir.is_dir() else None,
+        "curve": _thinned(curve, args["sweep"]["downsample"]),
+    }
 
 
 def _curve(logs: Logs, metric: str) -> tuple[str, list[tuple[float, float, float]]]:
@@ -108,13 +156,22 @@ def _curve(logs: Logs, metric: str) -> tuple[str, list[tuple[float, float, float
     return metric, curve
 
 
-def _observe(search: Search, values: Values, curve: list[Any], points: int) -> None:
+def _thinned(curve: list[Any], points: int) -> list[list[float]]:
+    """Return the last point, after up to `points` averages of those before it."""
+    count = min(points, len(curve) - 1)
+    parts = np.array_split(np.array(curve[:-1]), count) if count > 0 else []
+    return [part.mean(axis=0).tolist() for part in parts] + [list(last) for last in curve[-1:]]
+
+
+def _observe(search: Search, result: Result) -> None:
     """Report the final score, and earlier ones as shorter runs when the length is being swept."""
-    *earlier, (score, seconds, _) = curve
-    if _STEPS in values and earlier and points:
-        for part in np.array_split(np.array(earlier), min(points, len(earlier))):
-            score_then, seconds_then, steps = part.mean(axis=0)
-            search.observe({**values, _STEPS: steps}, score_then, seconds_then)
+    values = result["values"]
+    if result["error"] is not None:
+        search.observe_failure(values, result["seconds"])
+        return
+    *earlier, (score, seconds, _) = result.get("curve") or [(result["score"], result["seconds"], 0)]
+    for score_then, seconds_then, steps in earlier if _STEPS in values else ():
+        search.observe({**values, _STEPS: steps}, score_then, seconds_then)
     search.observe(values, score, seconds)
 
 
@@ -122,4 +179,5 @@ def _describe(result: Result) -> str:
     flags = " ".join(f"--{k.replace('_', '-')} {v}" for k, v in result["values"].items())
     if result["error"] is not None:
         return f"Trial {result['trial']} failed with {flags}\n  {result['error']}"
-    return f"Trial {result['trial']}: {result['metric']} {result['score']:.6g} with {flags}"
+    folder = f"\n  Run folder: {result['run_dir']}" if result.get("run_dir") else ""
+    return f"Trial {result['trial']}: {result['metric']} {result['score']:.6g} with {flags}{folder}"

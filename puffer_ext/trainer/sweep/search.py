@@ -5,8 +5,8 @@ import math
 from contextlib import redirect_stdout
 from typing import Any
 
-from puffer_ext.errors import UsageError
-from puffer_ext.trainer.config.values import CHOICES, KEYWORD_SECTIONS, RANGE_KEYS
+from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.trainer.config.values import CHOICES, KEYWORD_SECTIONS, RANGE_KEYS, listed_names
 from puffer_ext.trainer.upstream.library import pufferlib
 
 Values = dict[str, Any]  # by dotted name, as in "train.gamma"
@@ -25,6 +25,13 @@ class Search:
             for key, bounds in config.get(section, {}).items()
             if isinstance(bounds, dict)
         }
+        if only := listed_names(config.get("only")):
+            if rangeless := [name for name in only if name not in self.ranges]:
+                raise UsageError(
+                    f"sweep.only names {rangeless[0]!r}, which is not being swept. Give it a range "
+                    f"under [sweep.{rangeless[0]}].{suggestion(rangeless[0], self.ranges)}"
+                )
+            self.ranges = {name: self.ranges[name] for name in only}
         if not self.ranges:
             raise UsageError("There is nothing to sweep. Add a [sweep.SECTION.KEY] range.")
         for key in ("method", "goal"):

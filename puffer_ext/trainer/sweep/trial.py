@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from puffer_ext.errors import UsageError
+from puffer_ext.errors import DivergedError, UsageError
 from puffer_ext.trainer.processes import describe_exit, die_with
 from puffer_ext.trainer.run import Logs, train
 
@@ -57,7 +57,7 @@ def _main(job: Path, result: Path) -> None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        if not isinstance(error, UsageError | OSError):
+        if not isinstance(error, UsageError | DivergedError | OSError):
             traceback.print_exc()
         outcome = f"{type(error).__name__}: {error}"
     result.write_bytes(pickle.dumps(outcome))

@@ -8,6 +8,7 @@ import numpy as np
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer.upstream.library import import_quietly, pufferlib
 from puffer_ext.trainer.upstream.overlay import Overlay
+from puffer_ext.trainer.vec.old_api import CheckedOnce
 
 Buffers = dict[str, np.ndarray]
 
@@ -62,7 +63,8 @@ def _emulate(env: Any) -> Any:
 def _as_boxes(space: Any, scalar_shape: tuple[int, ...] = (1,)) -> Any:
     """Return `space` with Box leaves. Upstream sizes a row wrongly if all leaves are discrete."""
     if isinstance(space, _spaces.Box):
-        return space
+        is_bool_key = space.dtype == bool and not scalar_shape  # upstream cannot unpack those
+        return gymnasium.spaces.Box(0, 1, space.shape, np.uint8) if is_bool_key else space
     if isinstance(space, _spaces.Dict):
         return gymnasium.spaces.Dict([(key, _as_boxes(part, ())) for key, part in space.items()])
     if isinstance(space, _spaces.Tuple):
@@ -108,7 +110,7 @@ def _check_actions(actions: Any) -> None:
         raise UsageError(f"PufferLib numbers actions from 0, but {actions} starts elsewhere.")
 
 
-class _GymnasiumEnv(_emulation.GymnasiumPufferEnv):  # type: ignore[name-defined]
+class _GymnasiumEnv(CheckedOnce, _emulation.GymnasiumPufferEnv):  # type: ignore[name-defined]
     """Adds each episode's return and length to its last info, so that a run has a score to show."""
 
     def reset(self, seed: int | None = None) -> Any:
@@ -124,7 +126,7 @@ class _GymnasiumEnv(_emulation.GymnasiumPufferEnv):  # type: ignore[name-defined
         return *outputs, info
 
 
-class _PettingZooEnv(_emulation.PettingZooPufferEnv):  # type: ignore[name-defined]
+class _PettingZooEnv(CheckedOnce, _emulation.PettingZooPufferEnv):  # type: ignore[name-defined]
     """The same for PettingZoo, where an episode's return is the mean over its agents."""
 
     def reset(self, seed: int | None = None) -> Any:

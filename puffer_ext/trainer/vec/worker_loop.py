@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from puffer_ext.errors import UsageError
 from puffer_ext.trainer.processes import die_with
 from puffer_ext.trainer.upstream.library import pufferlib
 from puffer_ext.trainer.upstream.overlay import rebound
@@ -63,6 +64,7 @@ def run_worker(
     np.random.seed(seed)
     try:
         rebound(pufferlib.vector._worker_process, time=_YieldingClock())(*args)
-    except Exception:
-        reports[index].value = traceback.format_exc().encode(errors="replace")[1 - REPORT_BYTES :]
+    except Exception as error:
+        report = str(error) if isinstance(error, UsageError) else traceback.format_exc()
+        reports[index].value = report.encode(errors="replace")[1 - REPORT_BYTES :]
         sys.exit(1)

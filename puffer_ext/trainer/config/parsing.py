@@ -1,0 +1,83 @@
+"""From the entries of a file or the command line to settings, with mistakes named."""
+
+import sys
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.trainer.config.files import Entry
+from puffer_ext.trainer.config.flags import flag
+from puffer_ext.trainer.config.values import KEYWORD_SECTIONS, RANGE_KEYS, Settings, parse_value
+
+_SECTIONS = ("base", "vec", *KEYWORD_SECTIONS, "train", "sweep")
+
+
+def fold(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def last(entries: Iterable[Entry], name: str) -> str | None:
+    """Return a setting of text that is needed before the others can be understood."""
+    found = [entry for entry in entries if fold(entry.name) == name]
+    return parse(found[-1:], {name: "" if "." in name else None}, is_file=False).get(name)
+
+
+def parse(
+    entries: Iterable[Entry], kinds: Settings, is_file: bool, forked: bool = False
+) -> Settings:
+    """Return the entries' values, each of the kind that `kinds` has under its name.
+
+    `forked` says that the trainer is the user's own, and so may have settings of its own.
+    """
+    spellings = {fold(name): name for name in kinds}
+    values: Settings = {}
+    for entry in entries:
+        name = spellings.get(fold(entry.name)) or _new_name(entry, kinds, is_file, forked)
+        kind, text = kinds.get(name), entry.text
+        if not text and not is_file:
+            if not isinstance(kind, bool):
+                raise UsageError(f"{entry.origin} needs a value.")
+            text = "true"
+        try:
+            value = parse_value(name, text, kind, is_own=kind is None and name.startswith("train."))
+        except UsageError as error:
+            where = f"{entry.origin}: {name}" if is_file else entry.origin
+            raise UsageError(f"{where} cannot be {text[:80]!r}: {error}") from None
+        if is_file and values.get(name, value) != value:
+            raise UsageError(f"{entry.origin}: {name} is already {values[name]!r}. Keep one.")
+        values[name] = value
+    return values
+
+
+def _new_name(entry: Entry, known: Settings, is_file: bool, forked: bool) -> str:
+    """Return the name of a setting that has no default, if one may be added under that name."""
+    name = fold(entry.name)
+    section, *rest = name.split(".")
+    if section in KEYWORD_SECTIONS and len(rest) == 1 and rest[0].isidentifier():
+        return f"{section}.{entry.name.partition('.')[2].replace('-', '_')}"
+    if forked and section == "train" and len(rest) == 1 and rest[0].isidentifier():
+        if near := get_close_matches(name, known, n=1, cutoff=0.92):
+            print(f"{name} is left to your trainer. Did you mean {near[0]!r}?", file=sys.stderr)
+        return name
+    if section == "sweep" and len(rest) == 3 and rest[2] in RANGE_KEYS:
+        swept = f"{rest[0]}.{rest[1]}"
+        if swept in known or rest[0] in KEYWORD_SECTIONS or (forked and rest[0] == "train"):
+            return name
+        raise UsageError(
+            f"{entry.origin}: there is no setting {swept!r} to sweep.{suggestion(swept, known)}"
+        )
+    if is_file and rest and section not in _SECTIONS:
+        raise UsageError(
+            f"{entry.origin}: unknown section [{section}].{suggestion(section, _SECTIONS)}"
+        )
+    spell = str if is_file else flag
+    # The right key in the wrong section is likelier than a typo.
+    key = name.rpartition(".")[2]
+    misplaced = [other for other in known if other.endswith(f".{key}") and other != "vec.seed"]
+    nearest = suggestion(spell(name), map(spell, misplaced)) or suggestion(
+        spell(name), map(spell, known)
+    )
+    problem = (
+        f"{entry.origin}: unknown setting {name!r}" if is_file else f"Unknown flag {entry.origin}"
+    )
+    raise UsageError(f"{problem}.{nearest}")

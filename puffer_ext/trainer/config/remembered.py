@@ -1,0 +1,102 @@
+"""The settings that a run or a sweep stores, so that going on with it needs nothing else."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from puffer_ext.trainer.checkpoint import folders
+from puffer_ext.trainer.checkpoint.plain import plain
+from puffer_ext.trainer.config.code import code_folders
+from puffer_ext.trainer.config.values import KEYWORD_SECTIONS, AtMost, Settings
+from puffer_ext.trainer.vec.sizes import cores
+
+_CODE = ("env_factory", "policy_class", "trainer_class", "policy_name", "rnn_name")
+# These belong to one command, and not to the run.
+_FORGOTTEN = {"config", "json", "load_id", "load_model_path", "local_rank", "resume", "run_dir"}
+_NOT_FOR_EVAL = ("neptune", "record", "trainer_class", "wandb")
+
+
+def remember(args: Mapping[str, Any], objects: Iterable[str] = ()) -> dict[str, Any]:
+    """Return what to store. `objects` names what the caller built in place of `args`."""
+    settings = {
+        name: _name_of(value) if name in _CODE and callable(value) else value
+        for name, value in _flat(args).items()
+        if name not in _FORGOTTEN and not isinstance(value, AtMost)
+    }
+    if settings.get("record"):
+        settings["record"] = os.path.abspath(os.path.expanduser(settings["record"]))
+    settings.pop("train.data_dir")
+    # The relative ones still lead there when the project has been moved.
+    places = [os.path.abspath(folder) for folder in code_folders(args)]
+    nearby = [os.path.relpath(place) for place in places if Path(place).is_relative_to(Path.cwd())]
+    settings["code_folders"] = list(dict.fromkeys([*nearby, *places]))
+    values = plain(settings)
+    return {"values": values, "unsaved": [*objects, *sorted(settings.keys() - values.keys())]}
+
+
+class Remembered(NamedTuple):
+    """What a run or a sweep at `source` stored."""
+
+    source: Path
+    env: str
+    values: Settings
+    unsaved: list[str]
+    complete: bool  # false for what an earlier release or a loop of the user's own stored
+
+    @classmethod
+    def of_run(cls, run_dir: Path) -> "Remembered":
+        state = folders.read(run_dir)
+        if stored := state.get("config"):
+            return cls(run_dir, state["env"], stored["values"], stored["unsaved"], True)
+        matched = state["settings"] | state["settings"].get("keywords", {})
+        values = {name: value for name, value in matched.items() if "." in name}
+        return cls(run_dir, state["env"], values, [], False)
+
+    def for_eval(self) -> "Remembered":
+        values = {name: value for name, value in self.values.items() if name not in _NOT_FOR_EVAL}
+        weights = {"load_model_path": str(self.source / folders.STATE_NAME)}
+        return self._replace(values=values | weights)
+
+    def on_this_machine(self) -> Settings:
+        """Return the values, less those that ask for hardware that is not here."""
+        values = dict(self.values)
+        device, workers = values.get("train.device", "cpu"), values.get("vec.num_workers")
+        gpu = re.fullmatch(r"cuda:?(\d*)|(\d+)", str(device))
+        if gpu and int(gpu[1] or gpu[2] or 0) >= torch.cuda.device_count():
+            del values["train.device"]
+        if isinstance(workers, int) and workers > cores() and not values.get("vec.overwork"):
+            values["vec.num_workers"] = "auto"
+        return values
+
+    def announce(self, given: Settings) -> None:
+        """Say whose code is about to be imported, since a run may be a stranger's."""
+        code = {name: self.values.get(name) for name in _CODE if name not in given}
+        named = [f"{name} {spec!r}" for name, spec in code.items() if ":" in str(spec)]
+        imports = f", which import {', '.join(named)}" if named else ""
+        print(f"Using the settings of {self.source}{imports}.", file=sys.stderr, flush=True)
+        if unsaved := [name for name in self.unsaved if name not in given]:
+            print(
+                f"These were Python objects, which it could not store: {', '.join(unsaved)}. "
+                "The settings stand in for them.",
+                file=sys.stderr,
+            )
+
+
+def _flat(args: Mapping[str, Any], prefix: str = "") -> Settings:
+    settings: Settings = {}
+    for key, value in args.items():
+        is_section = key in ("vec", *KEYWORD_SECTIONS, "train", "sweep") and not prefix
+        if isinstance(value, Mapping) and (is_section or prefix.startswith("sweep.")):
+            settings |= _flat(value, f"{prefix}{key}.")
+        else:
+            settings[f"{prefix}{key}"] = value
+    return settings
+
+
+def _name_of(code: Any) -> str:
+    return f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', '<object>')}"

@@ -1,0 +1,106 @@
+"""The online loggers, with their real clients offline."""
+
+import json
+import struct
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from puffer_ext import pufferl
+from tests.workflow.toys import toy_flags
+
+
+@pytest.fixture(autouse=True)
+def fresh_client():
+    yield
+    wandb.teardown()  # it keeps the first test's folder otherwise
+
+
+def wandb_records(path):
+    """The file is a LevelDB log: blocks of 32 KiB, in which each piece has a 7-byte header."""
+    data, at, message = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) and left < 7:
+            at += left
+        size, kind = struct.unpack_from("<HB", data, at + 4)
+        message, at = message + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(message)
+            message = b""
+
+
+def wandb_history(run_id):
+    paths = sorted(Path("wandb").glob(f"offline-run-*/run-{run_id}.wandb*"))
+    rows = [record.history.item for path in paths for record in wandb_records(path)]
+    return [
+        {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in row}
+        for row in rows
+        if row
+    ]
+
+
+def run_dirs():
+    return sorted(path for path in Path("experiments").iterdir() if path.is_dir())
+
+
+def test_a_run_logs_and_its_resume_joins_it(command):
+    assert command("train", "toy", *toy_flags("Counter", "--wandb"))[0] == 0
+    (run_dir,) = run_dirs()
+    last = wandb_history(run_dir.name)[-1]
+    assert (last["environment/episode_return"], last["_step"]) == (5, 96)
+    assert "losses/value_loss" in last and "memory/ratio" in last
+    assert command("train", "--resume", run_dir, "--train.total-timesteps", 160)[0] == 0
+    assert run_dirs() == [run_dir]
+    assert 5 in [row["epoch"] for row in wandb_history(run_dir.name)]
+    assert command("eval", run_dir, "--episodes", 1)[0] == 0
+    assert {path.name.rpartition("-")[2] for path in Path("wandb").glob("off*")} == {run_dir.name}
+
+
+def test_the_exported_logger_serves_a_loop_of_ones_own():
+    args = pufferl.load_config("toy", toy_flags("Counter"))
+    logger = pufferl.WandbLogger(args)
+    logs = pufferl.train("toy", args, logger=logger)
+    assert wandb_history(logger.run_id)[-1]["agent_steps"] == logs[-1]["agent_steps"]
+
+
+def test_a_run_that_fails_is_not_joined_by_the_next():
+    with pytest.raises(RuntimeError, match="the reactor leaks"):
+        flags = toy_flags("Counter", "--wandb", "--env.fault", "raise")
+        pufferl.train("toy", pufferl.load_config("toy", flags))
+    assert wandb.run is None
+
+
+def test_load_id_starts_a_new_run(command, monkeypatch):
+    assert command("train", "toy", *toy_flags("Counter", "--wandb"))[0] == 0
+    (first,) = run_dirs()
+    files = {path: path.read_bytes() for path in first.iterdir()}
+    flags = toy_flags("Counter", "--wandb", "--load-id", first.name, "--train.learning-rate", 0)
+    status, _, errors = command("train", "toy", *flags)
+    assert status == 2 and "cannot fetch a model" in errors
+
+    # Only the download needs the service.
+    monkeypatch.setattr(
+        pufferl.WandbLogger, "download", lambda self: f"experiments/{self.run_id}.pt"
+    )
+    assert command("train", "toy", *flags)[0] == 0
+    (second,) = set(run_dirs()) - {first}
+    assert {path: path.read_bytes() for path in first.iterdir()} == files
+    old, new = (torch.load(f"{run_dir}.pt") for run_dir in (first, second))
+    assert all(torch.equal(old[name], new[name]) for name in old)
+
+
+def test_neptune_logs_where_a_server_is_left_and_else_says_that_it_closed(command, monkeypatch):
+    import neptune
+
+    monkeypatch.delenv("NEPTUNE_API_TOKEN", raising=False)
+    status, _, errors = command("train", "toy", *toy_flags("Counter", "--neptune"))
+    assert status == 2 and "service closed" in errors
+    start = partial(neptune.init_run, git_ref=False, source_files=[])
+    monkeypatch.setattr(neptune, "init_run", lambda **given: start(**given | {"mode": "offline"}))
+    assert command("train", "toy", *toy_flags("Counter", "--neptune"))[0] == 0
+    logged = "".join(path.read_text() for path in Path(".neptune").rglob("data-*.log"))
+    assert "episode_return" in logged
