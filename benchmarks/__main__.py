@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from llvmlite import binding
 
-from benchmarks import contenders, datasets, kinds, million, replay, report, rollouts, training
+from benchmarks import contenders, datasets, disk, kinds, million, replay, report, rollouts, training
 from benchmarks.measure import FULL, QUICK, Tables
 from benchmarks.tables import markdown
 from puffer_ext.codec.runtime.jit import WIDE
@@ -19,6 +19,7 @@ SECTIONS = {
     "replay": replay,
     "kinds": kinds,
     "million": million,
+    "disk": disk,
     "training": training,
 }
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
@@ -19,9 +20,10 @@ from sb3_bridge.arrays import parts_of
 from sb3_bridge.base import CompressedBuffer
 from sb3_bridge.callbacks import buffer_of, record_stats
 from sb3_bridge.derived import as_requested, compressed_class, derive
-from sb3_bridge.options import OVERRIDES, overridden, parse_options, take_options
+from sb3_bridge.options import OVERRIDES, Options, overridden, parse_options, take_options
 from sb3_bridge.persistence import reading_pickle
 from sb3_bridge.persistence.mixin import read_buffer
+from sb3_bridge.persistence.pickles import unpickling_into
 from sb3_bridge.persistence.stock import compressed_as
 from sb3_bridge.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, ReplayMixin
 
@@ -122,6 +124,18 @@ class _Compressing(BaseAlgorithm):
         _warn_if_dense(self)
         return result
 
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        """As stock's, but `storage_dir` is left out, since the model may be loaded anywhere."""
+        own = vars(self)
+        names = own.keys() & {f"{self._buffer_name}_kwargs", "_recurrent_buffer_kwargs"}
+        local = {name: own[name] for name in names if "storage_dir" in (own[name] or ())}
+        for name, given in local.items():
+            own[name] = {key: value for key, value in given.items() if key != "storage_dir"}
+        try:
+            super().save(*args, **kwargs)
+        finally:
+            own.update(local)
+
     def dump_logs(self, *args: Any, **kwargs: Any) -> None:
         record_stats(self)
         super().dump_logs(*args, **kwargs)
@@ -165,10 +179,13 @@ class _OffPolicy(_Compressing):
         """
         previous = {name: value for name, value in vars(self).items() if name == "replay_buffer"}
         try:
-            if not _load_saved_buffer(self, path, truncate_last_traj):
-                with reading_pickle(path):
+            options, folder = take_options(
+                overridden(self.replay_buffer_kwargs, self._buffer_options)
+            )
+            if not _load_saved_buffer(self, path, truncate_last_traj, folder):
+                with reading_pickle(path), unpickling_into(folder):
                     super().load_replay_buffer(path, truncate_last_traj)  # type: ignore[misc]
-            self.replay_buffer = _adopted(self, self.replay_buffer, path)
+            self.replay_buffer = _adopted(self, self.replay_buffer, path, options, folder)
         except BaseException:
             vars(self).pop("replay_buffer", None)
             vars(self).update(previous)
@@ -182,7 +199,9 @@ def _follow_buffer_layout(model: _OffPolicy) -> None:
         model.optimize_memory_usage &= buffer.optimize_memory_usage
 
 
-def _load_saved_buffer(model: _OffPolicy, path: Any, truncate_last_traj: bool) -> bool:
+def _load_saved_buffer(
+    model: _OffPolicy, path: Any, truncate_last_traj: bool, folder: Path | None
+) -> bool:
     """Do what stock does with a pickle, if `path` is a file from `buffer.save`."""
     with ExitStack() as opened:
         file = open_path(path, "r", suffix="pkl")
@@ -197,13 +216,15 @@ def _load_saved_buffer(model: _OffPolicy, path: Any, truncate_last_traj: bool) -
             else CompressedReplayBuffer
         )
         with checks.naming(path):
-            model.replay_buffer = read_buffer(own, file, model.device, model.env)
+            model.replay_buffer = read_buffer(own, file, model.device, model.env, folder)
     if truncate_last_traj and isinstance(model.replay_buffer, HerReplayBuffer):
         model.replay_buffer.truncate_last_trajectory()
     return True
 
 
-def _adopted(model: _OffPolicy, loaded: Any, path: Any) -> Any:
+def _adopted(
+    model: _OffPolicy, loaded: Any, path: Any, options: Options, folder: Path | None
+) -> Any:
     if loaded.n_envs != model.n_envs:
         raise UsageError(
             f"{path} was saved with {loaded.n_envs} env(s), and this model has {model.n_envs}. "
@@ -218,8 +239,7 @@ def _adopted(model: _OffPolicy, loaded: Any, path: Any) -> Any:
             )
     if isinstance(loaded, CompressedBuffer):
         return loaded
-    options = take_options(overridden(model.replay_buffer_kwargs, model._buffer_options))
-    return compressed_as(compressed_class(type(loaded)), loaded, options)
+    return compressed_as(compressed_class(type(loaded)), loaded, options, folder)
 
 
 def _shapes(space: spaces.Space) -> dict[Any, Any]:

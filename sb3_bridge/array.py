@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.files.rings import dump_rings, load_rings
 from puffer_ext.store import FrameRing, Stats
@@ -35,13 +36,14 @@ class CompressedArray:
         compression_kwargs: Mapping[str, Any] | None = None,
         decompression_kwargs: Mapping[str, Any] | None = None,
         dtypes: Mapping[str, Any] | None = None,
+        storage_dir: StrPath | None = None,
     ) -> None:
         self.shape = _as_shape(shape)
         self.obs_shape = _as_shape(obs_shape)
         self.dtype = np.dtype(dtype)
         self.size = prod(self.shape)
         method = method_name(compression_method, compression_kwargs)
-        ring = FrameRing(self.size, 1, self.obs_shape, self.dtype, method=method)
+        ring = FrameRing(self.size, 1, self.obs_shape, self.dtype, method, folder=storage_dir)
         self._attach(ring, np.zeros(self.size, dtype=bool))
 
     def _attach(self, ring: FrameRing, written: np.ndarray) -> None:
@@ -53,7 +55,11 @@ class CompressedArray:
         """The public attributes, and the observations as a file's bytes."""
         own = ("_ring", "_written", "_rows")
         state = {name: value for name, value in vars(self).items() if name not in own}
-        return {"attributes": state, "written": self._written, "ring": dump_rings([self._ring])}
+        return {
+            "attributes": state,
+            "written": self._written,
+            "ring": dump_rings([self._ring], self._ring.folder),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])

@@ -114,7 +114,9 @@ class ObservationArrays:
                 )
             return array
         options, sizes = buffer._compression.options, (len(array), buffer.n_envs, array.shape[2:])
-        empty = FrameRing(*sizes, array.dtype, options["compression_method"])
+        empty = FrameRing(
+            *sizes, array.dtype, options["compression_method"], folder=buffer._compression.folder
+        )
         ring = placed(empty, options, buffer.device)
         for rows in row_batches(array, len(array)):
             batch = np.ascontiguousarray(array[rows])

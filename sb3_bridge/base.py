@@ -6,6 +6,7 @@ one attribute, `_compression`, and its helpers are functions.
 
 import inspect
 from collections.abc import Container, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -27,9 +28,11 @@ from sb3_bridge.options import OPTION_NAMES, Options, parse_options, take_option
 class Compression:
     """A buffer's state beyond stock's. Its observations are not here, but in stock's attributes."""
 
-    def __init__(self, options: Options, resident: bool, multi_step: bool = False) -> None:
+    def __init__(
+        self, options: Options, resident: bool, multi_step: bool = False, folder: Path | None = None
+    ) -> None:
         options.setdefault("storage", "host")  # which the first release's pickles lack
-        self.options, self._resident = options, resident
+        self.options, self.folder, self._resident = options, folder, resident
         self.multi_step = multi_step  # whether our constructor was asked for n-step returns
         self.reader = TensorReader(options["decode"], resident)
         self.lock = ReadWriteLock()  # keeps each transition whole; a ring's own keeps it sound
@@ -56,7 +59,8 @@ class TakesOptions:
             ours |= {"n_steps", "gamma"}
         held = {name: kwargs.pop(name) for name in (ours & kwargs.keys()) - theirs.keys()}
         # Set now, for a constructor that calls stock's by name and so never reaches ours.
-        self._compression = Compression(take_options(dict(held)), isinstance(self, RolloutBuffer))
+        options, folder = take_options(dict(held))
+        self._compression = Compression(options, isinstance(self, RolloutBuffer), folder=folder)
         self._compression.held_back = held
         super().__init__(*args, **kwargs)
 
@@ -103,7 +107,7 @@ class StandIn:
 def configure(buffer: Any, space: spaces.Space, takes_dict: bool, kwargs: dict[str, Any]) -> None:
     """Check the space, and take the options out of a constructor's `kwargs`."""
     kwargs.update(buffer._compression.held_back | kwargs)
-    options = take_options(kwargs)
+    options, folder = take_options(kwargs)
     is_dict = isinstance(space, spaces.Dict)
     if is_dict != takes_dict:
         raise UsageError(
@@ -117,7 +121,7 @@ def configure(buffer: Any, space: spaces.Space, takes_dict: bool, kwargs: dict[s
                 f"Observation key {key!r} is itself a Dict, which Stable-Baselines3 does not "
                 "support. Move its keys to the top level."
             )
-    buffer._compression = Compression(options, isinstance(buffer, RolloutBuffer))
+    buffer._compression = Compression(options, isinstance(buffer, RolloutBuffer), folder=folder)
     vars(buffer).setdefault("options", options)
 
 
@@ -125,14 +129,14 @@ def new_rings(buffer: Any, columns: int) -> dict[Key, Ring]:
     """Empty rings for the arrays that stock would allocate now. Each goes on from the ring before
     it, where that had the same sizes.
     """
-    method = buffer._compression.options["compression_method"]
+    method, folder = buffer._compression.options["compression_method"], buffer._compression.folder
     before, parts = parts_of(vars(buffer).get("observations")), parts_of(buffer.observation_space)
     rings: dict[Key, Ring] = {}
     for key, shape in parts_of(buffer.obs_shape).items():
         sizes = buffer.buffer_size, buffer.n_envs, tuple(shape), np.dtype(parts[key].dtype)
         old: Any = before[key].store if isinstance(before.get(key), StoredArray) else None
         alike = old and (old.rows, old.envs, old.shape, old.dtype, old.columns) == (*sizes, columns)
-        rings[key] = old.successor() if alike else FrameRing(*sizes, method, columns)
+        rings[key] = old.successor() if alike else FrameRing(*sizes, method, columns, folder=folder)
     return rings
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypedDict
 
 from puffer_ext.codec import parse_method
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.store.ring.scratch import checked_folder
 
 _DEFAULTS: dict[str, Any] = {
     "compression_method": "auto",
@@ -13,6 +15,7 @@ _DEFAULTS: dict[str, Any] = {
     "normalize_images": False,
     "output_dtype": "raw",
     "storage": "host",
+    "storage_dir": None,
     # From sb3-extra-buffers. Only the level in compression_kwargs has any effect: observations
     # are stored as the bytes of the space's own dtype, so there is nothing else to configure.
     "compression_kwargs": None,
@@ -26,7 +29,10 @@ OVERRIDES: ContextVar[Mapping[str, Any] | None] = ContextVar("overrides", defaul
 
 
 class Options(TypedDict):
-    """What a buffer remembers of those arguments. Plain JSON, and valid as keyword arguments."""
+    """What a buffer remembers of those arguments. Plain JSON, and valid as keyword arguments.
+
+    `storage_dir` belongs to one machine, so it is kept apart, and is in nothing that is saved.
+    """
 
     compression_method: str
     decode: str
@@ -55,7 +61,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
             "Use 'raw' for the observation space's dtype, or 'float' for float32."
         )
     method = method_name(values["compression_method"], values["compression_kwargs"])
-    _check_storage(values["storage"], method, values["decode"])
+    _check_storage(values["storage"], method, values["decode"], values["storage_dir"])
     return Options(
         compression_method=method,
         decode=values["decode"],
@@ -65,9 +71,14 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     )
 
 
-def _check_storage(storage: str, method: str, decode: str) -> None:
+def _check_storage(storage: str, method: str, decode: str, folder: Any) -> None:
     if storage not in ("host", "device"):
         raise UsageError(f"storage={storage!r} is unknown. Use 'host' or 'device'.")
+    if storage == "device" and folder is not None:
+        raise UsageError(
+            f"storage='device' cannot be combined with storage_dir={folder!r}, as the bytes are "
+            "either on the device or on the disk. Leave one of the two out."
+        )
     if storage == "device" and decode == "host":
         raise UsageError(
             "storage='device' cannot be combined with decode='host', as the host does not have the "
@@ -87,7 +98,15 @@ def overridden(kwargs: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     return merged | dict(overrides)
 
 
-def take_options(kwargs: dict[str, Any]) -> Options:
-    """Remove the options from a constructor's `kwargs`, leaving the stock class's arguments."""
+def take_options(kwargs: dict[str, Any]) -> tuple[Options, Path | None]:
+    """Remove the options from a constructor's `kwargs`, leaving the stock class's arguments.
+
+    Returns them, and apart from them the storage folder.
+    """
     given = {name: kwargs.pop(name) for name in OPTION_NAMES & kwargs.keys()}
-    return parse_options(overridden(given, OVERRIDES.get() or {}))
+    given = overridden(given, OVERRIDES.get() or {})
+    return parse_options(given), folder_of(given)
+
+
+def folder_of(given: Mapping[str, Any]) -> Path | None:
+    return None if given.get("storage_dir") is None else checked_folder(given["storage_dir"])

@@ -1,5 +1,6 @@
 """Replay buffers: plain, Dict, n-step and hindsight."""
 
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
 from puffer_ext.store.ring.base import Column, Ring
-from sb3_bridge.arrays import ObservationArrays, attach
+from sb3_bridge.arrays import ObservationArrays, attach, rings_of
 from sb3_bridge.base import (
     CompressedBuffer,
     StandIn,
@@ -122,6 +123,8 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
             return
         check_batch(buffer, "obs", obs, first)
         check_batch(buffer, "next_obs", next_obs, first if second is None else second)
+        if buffer.full:
+            _prepare(rings_of(buffer), buffer.pos)
         stock_add(as_numpy(obs), as_numpy(next_obs), *step[2:])
         return
     # Stock's `add`, less its copy of each observation, which costs as much as coding it.
@@ -138,6 +141,12 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
     if row + 1 == buffer.buffer_size:
         buffer.full, row = True, -1
     buffer.pos = row + 1
+
+
+def _prepare(rings: Iterable[Ring], row: int) -> None:
+    """A row that can be sampled must not be left half overwritten when room runs out."""
+    for ring in rings:
+        ring.prepare(row % ring.rows)
 
 
 def _shared_ring(first: Any, second: Any, obs: Any, next_obs: Any) -> Ring | None:
@@ -168,6 +177,8 @@ def _add_by_key(buffer: Any, obs: dict[str, Any], next_obs: dict[str, Any], *ste
     if rest.observations or rest.next_observations:
         check_batch(buffer, "obs", obs, firsts)
         check_batch(buffer, "next_obs", next_obs, seconds)
+    if buffer.full:
+        _prepare(rings_of(buffer) if rest.observations else rings.values(), row)
     for key, ring in rings.items():
         ring.write_pair(row, obs[key], next_obs[key])
     _STOCK_DICT_ADD(rest, as_numpy(obs, rings), as_numpy(next_obs, rings), *step)

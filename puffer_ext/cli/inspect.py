@@ -1,8 +1,10 @@
 """`puffer-ext inspect PATH`: what is in this file or recording, and is it whole?"""
 
 import argparse
+import io
 import json
 import warnings
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ def main(argv: list[str]) -> int:
         )
 
     # Importing Gymnasium loads its plug-ins, whose complaints say nothing about this file.
-    with warnings.catch_warnings(record=True):
+    with warnings.catch_warnings(record=True), redirect_stderr(io.StringIO()):
         from puffer_ext.files.report import inspect_path
 
     report = inspect_path(args.path)

@@ -28,7 +28,8 @@ class TensorSegments(StoredTensor):
     """A `SegmentStore` as a tensor on `device`, with fast ways for PuffeRL's write and read.
 
     Where the device decodes, the first read after a write copies the whole store there, unless
-    `offload` is set: then each batch sends its own bytes. `prefetch` needs the number of `agents`.
+    `offload` is set or there is a second stage: then each batch sends its own bytes. `prefetch`
+    needs the number of `agents`.
     """
 
     _store: SegmentStore
@@ -161,7 +162,9 @@ class _DeviceReader:
             return positions(ids.numpy(force=True), store.segments)
 
         def decode() -> torch.Tensor | None:
-            if not self._offload:
+            if self._offload or store.is_staged:  # a whole copy would undo the second stage
+                self._copy = None
+            else:
                 # An index on the device stays there, as looking at it would wait for the device.
                 stays = ids.device == decoder.device
                 return self._current_copy().read(ids if stays else decoder.uploader.send(on_host()))

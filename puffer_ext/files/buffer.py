@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -14,6 +15,7 @@ from puffer_ext.files.checks import Arrays, Json
 from puffer_ext.files.rings import pack_rings, unpack_ring
 from puffer_ext.files.spaces import build_space, describe_space
 from puffer_ext.store import FrameRing, Ring
+from puffer_ext.store.pieces import pieces_of
 
 KIND = "replay-buffer"
 VARIANTS = ("plain", "n-step", "dict", "her")
@@ -59,6 +61,7 @@ class SavedBuffer:
         return (self.rows if self.full else self.pos) * self.envs
 
     def contents(self) -> container.Contents:
+        """Call this, and write the result, while the rings are held."""
         limit = _capacity_limit(self.variant)
         if self.rows * self.envs > limit or self.settings["n_steps"] > MAX_N_STEPS:
             raise UsageError(
@@ -88,15 +91,16 @@ class SavedBuffer:
         return container.Contents(KIND, meta, self.arrays | chunks)
 
     @classmethod
-    def read(cls, file: BinaryIO) -> "SavedBuffer":
-        _, meta, stored = container.read(file, KIND, "Loading a replay buffer")
+    def read(cls, file: BinaryIO, folder: Path | None = None) -> "SavedBuffer":
+        """The rings go in `folder`, if any. The other arrays are read when they are sliced."""
+        _, meta, stored = container.verify(file, KIND, "Loading a replay buffer")
         saved = _read_all_but_rings(meta, stored)
         columns, grid = (
             1 if saved.settings["optimize_memory_usage"] else 2,
             (saved.rows, saved.envs),
         )
         return replace(
-            saved, rings=_read_rings(meta, stored, saved.observation_space, grid, columns)
+            saved, rings=_read_rings(meta, stored, saved.observation_space, grid, columns, folder)
         )
 
 
@@ -140,7 +144,12 @@ def _read_settings(stored: Json, variant: str) -> Json:
 
 
 def _read_rings(
-    meta: Json, stored: Arrays, space: spaces.Space, grid: tuple[int, int], columns: int
+    meta: Json,
+    stored: Arrays,
+    space: spaces.Space,
+    grid: tuple[int, int],
+    columns: int,
+    folder: Path | None,
 ) -> list[FrameRing]:
     parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
     ring_metas = checks.field(meta, "observations", list)
@@ -150,7 +159,7 @@ def _read_rings(
     for number, (part, ring_meta) in enumerate(zip(parts, ring_metas, strict=True)):
         shape, dtype = (*grid, *_stored_shape(part)), np.dtype(part.dtype)
         prefix = f"observations.{number}"
-        rings.append(unpack_ring(ring_meta, stored, prefix, shape, dtype, columns))
+        rings.append(unpack_ring(ring_meta, stored, prefix, shape, dtype, columns, folder))
     return rings
 
 
@@ -178,7 +187,7 @@ def _read_episodes(stored: Arrays, rows: int, grid: tuple[int, int]) -> Arrays:
     shapes = {"ep_start": grid, "ep_length": grid, "current_ep_start": grid[1:]}
     arrays = {name: checks.array(stored, name, np.int64, shape) for name, shape in shapes.items()}
     for name, array in arrays.items():
-        if ((array < 0) | (array >= rows)).any():
+        if any(((piece < 0) | (piece >= rows)).any() for piece in pieces_of(array)):
             raise DamagedDataError(f"the array {name!r} points outside the buffer")
     arrays["her_ratio"] = checks.array(stored, "her_ratio", np.float64, ())
     if not 0 <= arrays["her_ratio"] <= 1:

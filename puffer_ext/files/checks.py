@@ -19,7 +19,7 @@ MAX_TRANSITIONS = 2**32
 MAX_HER_TRANSITIONS = 2**26
 
 Json = dict[str, Any]
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]  # NumPy's, or ones that come in pieces.
 T = TypeVar("T")
 
 

@@ -21,8 +21,9 @@ import xxhash
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks
-from puffer_ext.files.checks import Arrays, Json
+from puffer_ext.files.checks import Json
 from puffer_ext.files.progress import progress
+from puffer_ext.store.pieces import Pieces, Sliceable, pieces_of, whole
 
 VERSION = 1
 MAGIC = b'{"__metadata__":{"puffer-ext":"'
@@ -44,7 +45,7 @@ _PIECE_BYTES = 2**20
 class Contents(NamedTuple):
     kind: str
     meta: Json
-    arrays: Arrays
+    arrays: dict[str, Any]  # NumPy's, or for large files ones that come in pieces.
 
 
 class Entry(NamedTuple):
@@ -67,21 +68,30 @@ class Header:
 def write(file: BinaryIO, contents: Contents, label: str) -> None:
     """Fill an empty file. The header is written again at the end, with the checksums."""
     # Widest items first, so that every array starts at a multiple of its item size.
-    arrays = dict(sorted(contents.arrays.items(), key=lambda item: -item[1].itemsize))
-    payloads = {name: _bytes_of(np.ascontiguousarray(array)) for name, array in arrays.items()}
-    checksums = dict.fromkeys(payloads, "0" * _CHECKSUM_BYTES)
-    file.write(_encode_header(contents, payloads, checksums))
-    with progress(label, sum(map(len, payloads.values())), "B") as bar:
-        for name, payload in payloads.items():
-            checksum = xxhash.xxh3_64()
-            # Copied first, so that the sum is of what is written, whatever other threads do.
-            for piece in map(bytes, _pieces(payload)):
-                checksum.update(piece)
-                file.write(piece)
-                bar.update(len(piece))
+    arrays = dict(sorted(contents.arrays.items(), key=lambda item: -item[1].dtype.itemsize))
+    contents, checksums = (
+        contents._replace(arrays=arrays),
+        dict.fromkeys(arrays, "0" * _CHECKSUM_BYTES),
+    )
+    file.write(_encode_header(contents, checksums))
+    with progress(label, sum(map(nbytes, arrays.values())), "B") as bar:
+        for name, array in arrays.items():
+            checksum, written = xxhash.xxh3_64(), 0
+            for piece in pieces_of(array):
+                # Copied first, so that the sum is of what is written, whatever other threads do.
+                data = piece.tobytes() if isinstance(array, np.ndarray) else _bytes_of(piece)
+                checksum.update(data)
+                file.write(data)
+                bar.update(len(data))
+                written += len(data)
+            assert written == nbytes(array), f"{name} is not as long as its shape"
             checksums[name] = checksum.hexdigest()
     file.seek(0)
-    file.write(_encode_header(contents, payloads, checksums))
+    file.write(_encode_header(contents, checksums))
+
+
+def nbytes(array: Sliceable | Pieces) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
 
 
 def begins_here(file: Any) -> bool:
@@ -123,33 +133,56 @@ def read_header(file: BinaryIO, kind: str | None = None) -> Header:
 
 
 def read(file: BinaryIO, kind: str, label: str) -> Contents:
-    header = read_header(file, kind)
-    arrays = {}
+    _, meta, arrays = verify(file, kind, label)
+    return Contents(kind, meta, {name: whole(array) for name, array in arrays.items()})
+
+
+def verify(file: BinaryIO, kind: str, label: str) -> Contents:
+    """Check every byte, and return arrays that are read from the open file as they are sliced."""
+    header, arrays = read_header(file, kind), {}
+    first, piece = file.tell(), np.empty(_PIECE_BYTES, np.uint8)
     with progress(label, sum(entry.stop - entry.start for entry in header.entries), "B") as bar:
         for entry in header.entries:
-            arrays[entry.name] = np.empty(entry.shape, entry.dtype)
             checksum = xxhash.xxh3_64()
-            for piece in _pieces(_bytes_of(arrays[entry.name])):
-                if file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
-                    raise DamagedDataError("it was cut off while it was being read")
-                checksum.update(piece)
-                bar.update(len(piece))
+            for at in range(entry.start, entry.stop, _PIECE_BYTES):
+                data = _read_into(file, first + at, piece[: entry.stop - at])
+                checksum.update(data.data)
+                bar.update(len(data))
             if checksum.hexdigest() != entry.checksum:
                 raise DamagedDataError(f"the array {entry.name!r} does not match its checksum")
+            arrays[entry.name] = (
+                _InFile(file, first + entry.start, entry.shape, entry.dtype)
+                if entry.shape
+                else _read_into(file, first + entry.start, np.empty((), entry.dtype))
+            )
     return Contents(kind, header.meta, arrays)
 
 
+@dataclass(frozen=True)
+class _InFile:
+    file: BinaryIO
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        at = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return _read_into(self.file, at, np.empty((stop - start, *self.shape[1:]), self.dtype))
+
+
+def _read_into(file: Any, at: int, array: np.ndarray) -> np.ndarray:
+    file.seek(at)
+    if file.readinto(_bytes_of(array)) != array.nbytes:
+        raise DamagedDataError("it was cut off while it was being read")
+    return array
+
+
 def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _pieces(payload: memoryview) -> Iterator[memoryview]:
-    return (payload[at : at + _PIECE_BYTES] for at in range(0, len(payload), _PIECE_BYTES))
-
-
-def _encode_header(
-    contents: Contents, payloads: dict[str, memoryview], checksums: dict[str, str]
-) -> bytes:
+def _encode_header(contents: Contents, checksums: dict[str, str]) -> bytes:
     table: Json = {
         "__metadata__": {
             "puffer-ext": "0" * _CHECKSUM_BYTES,
@@ -160,14 +193,13 @@ def _encode_header(
         }
     }
     offset = 0
-    for name, payload in payloads.items():
-        array = contents.arrays[name]
+    for name, array in contents.arrays.items():
         table[name] = {
             "dtype": _DTYPE_CODES[array.dtype],
             "shape": array.shape,
-            "data_offsets": (offset, offset + len(payload)),
+            "data_offsets": (offset, offset + nbytes(array)),
         }
-        offset += len(payload)
+        offset += nbytes(array)
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > checks.MAX_HEADER_BYTES:

@@ -1,14 +1,12 @@
 """Reads a saved buffer, a shard or a recording to the last byte, and says what it holds."""
 
-import io
-import pickletools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
 from puffer_ext.atomic import PARTIAL_SUFFIX
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.files import buffer, container, endings, shard
+from puffer_ext.files import buffer, container, endings, payloads, shard
 from puffer_ext.files.checks import Json
 from puffer_ext.files.progress import progress
 from puffer_ext.files.recording import find_gaps, find_shards, require_same_env
@@ -28,8 +26,7 @@ def inspect_path(path: Path) -> Json:
 
 
 def _inspect_file(path: Path) -> Json:
-    with container.opened(path) as outer:
-        file = _out_of_pickle(outer)
+    with container.opened(path) as outer, _out_of_pickle(outer) as file:
         header = container.read_header(file)
         if header.kind == endings.KIND:
             raise UsageError("it only marks the end of a recording. Inspect its folder.")
@@ -57,11 +54,7 @@ def _out_of_pickle(file: BinaryIO) -> BinaryIO:
     file.seek(0)
     if not (start.startswith(container.PICKLE_STARTS) and b"sb3_bridge.persistence" in start):
         return file
-    try:
-        payloads = [arg for _, arg, _ in pickletools.genops(file) if isinstance(arg, bytes)]
-    except (ValueError, MemoryError, OverflowError) as error:
-        raise DamagedDataError(f"the pickle is cut off or garbled ({error!s:.200})") from error
-    return io.BytesIO(payloads[0] if payloads else b"")
+    return payloads.find_in_pickle(file)
 
 
 def _inspect_folder(folder: Path) -> Json:

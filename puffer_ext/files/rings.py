@@ -1,24 +1,28 @@
 """A FrameRing's compressed chunks as named arrays in a file."""
 
-import io
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from puffer_ext.errors import DamagedDataError
-from puffer_ext.files import checks, container
+from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.checks import Arrays, Json
 from puffer_ext.store import FrameRing, Ring
+from puffer_ext.store.checks import Exported
+from puffer_ext.store.ring.base import holding
 
 KIND = "observations"
 
 
-def pack_ring(ring: Ring, prefix: str) -> tuple[Json, Arrays]:
-    meta, arrays = ring.state()
+def pack_ring(ring: Ring, prefix: str) -> tuple[Json, Exported]:
+    """Call this, and read the arrays, within `holding`."""
+    meta, arrays = ring.export()
     return meta, {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
-def pack_rings(rings: Iterable[Ring]) -> tuple[list[Json], Arrays]:
+def pack_rings(rings: Iterable[Ring]) -> tuple[list[Json], Exported]:
     """The rings of one observation's parts."""
     packed = [pack_ring(ring, f"observations.{n}") for n, ring in enumerate(rings)]
     chunks = {name: array for _, arrays in packed for name, array in arrays.items()}
@@ -26,7 +30,13 @@ def pack_rings(rings: Iterable[Ring]) -> tuple[list[Json], Arrays]:
 
 
 def unpack_ring(
-    meta: Json, arrays: Arrays, prefix: str, shape: tuple[int, ...], dtype: np.dtype, columns: int
+    meta: Json,
+    arrays: Arrays,
+    prefix: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    columns: int,
+    folder: Path | None = None,
 ) -> FrameRing:
     """Restore a ring, which must have `columns` columns of `shape`: (rows, envs, *obs)."""
     # Compared first, since the ring sizes its tables by these.
@@ -34,28 +44,35 @@ def unpack_ring(
     for name, value in (expected | {"dtype": dtype.str}).items():
         if meta.get(name) != value:
             raise DamagedDataError(f"{prefix!r} has {name} {meta.get(name)!r:.60}, not {value!r}")
-    return _restored(meta, arrays, prefix)
+    return _restored(meta, arrays, prefix, folder)
 
 
-def _restored(meta: Json, arrays: Arrays, prefix: str) -> FrameRing:
+def _restored(meta: Json, arrays: Arrays, prefix: str, folder: Path | None) -> FrameRing:
     own = {
         name.removeprefix(f"{prefix}/"): array
         for name, array in arrays.items()
         if name.startswith(f"{prefix}/")
     }
-    return FrameRing.from_state(meta, own)
+    return FrameRing.from_state(meta, own, folder)
 
 
-def dump_rings(rings: Iterable[Ring]) -> bytes:
-    """The bytes of a file of only those rings, so that a pickle names no class of the core."""
-    metas, arrays = pack_rings(rings)
-    file = io.BytesIO()
-    container.write(file, container.Contents(KIND, {"observations": metas}, arrays), "Pickling")
-    return file.getvalue()
+def dump_rings(rings: Iterable[Ring], folder: Path | None = None) -> Any:
+    """The payload of a file of only those rings, so that a pickle names no class of the core."""
+    held = list(rings)
+
+    def dump() -> Any:
+        metas, arrays = pack_rings(held)
+        return payloads.dump(
+            container.Contents(KIND, {"observations": metas}, arrays), "Pickling", folder
+        )
+
+    return holding(held, dump)
 
 
-def load_rings(payload: bytes) -> list[FrameRing]:
-    with checks.naming("The pickled buffer"):
-        _, meta, arrays = container.read(io.BytesIO(payload), KIND, "Unpickling")
+def load_rings(payload: payloads.Payload, folder: Path | None = None) -> list[FrameRing]:
+    with checks.naming("The pickled buffer"), payloads.opened(payload) as file:
+        _, meta, arrays = container.verify(file, KIND, "Unpickling")
         metas = checks.field(meta, "observations", list)
-        return [_restored(ring, arrays, f"observations.{n}") for n, ring in enumerate(metas)]
+        return [
+            _restored(ring, arrays, f"observations.{n}", folder) for n, ring in enumerate(metas)
+        ]

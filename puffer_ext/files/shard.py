@@ -12,6 +12,7 @@ from puffer_ext.files.checks import Arrays, Json
 from puffer_ext.files.rings import pack_ring, unpack_ring
 from puffer_ext.files.spaces import build_space
 from puffer_ext.store import FrameRing
+from puffer_ext.store.ring.base import holding
 
 KIND = "recording-shard"
 SUFFIX = ".shard.safetensors"
@@ -114,6 +115,9 @@ class Shard:
         )
 
     def write(self, file: BinaryIO) -> None:
+        holding([self.observations], lambda: self._write(file))
+
+    def _write(self, file: BinaryIO) -> None:
         ring_meta, chunks = pack_ring(self.observations, "observations")
         meta = asdict(self.source) | asdict(self.span) | self.counts()
         meta |= {"rows": self.observations.rows, "observations": ring_meta}

@@ -1,5 +1,6 @@
 """Checks on a stored state. Kernels trust their tables, so nothing from outside may skip these."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,11 @@ import numpy as np
 from puffer_ext.codec import Method, parse_method
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.store.pieces import Pieces, Sliceable
 
 Json = dict[str, Any]
-Arrays = dict[str, np.ndarray]
+Arrays = Mapping[str, Sliceable]
+Exported = dict[str, Sliceable | Pieces]
 
 
 class NewerDataError(UsageError):
@@ -22,12 +25,12 @@ def require(condition: Any, fault: str) -> None:
         raise DamagedDataError(f"The stored observations are damaged: {fault}.")
 
 
-def checked_array(arrays: Arrays, name: str, dtype: type, *shape: int | None) -> np.ndarray:
+def checked_array(arrays: Arrays, name: str, dtype: type, *shape: int | None) -> Sliceable:
     array = arrays[name]
-    fits = array.ndim == len(shape) and array.dtype == dtype
+    fits = len(array.shape) == len(shape) and array.dtype == dtype
     fits = fits and all(want in (None, size) for want, size in zip(shape, array.shape, strict=True))
     require(fits, f"{name} is {array.dtype} of shape {array.shape}")
-    return np.ascontiguousarray(array)
+    return array
 
 
 def codec_names(

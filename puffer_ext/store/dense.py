@@ -1,5 +1,7 @@
 """Rows held as they are, and copied on as many threads as torch would use."""
 
+from pathlib import Path
+
 import numpy as np
 
 from puffer_ext.codec.delta import records
@@ -9,9 +11,9 @@ from puffer_ext.codec.planes import Interleaving
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INPUT, INPUT_ROWS, INT, INTS, kernel
 from puffer_ext.codec.runtime.teams import ALONE, TEAM, Team, team_for, teamwork
-from puffer_ext.store.memory.region import SparseRegion
+from puffer_ext.store.memory.region import SparseFile, SparseRegion
 from puffer_ext.store.policy import DENSE
-from puffer_ext.store.protocol import Slots, consecutive
+from puffer_ext.store.protocol import Slots, slots_of
 from puffer_ext.store.stacks import FLAT
 
 
@@ -19,9 +21,13 @@ class DenseRows:
     """The `Storage` for data that does not compress. It takes `claimed` slots from the start."""
 
     encoding, stack = DENSE, FLAT
+    is_hollow = False
 
-    def __init__(self, size: int, claimed: int = 0) -> None:
-        self.rows, self.size, self._claimed = SparseRegion(np.uint8, (size,)), size, claimed
+    def __init__(self, size: int, claimed: int = 0, folder: Path | None = None) -> None:
+        self.size, self._claimed = size, claimed
+        self.rows = (
+            SparseFile(np.uint8, (size,), folder) if folder else SparseRegion(np.uint8, (size,))
+        )
         if claimed:
             self.rows.claim(0, claimed)
             self.rows.prefer_huge_pages()
@@ -30,6 +36,13 @@ class DenseRows:
     def held_bytes(self) -> int:
         return self.rows.held_bytes
 
+    @property
+    def disk_bytes(self) -> int:
+        return self.rows.held_bytes if self.rows.is_file else 0
+
+    def release(self, pages: int) -> None:
+        """It has no free pages: `erase` gives them back."""
+
     def write(self, slots: Slots, rows: np.ndarray) -> None:
         if isinstance(slots, range) and slots and slots[-1] < self._claimed:
             size = self.size
@@ -37,9 +50,7 @@ class DenseRows:
             place = self.rows.array.ravel(), slots.start * size, slots.step * size
             _scatter.unchecked(team, *place, np.ascontiguousarray(rows))
             return
-        for run, part in consecutive(slots, rows):
-            self.rows.claim(run.start, run.stop)
-            self.rows.array[run.start : run.stop] = part
+        self.rows.put_rows(slots, rows)
 
     def add(self, slot: int, first: np.ndarray, second: np.ndarray, order: Interleaving) -> bool:
         """Write the flat bytes of two batches, unless `order` interleaves their channels."""
@@ -54,7 +65,7 @@ class DenseRows:
 
     def reserve(self, slots: range) -> None:
         """Make sure of the memory to write those slots."""
-        self.rows.reserve(slots.stop + 1)
+        self.rows.prepare(slots.start, slots.stop)
 
     def erase(self, slots: range) -> None:
         self._claimed = min(self._claimed, slots.start)
@@ -65,7 +76,10 @@ class DenseRows:
         team = team_for(ids.size * run * size)
         out = aligned_empty(ids.size * run * size)
         rows = out.reshape(ids.size * run, size)
-        if team is not ALONE or run > 1:
+        if isinstance(self.rows, SparseFile):  # skipped rows are read as ones past the top
+            ids, run = slots_of(ids, run), 1
+            ids = np.where(self.rows.were_skipped(ids), top, ids)
+        if team is not ALONE or run > 1 or self.rows.is_file:
             ids = ids.ravel().astype(np.int64, copy=False)
             _take.unchecked(team, out, array[:top].ravel(), ids, run * size)
         elif len(out):  # with no kernel, which a buffer of small observations thus never needs

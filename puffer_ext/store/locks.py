@@ -1,7 +1,7 @@
 """A lock for many readers or one writer, which neither a signal nor a fork can leave hanging."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from threading import Lock, RLock, get_ident
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -67,6 +67,23 @@ class ReadWriteLock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadWriteLock, ()
+
+
+def read_all(locks: Iterable[ReadWriteLock], work: Callable[[], T]) -> T:
+    """`read` under any number of locks at once."""
+    thread, reading = get_ident(), Lock()
+    fresh = [lock for lock in locks if not ((own := lock._readers.get(thread)) and own.locked())]
+    with reading:
+        try:
+            for lock in fresh:
+                with lock.gate:
+                    if lock._refusal:
+                        raise RuntimeError(lock._refusal)
+                    lock._readers[thread] = reading
+            return work()
+        finally:
+            for lock in fresh:
+                lock._readers.pop(thread, None)
 
 
 _every_lock: WeakSet[ReadWriteLock] = WeakSet()

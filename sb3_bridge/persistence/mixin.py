@@ -1,5 +1,6 @@
 """The methods that every compressed replay buffer has for files and for stock buffers."""
 
+from pathlib import Path
 from typing import Any, BinaryIO, Self, SupportsIndex
 
 import torch
@@ -10,7 +11,9 @@ from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.files import container
 from puffer_ext.files.buffer import SavedBuffer
 from puffer_ext.store.array.notices import warn_caller
+from puffer_ext.store.ring.base import holding
 from sb3_bridge.base import Compression
+from sb3_bridge.options import folder_of, parse_options
 from sb3_bridge.persistence import pickles, stock
 from sb3_bridge.persistence.recordings import import_recording
 from sb3_bridge.persistence.snapshots import JSON_INFOS, beyond_a_file, fill, snapshot
@@ -35,18 +38,21 @@ class Persistent:
         env: VecEnv | None = None,
         decode: str | None = None,
         storage: str | None = None,
+        storage_dir: StrPath | None = None,
     ) -> Self:
         """Read a file that `save` wrote. No code in it is run.
 
         `CompressedReplayBuffer.load` gives the class that was saved, whichever it was. A hindsight
         buffer needs `env`, or `set_env` later, to compute rewards. `decode` and `storage` replace
-        the saved ones.
+        the saved ones. With `storage_dir` the observations go straight to that folder.
         """
         given = {
             name: value for name, value in {"decode": decode, "storage": storage}.items() if value
         }
+        parse_options(given | {"storage_dir": storage_dir})
+        folder = folder_of({"storage_dir": storage_dir})
         with container.opened(path) as file:
-            return read_buffer(cls, file, device, env, **given)
+            return read_buffer(cls, file, device, env, folder, **given)
 
     @classmethod
     def from_buffer(cls, buffer: ReplayBuffer, **options: Any) -> Self:
@@ -80,7 +86,6 @@ class Persistent:
 
 def _save(buffer: Any, path: StrPath) -> None:
     saved = snapshot(buffer, JSON_INFOS)
-    contents = saved.contents()
     attributes = {name: value for name, value in vars(buffer).items() if name != "_compression"}
     added, _ = beyond_a_file(buffer, saved, attributes)
     # A space of a class of its own comes back as the plain one, which holds the same values.
@@ -92,14 +97,23 @@ def _save(buffer: Any, path: StrPath) -> None:
             f"{', '.join(sorted(lost))}. To keep them, pickle the buffer, as "
             "model.save_replay_buffer does."
         )
-    with atomic_write(path) as file:
-        container.write(file, contents, "Saving a replay buffer")
+
+    def write() -> None:
+        contents = saved.contents()
+        with atomic_write(path) as file:
+            container.write(file, contents, "Saving a replay buffer")
+
+    holding(saved.rings, write)
 
 
-def read_buffer(called_on: type, file: BinaryIO, device: Any, env: Any, **settings: Any) -> Any:
-    saved = SavedBuffer.read(file)
+def read_buffer(
+    called_on: type, file: BinaryIO, device: Any, env: Any, folder: Path | None, **settings: Any
+) -> Any:
+    saved = SavedBuffer.read(file, folder)
     buffer_class = class_to_build(called_on, saved.variant)
     size = arguments(buffer_class, saved, saved.rows, saved.envs, env)
-    buffer = build(buffer_class, size | saved.settings | settings | {"device": device})
+    settings |= {"device": device} | ({"storage": "host"} if folder else {})
+    buffer = build(buffer_class, size | saved.settings | settings)
+    buffer._compression.folder = folder
     fill(buffer, saved, JSON_INFOS)
     return buffer

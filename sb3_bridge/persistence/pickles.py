@@ -8,22 +8,23 @@ Saved pickles call `blank`, `from_file`, `from_rings` and `restore` by module an
 these may change.
 """
 
-import io
+import copy
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.files import checks, container
+from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.buffer import SavedBuffer
 from puffer_ext.files.rings import dump_rings, load_rings
 from puffer_ext.store import StoredArray
 from puffer_ext.store.array.layout import Layout
-from puffer_ext.store.ring.base import Column
+from puffer_ext.store.ring.base import Column, holding
 from sb3_bridge.arrays import joined, parts_of, placed
 from sb3_bridge.base import Compression
 from sb3_bridge.options import Options
@@ -41,14 +42,29 @@ _STEP_ARRAYS = {
 }
 
 
-class _Call:
-    """Is unpickled as the result of a call."""
+class _Call(payloads.Call):
+    """A buffer's state. A copy of it stays in the original's folder, which a pickle leaves out."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self.function, self.arguments = function, arguments
+    def __init__(self, buffer: Any, function: Callable[..., Any], *arguments: Any) -> None:
+        super().__init__(function, *arguments)
+        self._folder = buffer._compression.folder
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.function, self.arguments
+    def result(self, arguments: tuple[Any, ...]) -> State:
+        with unpickling_into(self._folder):
+            return self.function(*arguments)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> State:
+        return self.result(copy.deepcopy(self.arguments, memo))
+
+
+@contextmanager
+def unpickling_into(folder: Path | None) -> Iterator[None]:
+    """Give the buffers that are unpickled in the block that `storage_dir`."""
+    token = payloads.FOLDER.set(folder)
+    try:
+        yield
+    finally:
+        payloads.FOLDER.reset(token)
 
 
 def reduce(buffer: Any) -> tuple[Any, ...]:
@@ -58,7 +74,7 @@ def reduce(buffer: Any) -> tuple[Any, ...]:
 def copied(buffer: Any) -> Any:
     """For `copy.copy`: a buffer with rows of its own, which shares whatever was added to it."""
     _, _, call = reduce(buffer)
-    state = call.function(*call.arguments) if isinstance(call, _Call) else call
+    state = call.result(call.arguments) if isinstance(call, _Call) else call
     twin = blank(type(buffer))
     getattr(twin, "__setstate__", vars(twin).update)(state)
     return twin
@@ -80,11 +96,13 @@ def _as_file(buffer: Any, state: State) -> _Call:
     added, dropped = beyond_a_file(buffer, saved, state)
     if any(_stored_parts(value) for value in added.values()):
         raise UsageError("it has observations beyond stock's")
-    contents = saved.contents()
-    contents.meta["device"] = str(buffer.device)
-    payload = io.BytesIO()
-    container.write(payload, contents, "Pickling a replay buffer")
-    return _Call(from_file, payload.getvalue(), added, dropped)
+
+    def dump() -> Any:
+        contents = saved.contents()
+        contents.meta["device"] = str(buffer.device)
+        return payloads.dump(contents, "Pickling a replay buffer", buffer._compression.folder)
+
+    return _Call(buffer, from_file, holding(saved.rings, dump), added, dropped)
 
 
 def _as_rings(buffer: Any, state: State) -> _Call:
@@ -101,7 +119,14 @@ def _as_rings(buffer: Any, state: State) -> _Call:
     own = buffer._compression
     is_rollout = not isinstance(buffer, ReplayBuffer)
     return _Call(
-        from_rings, dump_rings(rings), state, views, own.options, is_rollout, own.multi_step
+        buffer,
+        from_rings,
+        dump_rings(rings, own.folder),
+        state,
+        views,
+        own.options,
+        is_rollout,
+        own.multi_step,
     )
 
 
@@ -115,20 +140,21 @@ def blank(buffer_class: Any) -> Any:
     return buffer_class.__new__(buffer_class)
 
 
-def from_file(payload: bytes, added: State, dropped: list[str]) -> State:
-    with checks.naming("The pickled replay buffer"):
-        file = io.BytesIO(payload)
+def from_file(payload: payloads.Payload, added: State, dropped: list[str]) -> State:
+    folder = payloads.FOLDER.get()
+    with checks.naming("The pickled replay buffer"), payloads.opened(payload) as file:
         device = checks.field(container.read_header(file).meta, "device", str)
-        saved = SavedBuffer.read(file)
+        saved = SavedBuffer.read(file, folder)
         base = compressed_class(saved.variant)
         size = arguments(base, saved, saved.rows, saved.envs, None)
-        buffer = base(**size, **saved.settings, device=device)
+        settings = saved.settings | ({"storage": "host", "storage_dir": folder} if folder else {})
+        buffer = base(**size, **settings, device=device)
         fill(buffer, saved, PICKLED_INFOS)
     return {name: value for name, value in vars(buffer).items() if name not in dropped} | added
 
 
 def from_rings(
-    payload: bytes,
+    payload: payloads.Payload,
     state: State,
     views: list[tuple[str, Any, int, Any]],
     options: Options,
@@ -136,9 +162,11 @@ def from_rings(
     multi_step: bool,
 ) -> State:
     """Each view is an attribute, a key in it, a ring, and a column's number or a layout."""
-    compression, state = Compression(options, is_rollout, multi_step), dict(state)
+    if folder := payloads.FOLDER.get():
+        options = options | {"storage": "host"}
+    compression, state = Compression(options, is_rollout, multi_step, folder), dict(state)
     device = state.get("device", "cpu")
-    rings = [placed(ring, compression.options, device) for ring in load_rings(payload)]
+    rings = [placed(ring, compression.options, device) for ring in load_rings(payload, folder)]
     for name, key, number, form in views:
         column = rings[number].column(form if isinstance(form, int) else 0)
         array = column if isinstance(form, int) else column.rearranged(Layout(*form))

@@ -14,6 +14,7 @@ from puffer_ext.files.buffer import SavedBuffer, row_array_names
 from puffer_ext.files.infos import decode_infos, encode_infos
 from puffer_ext.files.spaces import rebuilt_space
 from puffer_ext.store import Ring
+from puffer_ext.store.pieces import Pieces, pieces_of, row_blocks, whole
 from sb3_bridge.arrays import ARRAY_NAMES, attach, common_ring, parts_of
 from sb3_bridge.persistence.stock import columns_of, rings_like
 from sb3_bridge.persistence.variants import (
@@ -52,13 +53,18 @@ def snapshot(buffer: Any, info_format: InfoFormat, exactly: bool = False) -> Sav
     Raises UsageError if no file can hold it, or with `exactly`, if it would come back changed.
     """
     variant, rows = variant_of(type(buffer)), rows_in_use(buffer)
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name in row_array_names(variant):
         array = getattr(buffer, name, None)
         if not isinstance(array, np.ndarray) or (exactly and len(array) != buffer.buffer_size):
             raise UsageError(f"Its {name} are no NumPy array of stock's shape. Pickle the buffer.")
         arrays[name] = array[:rows]
-    arrays["timeouts"] = buffer._compression.timeouts_lock.read(arrays["timeouts"].copy)
+    timeouts, lock = arrays["timeouts"], buffer._compression.timeouts_lock
+    arrays["timeouts"] = Pieces(
+        timeouts.shape,
+        timeouts.dtype,
+        lambda: (lock.read(piece.copy) for piece in pieces_of(timeouts)),
+    )
     if variant == "her":
         arrays["current_ep_start"] = buffer._current_ep_start
         arrays["her_ratio"] = np.array(buffer.her_ratio, np.float64)
@@ -88,7 +94,8 @@ def _rings(buffer: Any, exactly: bool) -> list[Ring]:
         if ring is None or (ring.rows, ring.envs, ring.shape, ring.dtype) != sizes:
             if exactly:
                 raise UsageError("Its observations are not laid out as a file's.")
-            return [*rings_like(buffer, buffer._compression.options["compression_method"]).values()]
+            own = buffer._compression
+            return [*rings_like(buffer, own.options["compression_method"], own.folder).values()]
         rings.append(ring)
     return rings
 
@@ -125,16 +132,17 @@ def fill(buffer: Any, saved: SavedBuffer, info_format: InfoFormat) -> None:
     """Move what was saved into a new buffer of the same kind, size and settings."""
     attach(buffer, dict(zip(parts_of(saved.observation_space), saved.rings, strict=True)))
     buffer.pos, buffer.full = saved.pos, saved.full
-    rows = len(saved.arrays["rewards"])
+    rows = saved.arrays["rewards"].shape[0]
     for name in row_array_names(saved.variant):
-        getattr(buffer, name)[:rows] = saved.arrays[name]
+        for block in row_blocks(saved.arrays[name]):
+            getattr(buffer, name)[block] = saved.arrays[name][block]
     if saved.variant != "her":
         return
-    buffer._current_ep_start[:] = saved.arrays["current_ep_start"]
+    buffer._current_ep_start[:] = whole(saved.arrays["current_ep_start"])
     buffer.her_ratio = float(saved.arrays["her_ratio"])
     if buffer.copy_info_dict:
         encoded = saved.arrays.get(info_format.array_name)
-        infos = None if encoded is None else info_format.decode(encoded.tobytes())
+        infos = None if encoded is None else info_format.decode(whole(encoded).tobytes())
         if not isinstance(infos, list) or len(infos) != rows * saved.envs:
             raise DamagedDataError("it does not have an info dict for each transition")
         buffer.infos[:rows] = np.fromiter(infos, object, len(infos)).reshape(rows, saved.envs)

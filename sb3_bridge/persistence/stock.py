@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
@@ -13,7 +14,7 @@ from puffer_ext.files.progress import progress
 from puffer_ext.store import FrameRing
 from sb3_bridge.arrays import ARRAY_NAMES, Key, attach, parts_of, row_batches
 from sb3_bridge.base import Compression
-from sb3_bridge.options import Options, parse_options
+from sb3_bridge.options import Options, folder_of, parse_options
 from sb3_bridge.persistence.variants import (
     STOCK_CLASSES,
     arguments,
@@ -36,31 +37,40 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
         parse_options(options),
     )
     target = _empty_twin(buffer_class, source, stock_settings(source) | parsed)
-    attach(target, rings_like(source, parsed["compression_method"]))
+    target._compression.folder = folder = folder_of(options)
+    attach(target, rings_like(source, parsed["compression_method"], folder))
     _copy_the_rest(source, target)
     return target
 
 
-def compressed_as(buffer_class: Any, source: Any, options: Options) -> Any:
+def compressed_as(buffer_class: Any, source: Any, options: Options, folder: Path | None) -> Any:
     """`source` with all its attributes, as an instance of its class's compressed counterpart."""
     target = buffer_class.__new__(buffer_class)
     vars(target).update({"options": options, "n_steps": 1, "gamma": 0.99} | vars(source))
-    target._compression = Compression(options, resident=False)
+    target._compression = Compression(options, resident=False, folder=folder)
     try:
-        attach(target, rings_like(source, options["compression_method"]))
+        attach(target, rings_like(source, options["compression_method"], folder))
     except UsageError:  # they are not laid out as stock's, so each is taken as if it were assigned
         for name in vars(source).keys() & ARRAY_NAMES:
             setattr(target, name, getattr(source, name))
     return target
 
 
-def rings_like(buffer: Any, method: str) -> dict[Key, FrameRing]:
+def rings_like(buffer: Any, method: str, folder: Path | None) -> dict[Key, FrameRing]:
     """New rings that hold the rows in use, with the sizes that its settings and space call for."""
     rings = {}
     for key, part in parts_of(buffer.observation_space).items():
         columns = columns_of(buffer, key)
         shape: Any = get_obs_shape(part)
-        ring = FrameRing(buffer.buffer_size, buffer.n_envs, shape, part.dtype, method, len(columns))
+        ring = FrameRing(
+            buffer.buffer_size,
+            buffer.n_envs,
+            shape,
+            part.dtype,
+            method,
+            len(columns),
+            folder=folder,
+        )
         for column in columns:
             _require_same_layout(column, ring.column(0))
         for rows in _batches(buffer, columns[0], "Compressing"):

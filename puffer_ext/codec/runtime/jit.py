@@ -81,9 +81,18 @@ class _QuickCache(FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
-            return self._load_overload(sig, target_context)
-        except (AttributeError, OSError):  # another release of numba, or a file that is in use
-            return super().load_overload(sig, target_context)
+            try:
+                return self._load_overload(sig, target_context)
+            except (AttributeError, OSError):  # another release of numba, or a file that is in use
+                return super().load_overload(sig, target_context)
+        except Exception:  # unpickling a damaged file can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(Exception):  # as on a full disk. The next run compiles again.
+            super().save_overload(sig, data)
 
 
 class Kernel:

@@ -16,8 +16,9 @@ from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.errors import UsageError
 from puffer_ext.store import FrameRing, Stats
 from puffer_ext.store.array.layout import position
+from puffer_ext.store.checks import Exported, Json
 from puffer_ext.store.protocol import Slots, consecutive
-from puffer_ext.store.ring.base import Ring
+from puffer_ext.store.ring.base import Ring, holding
 from puffer_ext.store.stacks import FLAT, Stack, find_stack, possible_stacks
 from puffer_ext.store.stats import make_stats
 
@@ -172,7 +173,8 @@ class DeviceRing(Ring):
     def check(self) -> None:
         self._lock.read(lambda: self._storage.check())
 
-    def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def export(self) -> tuple[Json, Exported]:
         """That of a copy on the host, so that it opens anywhere."""
         host = FrameRing(self.rows, self.envs, self.shape, self.dtype, self.method, self.columns)
-        return self._lock.read(_copy, self, host).state()
+        self._lock.read(_copy, self, host)
+        return holding([host], host.export)  # nobody else can write to it

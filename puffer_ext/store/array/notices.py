@@ -4,7 +4,7 @@ import sys
 import warnings
 from types import FrameType
 
-from puffer_ext.store.memory.region import size_text
+from puffer_ext.store.memory.limits import size_text
 
 LARGE_BYTES = 256 << 20
 

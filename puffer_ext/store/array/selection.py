@@ -12,7 +12,7 @@ import numpy as np
 
 from puffer_ext.store.array.layout import Layout, position, positions
 from puffer_ext.store.array.notices import Notices
-from puffer_ext.store.memory.region import require_memory, size_text
+from puffer_ext.store.memory.limits import require_memory, size_text
 from puffer_ext.store.protocol import Slots
 from puffer_ext.store.rows import BYTE, RowType
 

@@ -6,6 +6,7 @@ when the last of them is dropped. Strings that will be dropped at about the same
 same lane, since one that stays keeps its whole extent.
 """
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from numba import types
 from puffer_ext.codec.delta.records import LINE, Bytes
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INTS, inline, kernel, table
-from puffer_ext.store.memory.region import PAGE, Region
+from puffer_ext.store.memory.mappings import PAGE
+from puffer_ext.store.memory.region import Region
+from puffer_ext.store.protocol import consecutive
 
 FIRST, OFFSET, SIZE = range(3)  # a span: its first extent, where it starts there, and its bytes
 LANES = 3
 MOST_EXTENTS = 2**31 - 1
 
+_LEAST_HOLLOW_BYTES = 1 << 20
 _NEXT, _LIVE = range(2)  # an extent: the one after it in its lane or free list, and its live bytes
 # Counters. The two free lists hold extents that are still resident, and those that are not.
 _EXTENT_BYTES, _TOP, _IDLE, _RELEASED, _RELEASED_COUNT = range(5)
@@ -32,15 +36,27 @@ LOG = types.Tuple([BYTES, table(types.int32), INTS])
 
 
 class Extents:
-    def __init__(self) -> None:
-        self._data = Region(np.uint8)
+    """With a `folder`, the bytes are in a file there, which reuses free extents but keeps them."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._data = Region(np.uint8, (), folder)
         self._table = Region(np.int32, (2,))
         self._counters = np.array([PAGE, 0, -1, -1, 0, *[-1] * LANES, *[PAGE] * LANES], np.int64)
 
     @property
     def held_bytes(self) -> int:
         top, released = self._counters.item(_TOP), self._counters.item(_RELEASED_COUNT)
-        return (top - released) * PAGE + top * self._table.item_bytes
+        return (self.disk_bytes or (top - released) * PAGE) + top * self._table.item_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._counters.item(_TOP) * PAGE if self._data.is_file else 0
+
+    @property
+    def is_hollow(self) -> bool:
+        """Whether it once held several times as much. Tables and files never shrink."""
+        top, released = self._counters.item(_TOP), self._counters.item(_RELEASED_COUNT)
+        return released > 3 * (top - released) + _LEAST_HOLLOW_BYTES // PAGE
 
     def reserve(self, size: int) -> None:
         """Make room for that many more bytes."""
@@ -58,8 +74,9 @@ class Extents:
         """Give up to that many free extents back to the system."""
         if self._counters.item(_IDLE) >= 0:
             released = np.empty(most, np.int64)
-            for extent in released[: _release(self.log(), released)].tolist():
-                self._data.release(extent, 1)
+            released = np.sort(released[: _release(self.log(), released)])
+            for run, _ in consecutive(released, released):
+                self._data.release(run.start, len(run))
 
     def check(self, spans: np.ndarray) -> None:
         """Assert that every extent counts just the bytes that it holds, or is in a free list."""

@@ -1,6 +1,7 @@
 """The `Storage` that `tables` describes."""
 
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +11,10 @@ from puffer_ext.codec.planes import Interleaving, from_planes
 from puffer_ext.codec.runtime.teams import THREADS, team_for
 from puffer_ext.store.framing import Framing
 from puffer_ext.store.memory import extents
-from puffer_ext.store.memory.region import PAGE, Region, SparseRegion, require_memory
+from puffer_ext.store.memory.framed import InExtents, link_free_rows
+from puffer_ext.store.memory.limits import require_memory
+from puffer_ext.store.memory.mappings import PAGE
+from puffer_ext.store.memory.region import Region, SparseRegion
 from puffer_ext.store.policy import Codec, Encoding
 from puffer_ext.store.pool import reader, seen, writer
 from puffer_ext.store.pool import tables as t
@@ -22,21 +26,27 @@ from puffer_ext.store.tally import new_tally
 
 _NO_IDS = np.empty(0, np.int64)
 _NO_PACKETS = np.frombuffer(b"", np.uint8)  # read-only, as the kernels' signature says
-_RESERVED_BYTES = 1 << 22  # of frames, so that small writes need not each reserve
 _STAGED_AT_ONCE_BYTES = 1 << 22
 # Frames are found again for this share of the dense size, which is what that may keep alive.
 _WINDOW_SHARE, _WIDEST_WINDOW = 1 / 40, 1 << 24
 
 
-class FramePool:
+class FramePool(InExtents):
     """Slot s belongs to stream s // run % streams, and is compared with that stream's last write.
 
     A `run` above 1 says that slots are read in such runs. Frames have at least 64 bytes.
     """
 
     def __init__(
-        self, slots: int, streams: int, framing: Framing, encoding: Encoding, run: int = 1
+        self,
+        slots: int,
+        streams: int,
+        framing: Framing,
+        encoding: Encoding,
+        run: int = 1,
+        folder: Path | None = None,
     ) -> None:
+        super().__init__(folder)
         self.framing, self.stack, self.encoding = framing, framing.stack, encoding
         self.stage, self.width = encoding.stage, framing.geometry.width
         self.size, self._run = self.stack.frames * self.width, run
@@ -47,8 +57,6 @@ class FramePool:
         self._entries.reserve(1)
         self._released_pages = 0  # of the entries
         self.slots = SparseRegion(np.int32, ())
-        self._extents = extents.Extents()
-        self._reserved_frames = self._reserved_slots = 0
 
         window = min(int(slots * self.size * _WINDOW_SHARE), _WIDEST_WINDOW)
         most = max(seen.LEAST_BUCKETS, min(window // (12 * seen.COLUMNS), seen.MOST_BUCKETS))
@@ -102,18 +110,9 @@ class FramePool:
         self._add(slot, 1, first, second, order)
         return True
 
-    def reserve(self, slots: range) -> None:
-        """Make sure of the memory to write those slots."""
-        frames = len(slots) * self.stack.frames
-        if frames > self._reserved_frames or slots[-1] >= self._reserved_slots:
-            frames = max(frames, _RESERVED_BYTES // self.width)
-            # Memory that is reserved but not written costs nothing.
-            vars(self).pop("_tables", None)
-            self._reserved_frames = self._reserved_slots = 0
-            self.slots.reserve(slots[-1] + 2)
-            self._entries.reserve(self._counters.item(t.TOP) + frames)
-            self._extents.reserve(frames * self.width)
-            self._reserved_frames, self._reserved_slots = frames, len(self.slots.array) - 1
+    def _reserve_frames(self, frames: int) -> None:
+        self._entries.reserve(self._counters.item(t.TOP) + frames)
+        self._extents.reserve(frames * self.width * (2 if self.stage else 1))
 
     def _add(
         self, slot: int, step: int, first: np.ndarray, second: np.ndarray, order: Interleaving
@@ -178,22 +177,18 @@ class FramePool:
         starts: np.ndarray,
         sizes: np.ndarray,
     ) -> None:
-        vars(self).pop("_tables", None)
-        self._reserved_frames = 0
-        self._extents.reserve(len(data))
+        self.reserve_bytes(int(sizes.sum()))
         t.replace_entries(self._tables, ids, forms, data, starts, sizes)
 
-    def adopt_tables(self, entries: np.ndarray, slots: np.ndarray, newest: np.ndarray) -> None:
-        """Fill a new pool with entries that have no bytes yet, and with some slots' entries."""
-        vars(self).pop("_tables", None)
-        self._entries.reserve(len(entries))
-        self._entries.array[: len(entries)] = entries[:, : self._entries.array.shape[1]]
-        free = np.flatnonzero(entries[:, t.USERS] == 0)  # starts with row 0, which ends the list
-        self._entries.array[free[1:], t.OLDER] = free[:-1]
-        self._counters[[t.TOP, t.FREE]] = len(entries), free[-1]
-        for run, part in consecutive(slots, newest):
-            self.slots.claim(run.start, run.stop)
-            self.slots.array[run.start : run.stop] = part
+    def blank_entries(self, count: int) -> np.ndarray:
+        """Return a new pool's table, for a loader to fill. `link_free_entries` ends that."""
+        self._entries.reserve(count)
+        self._counters[t.TOP] = count
+        return self.entries
+
+    def link_free_entries(self) -> None:
+        entries = self.entries
+        self._counters[t.FREE] = link_free_rows(entries[:, t.USERS], entries[:, t.OLDER])
 
     def erase(self, slots: range) -> None:
         """It gives back more than those rows take dense, and the entries' own pages too."""
@@ -252,5 +247,7 @@ class FramePool:
         entries, streams = self.entries, self._streams.table
         self._extents.check(entries)
         observations = np.concatenate([self.slots.array[: self.slots.top], streams[:, t.NEWEST]])
-        users = t.count_users(entries, observations, self.stack.frames, streams[:, t.KEY])
+        users = np.zeros(len(entries), np.int32)
+        t.add_users(entries, users, t.observed(entries, observations, self.stack.frames))
+        t.add_users(entries, users, streams[:, t.KEY])
         assert np.array_equal(entries[:, t.USERS], users), "users are miscounted"

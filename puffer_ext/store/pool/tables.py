@@ -172,7 +172,7 @@ def replace_entries(
                 entries[ids[i], BASE] = 0
 
 
-def kinds_of(entries: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def kinds_of(entries: np.ndarray, ids: np.ndarray | slice) -> np.ndarray:
     return entries[ids, FORM] % (1 << KIND_BITS)
 
 
@@ -196,13 +196,12 @@ def with_bases(entries: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return np.unique(np.concatenate(found)).astype(np.int64)
 
 
-def count_users(entries: np.ndarray, slots: np.ndarray, depth: int, keys: np.ndarray) -> np.ndarray:
-    """From scratch. Every number in the arguments must be in range, and no chain a circle."""
-    users = np.bincount(keys, minlength=len(entries))
-    for part in np.array_split(slots, 1 + len(slots) * depth // (1 << 20)):
-        np.add.at(users, observed(entries, part, depth), 1)
-    users[0] = 0
-    if entries.shape[1] > BASE:
-        np.add.at(users, entries[with_bases(entries, np.flatnonzero(users)), BASE], 1)
-        users[0] = 0
-    return users
+def add_users(entries: np.ndarray, users: np.ndarray, ids: np.ndarray) -> None:
+    """Count a user for each id, and for the base of each entry that so gets its first.
+
+    Every number in the arguments must be in range, and no chain a circle.
+    """
+    while len(ids := ids[ids > 0]):
+        first_used = np.unique(ids[users[ids] == 0])
+        np.add.at(users, ids, np.int32(1))
+        ids = entries[first_used, BASE] if entries.shape[1] > BASE else ids[:0]

@@ -1,8 +1,9 @@
 """What a ring offers wherever its bytes are, and its columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,10 +13,14 @@ from puffer_ext.errors import UsageError
 from puffer_ext.store.array.layout import Layout, position
 from puffer_ext.store.array.ndarray import StoredArray
 from puffer_ext.store.array.notices import Notices
-from puffer_ext.store.locks import ReadWriteLock
+from puffer_ext.store.checks import Exported, Json
+from puffer_ext.store.locks import ReadWriteLock, read_all
+from puffer_ext.store.pieces import whole
 from puffer_ext.store.protocol import Slots
 from puffer_ext.store.rows import RowType, require_positive
 from puffer_ext.store.stats import Stats
+
+T = TypeVar("T")
 
 MOST_SLOTS = 1 << 48
 _BULK_BYTES = 1 << 22
@@ -88,8 +93,31 @@ class Ring(ABC):
         """Assert the ring's invariants."""
 
     @abstractmethod
-    def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """A description that fits in JSON, and arrays that hold the filled rows."""
+    def export(self) -> tuple[Json, Exported]:
+        """A description that fits in JSON, and arrays of the filled rows. Call it and read those
+        within `holding`, as they may be made while they are read.
+        """
+
+    def state(self) -> tuple[Json, dict[str, np.ndarray]]:
+        """The same with the arrays in memory."""
+
+        def copy() -> tuple[Json, dict[str, np.ndarray]]:
+            meta, arrays = self.export()
+            return meta, {name: whole(array) for name, array in arrays.items()}
+
+        return holding([self], copy)
+
+    def prepare(self, row: int) -> None:
+        """Run out of room now, if at all, and not between the writes to that row's columns."""
+        return
+
+    def _settle(self) -> None:
+        """Store whatever waits to be."""
+        return
+
+    def _unchanged(self, slots: np.ndarray | None) -> AbstractContextManager[None]:
+        """Keeps other processes from those slots, or from all. Enter it under the lock."""
+        return nullcontext()
 
     def column(self, index: int) -> "Column":
         return Column(self, position(index, self.columns))
@@ -115,6 +143,21 @@ class Ring(ABC):
             first, slots = (start + at) * row_slots, len(block) * row_slots
             data = self.row_type.rows(block.reshape(slots, *self.shape), slots)
             self.assign(range(first, first + slots), data)
+
+
+def holding(rings: Iterable[Ring], work: Callable[[], T]) -> T:
+    """Do the work while nothing is written to those rings."""
+    rings = list(rings)
+
+    def held() -> T:
+        with ExitStack() as kept:
+            for ring in rings:
+                kept.enter_context(ring._unchanged(None))
+            return work()
+
+    for ring in rings:
+        ring._settle()
+    return read_all((ring._lock for ring in rings), held)
 
 
 class Column(StoredArray):

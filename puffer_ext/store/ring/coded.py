@@ -4,6 +4,7 @@ Slots are numbered in the order in which they are written, so slot s belongs to 
 """
 
 from functools import cache, cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -16,8 +17,11 @@ from puffer_ext.codec.planes import Interleaving, from_planes
 from puffer_ext.codec.runtime.teams import team_for
 from puffer_ext.store import policy
 from puffer_ext.store.memory import extents
+from puffer_ext.store.memory.framed import InExtents, link_free_rows
+from puffer_ext.store.memory.limits import require_memory
+from puffer_ext.store.memory.mappings import PAGE
 from puffer_ext.store.memory.pages import Pages
-from puffer_ext.store.memory.region import PAGE, Region, SparseRegion, require_memory
+from puffer_ext.store.memory.region import Region, SparseRegion
 from puffer_ext.store.policy import Codec, Encoding
 from puffer_ext.store.protocol import Slots, consecutive, slots_of
 from puffer_ext.store.ring import groups as g
@@ -29,7 +33,6 @@ from puffer_ext.store.tally import new_tally
 
 MOST_GROUP_FRAMES = 255  # a slot has one byte for its place
 _NO_GROUPS = np.empty(0, np.int64)
-_RESERVED_BYTES = 1 << 22  # of frames, so that small writes need not each reserve
 
 
 @cache
@@ -38,10 +41,18 @@ def _settings(width: int, staging: bool) -> writer.Settings:
     return writer.Settings(policy.record_limit(width, staging), lane)
 
 
-class CodedFrames:
+class CodedFrames(InExtents):
     """The `Storage` of streams, groups and slots that `groups` describes."""
 
-    def __init__(self, envs: int, size: int, stack: Stack, stage: Stage | None = None) -> None:
+    def __init__(
+        self,
+        envs: int,
+        size: int,
+        stack: Stack,
+        stage: Stage | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        super().__init__(folder)
         self.size, self.stack, self.order = size, stack, stack.order(size)
         self.width = max(size // stack.frames, LINE)
         self.stage = stage  # of all the packets that it holds
@@ -56,8 +67,6 @@ class CodedFrames:
         self._groups.reserve(1)
         self.slots = SparseRegion(np.uint16, (g.SLOT_COLUMNS,))
         self._pages = Pages(min(4096, max(192, self.width // 64)))
-        self._extents = extents.Extents()
-        self._reserved_frames = self._reserved_slots = 0
 
     @cached_property
     def _tables(self) -> g.Tables:
@@ -120,21 +129,11 @@ class CodedFrames:
         if count and self.stage:
             self._make_packets(self.stage, np.unique(closed[:count]))
 
-    def reserve(self, slots: range) -> None:
-        """Make sure of the memory to write those slots."""
-        frames = len(slots) * self.stack.frames
-        if frames <= self._reserved_frames and slots.stop <= self._reserved_slots:
-            return
-        frames = max(frames, _RESERVED_BYTES // self.width)
+    def _reserve_frames(self, frames: int) -> None:
         # At worst every frame closes a group and makes an anchor, and every open group is closed.
-        # Memory that is reserved but not written costs nothing, and running out now loses nothing.
-        vars(self).pop("_tables", None)
-        self._reserved_frames = self._reserved_slots = 0
-        self.slots.reserve(slots.stop + 1)
         self._groups.reserve(self.counters.item(g.GROUP_TOP) + 2 * frames)
         self._pages.reserve(frames, frames * (self.width + 1))
         self._extents.reserve(self._pages.held_bytes + 3 * frames * (self.width + 1))
-        self._reserved_frames, self._reserved_slots = frames, len(self.slots.array) - 1
 
     def _make_packets(self, stage: Stage, ids: np.ndarray) -> None:
         ids = ids[self.groups[ids, g.KIND] == g.CLOSED]  # the same write may have freed some
@@ -142,11 +141,14 @@ class CodedFrames:
         kinds = np.full(len(ids), g.PACKET, np.int64)
         self.replace_groups(ids, kinds, packets, np.cumsum(sizes) - sizes, sizes)
 
-    def read_groups(self, ids: np.ndarray, spare: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """Their bytes end to end, followed by `spare` zeros, and their sizes."""
+    def group_sizes(self, ids: np.ndarray | slice) -> np.ndarray:
         rows = self.groups[ids]
-        sizes = np.where(rows[:, g.KIND] == g.OPEN, self._pages.sizes(rows), rows[:, extents.SIZE])
-        data = np.zeros(int(sizes.sum()) + spare, np.uint8)
+        return np.where(rows[:, g.KIND] == g.OPEN, self._pages.sizes(rows), rows[:, extents.SIZE])
+
+    def read_groups(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their bytes end to end, and their sizes."""
+        sizes = self.group_sizes(ids)
+        data = np.empty(int(sizes.sum()), np.uint8)
         g.read_groups(self._tables, ids, data)
         return data, sizes
 
@@ -158,22 +160,18 @@ class CodedFrames:
         starts: np.ndarray,
         sizes: np.ndarray,
     ) -> None:
-        vars(self).pop("_tables", None)
-        self._reserved_frames = 0
-        self._extents.reserve(len(data))
+        self.reserve_bytes(int(sizes.sum()))
         g.replace_groups(self._tables, ids, kinds, data, starts, sizes)
 
-    def adopt_tables(self, groups: np.ndarray, slots: np.ndarray, rows: np.ndarray) -> None:
-        """Fill a new storage with groups that have no bytes yet, and some slots' table rows."""
-        vars(self).pop("_tables", None)
-        self._groups.reserve(len(groups))
-        self._groups.array[: len(groups)] = groups
-        free = np.flatnonzero(groups[:, g.KIND] == g.FREE)  # starts with row 0, which ends the list
-        self._groups.array[free[1:], g.PREVIOUS] = free[:-1]
-        self.counters[[g.GROUP_TOP, g.FREE_GROUP]] = len(groups), free[-1]
-        for run, part in consecutive(slots, rows):
-            self.slots.claim(run.start, run.stop)
-            self.slots.array[run.start : run.stop] = part
+    def blank_groups(self, count: int) -> np.ndarray:
+        """Return a new storage's table, for a loader to fill. `link_free_groups` ends that."""
+        self._groups.reserve(count)
+        self.counters[g.GROUP_TOP] = count
+        return self.groups
+
+    def link_free_groups(self) -> None:
+        groups = self.groups
+        self.counters[g.FREE_GROUP] = link_free_rows(groups[:, g.USERS], groups[:, g.PREVIOUS])
 
     def erase(self, slots: range) -> None:
         g.release_slots(self._tables, slots.start, min(slots.stop, self.slots.top))

@@ -11,6 +11,7 @@ import numpy as np
 from puffer_ext.codec import Packed
 from puffer_ext.store.dense import DenseRows
 from puffer_ext.store.memory.region import Region
+from puffer_ext.store.pieces import blocks
 from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.protocol import Slots, consecutive, slots_of
 from puffer_ext.store.ring.coded import CodedFrames
@@ -37,27 +38,41 @@ class Parts:
         index = self.filled if self._owners else 0
         return index + sum(part.held_bytes for part in self.by_number.values())
 
+    @property
+    def disk_bytes(self) -> int:
+        return sum(part.disk_bytes for part in self.by_number.values())
+
     def owners(self) -> np.ndarray:
+        """The number of each filled batch's part, until the next write."""
         if self._owners is None:
-            return np.full(self.filled, self._number, np.uint8)
-        return self._owners.array[: self.filled].copy()
+            return np.broadcast_to(np.uint8(self._number), self.filled)
+        return self._owners.array[: self.filled]
 
     def switch(self, part: Part) -> None:
         """Make a part, new or not, the one that whole batches go to."""
         numbers = {id(known): number for number, known in self.by_number.items()}
         number = numbers.get(id(part), min({*range(len(numbers) + 1)} - {*self.by_number}))
         if self._owners is None:
-            self.set_owners(self.owners())
+            self._batches = Counter({self._number: self.filled})
+            self._keep_owners(self.owners())
         self.by_number[number] = part
         self._number, self.current = number, part
         self._drop_empty_parts()
 
-    def set_owners(self, owners: np.ndarray) -> None:
+    def adopt(self, parts: list[Part], owners: np.ndarray) -> None:
+        """Take loaded parts, of which the last is the current one."""
+        self.by_number, self.filled = dict(enumerate(parts)), len(owners)
+        if len(parts) > 1:
+            self._keep_owners(owners)
+            for block in blocks(len(owners)):
+                self._batches.update(dict(enumerate(np.bincount(owners[block]).tolist())))
+            self.switch(parts[-1])
+
+    def _keep_owners(self, owners: np.ndarray) -> None:
         region = Region(np.uint8)
         region.reserve(len(owners) + 1)
         region.array[: len(owners)] = owners
-        self._batches = Counter(dict(enumerate(np.bincount(owners).tolist())))
-        self.filled, self._owners = len(owners), region
+        self._owners = region
 
     def write(self, slots: Slots, rows: np.ndarray) -> None:
         envs = self._envs

@@ -5,8 +5,9 @@ import numpy as np
 from puffer_ext.codec import parse_method
 from puffer_ext.codec.delta.records import LINE, PADDING
 from puffer_ext.store.checks import Arrays, Json, checked_array, require
+from puffer_ext.store.pieces import Sliceable, whole
 from puffer_ext.store.ring import groups as g
-from puffer_ext.store.ring.chunk_table import with_tails
+from puffer_ext.store.ring.chunk_state import numbered_codecs
 
 _KINDS = np.array([g.FREE, g.OPEN, g.CLOSED, g.PACKET, g.RAW_FRAME])  # by their numbers then
 
@@ -18,19 +19,45 @@ def upgraded(meta: Json, arrays: Arrays, size: int, envs: int) -> tuple[Json, Ar
     require(meta["storage"] == "coded", f"its storage is {meta['storage']!r}")
     depth = meta["stack"][0]
     width = max(size // depth, LINE)
-    table = checked_array(arrays, "groups", np.int32, None, 5).copy()
+    table = whole(checked_array(arrays, "groups", np.int32, None, 5))
     require(table >= 0, "a group has a negative field")
     table[:, 0] = _KINDS[table[:, 0]]
-    open_groups = checked_array(arrays, "streams", np.int32, envs, 4)[:, 0]
+    open_groups = whole(checked_array(arrays, "streams", np.int32, envs, 4))[:, 0]
     tails = open_groups[open_groups > 0]
     opened = np.flatnonzero(table[:, 0] == g.OPEN)
     require(np.array_equal(np.sort(tails), opened), "an open group has no stream")
-    latest = checked_array(arrays, "latest", np.uint8, envs * depth * width)
+    latest = whole(checked_array(arrays, "latest", np.uint8, envs * depth * width))
     newest = latest.reshape(envs, -1)[open_groups > 0, -width:]
     data = checked_array(arrays, "chunks", np.uint8, None)
-    require(len(data) >= PADDING, "the chunks have no padding")
-    data = np.concatenate([data, np.zeros(newest.size, np.uint8)])
+    require(data.shape[0] >= PADDING, "the chunks have no padding")
+
+    # Each open group gets its newest frame as an anchor, after all other chunks.
+    table[tails, 3] = len(table) + np.arange(len(tails))
+    anchors = np.tile(np.array([g.RAW_FRAME, 1, 0, 0, width], np.int32), (len(tails), 1))
+    chunks = np.concatenate([table, anchors])
     stage = None if meta["stage"] is None else parse_method(*meta["stage"]).stage
-    chunks, codecs = with_tails(table, tails, newest, data, stage)
+    codecs, numbers = numbered_codecs(stage)
+    chunks[:, 0] = numbers[chunks[:, 0]]
     part = {"layout": "chunks", "stack": meta["stack"], "codecs": codecs}
-    return {"parts": [part]}, {"0/bytes": data, "0/chunks": chunks, "0/slots": arrays["slots"]}
+    own: Arrays = {
+        "0/bytes": _WithAnchors(data, newest),
+        "0/chunks": chunks,
+        "0/slots": arrays["slots"],
+    }
+    return {"parts": [part]}, own
+
+
+class _WithAnchors:
+    """Stored bytes with those frames put in before their padding."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, data: Sliceable, frames: np.ndarray) -> None:
+        self._data, self._split = data, data.shape[0] - PADDING
+        self._rest = np.append(frames.ravel(), np.zeros(PADDING, np.uint8))
+        self.shape = (self._split + len(self._rest),)
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, split = span.start, span.stop, self._split
+        rest = self._rest[max(start - split, 0) : max(stop - split, 0)]
+        return np.append(self._data[min(start, split) : min(stop, split)], rest)

@@ -19,6 +19,7 @@ from puffer_ext.store.policy import Codec, Encoding
 from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.ring.coded import CodedFrames
 from puffer_ext.store.ring.parts import Part, Parts
+from puffer_ext.store.ring.scratch import Scratch
 from puffer_ext.store.rows import RowType
 from puffer_ext.store.stacks import FLAT, Stack, find_stack
 from puffer_ext.store.survey import stack_in, survey
@@ -26,7 +27,7 @@ from puffer_ext.store.survey import stack_in, survey
 # Batches between two looks, and between two surveys of data that seems not to change. Dense rows
 # have no tally, so each look at them is a survey.
 _LONGEST_CODED_WAIT, _LONGEST_DENSE_WAIT, _LONGEST_SURVEY_WAIT = 1024, 4096, 1 << 15
-_NARROW_LOOKS_A_LAP = 16
+_LOOKS_A_LAP, _NARROW_LOOKS_A_LAP, _LEAST_LAP_WAIT = 4, 16, 256
 _NEVER = 1 << 62
 _EVIDENCE_ROWS = 4  # before a measurement counts
 # A ring that has so few batches is still trying the data, and may start over.
@@ -59,10 +60,12 @@ class Watcher:
         row: RowType,
         grid: tuple[int, int, int],
         habit: Habit | None = None,
+        scratch: Scratch | None = None,
     ) -> None:
         """`grid` is the ring's rows, columns and envs."""
         rows, self._columns, self._envs = grid
         self._method, self._row, self._lap = method, row, rows * self._columns
+        self._scratch = scratch
         cheap = _TRIAL_BYTES // max(1, self._envs * row.size)
         self._trial = max(_LEAST_TRIAL, min(cheap, _LONGEST_TRIAL))
         roomy = row.size >= LINE and rows >= _LEAST_ROWS
@@ -110,6 +113,8 @@ class Watcher:
         if not isinstance(part, DenseRows) and self._adapts and part.width < policy.WIDE_FRAME:
             # Should narrow rows turn to noise, their index soon outweighs `auto`'s bound.
             wait = min(wait, self._lap // _NARROW_LOOKS_A_LAP)
+        if self.parts.filled == self._lap:  # so that memory comes back within a lap of a change
+            wait = min(wait, max(self._lap // _LOOKS_A_LAP, _LEAST_LAP_WAIT))
         self.next_look = self.batches + (wait | 1)  # odd, to fall on obs and next_obs alike
         settled = True
         if isinstance(part, DenseRows):
@@ -210,33 +215,54 @@ class Watcher:
         return (self.batches + np.arange(count, dtype=np.int64) * self._envs // count) % self._envs
 
     def _new_part(self, encoding: Encoding, stack: Stack) -> Part:
+        folder = self._scratch.folder if self._scratch else None
         if encoding.codec is Codec.DENSE:
-            return DenseRows(self._row.size)
+            return DenseRows(self._row.size, folder=folder)
         if encoding.codec is Codec.DELTA:
-            return CodedFrames(self._envs, self._row.size, stack, encoding.stage)
+            return CodedFrames(self._envs, self._row.size, stack, encoding.stage, folder)
         return FramePool(
-            self._lap * self._envs, self._envs, framing_for(self._row, stack), encoding
+            self._lap * self._envs,
+            self._envs,
+            framing_for(self._row, stack),
+            encoding,
+            folder=folder,
         )
 
     def _use(self, encoding: Encoding, stack: Stack) -> None:
-        """Should memory run out, the encoding stays as it is."""
+        """Should memory or the disk run out, the encoding stays as it is."""
         parts = self.parts
-        alike = (part for part in parts.by_number.values() if _can_be(part, encoding, stack))
-        with suppress(MemoryError):
+        sound = [parts.current, *(part for part in parts.by_number.values() if not part.is_hollow)]
+        alike = (part for part in sound if _can_be(part, encoding, stack))
+        with suppress(MemoryError, OSError):
             part = next(alike, None) or self._new_part(encoding, stack)
             if isinstance(part, CodedFrames):
                 part.stage, part.staging = part.stage or encoding.stage, bool(encoding.stage)
-            elif isinstance(part, DenseRows):  # it needs addresses for all rows that come before
-                part.rows.reserve(self._last_slot + self._envs)
             if part is not parts.current:
-                parts.switch(part)
+                self._switch(part, self._last_slot)
                 self._start_over_if_early()
+
+    def _switch(self, part: Part, slot: int) -> None:
+        part.reserve(range(slot, slot + self._columns * self._envs))  # the write is half done
+        self.parts.switch(part)
+
+    def tidy(self, pages: int, slot: int) -> None:
+        """Give back that many free pages. A part that has become far too large for its rows gives
+        way to a new one, and so is gone a lap after `slot`.
+        """
+        self.peak_bytes = max(self.peak_bytes, self.parts.held_bytes)
+        part = self.parts.current
+        part.release(pages)
+        if part.is_hollow and self.parts.filled == self._lap and len(self.parts.by_number) == 1:
+            with suppress(MemoryError, OSError):
+                self._switch(self._new_part(part.encoding, part.stack), slot)
 
     def _start_over_if_early(self) -> None:
         """Move the first few batches too, or a whole lap would hold a part for their sake."""
         parts, envs, size = self.parts, self._envs, self._row.size
         both = parts.held_bytes + parts.filled * envs * size
         if parts.filled <= self._trial and both <= self._lap * envs * size:
+            if self._scratch:
+                self._scratch.overwriting(0, parts.filled)
             step = 1 + min(_MOVED_AT_ONCE_BYTES // (envs * size), self._lap // 100)
             for first in range(0, parts.filled, step):
                 stop = min(first + step, parts.filled)

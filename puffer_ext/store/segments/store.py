@@ -14,7 +14,7 @@ from puffer_ext.store.array.notices import Notices
 from puffer_ext.store.dense import DenseRows
 from puffer_ext.store.framing import framing_for, is_image
 from puffer_ext.store.locks import ReadWriteLock
-from puffer_ext.store.memory.region import out_of_memory
+from puffer_ext.store.memory.guard import Guard, out_of_memory
 from puffer_ext.store.policy import Codec, Encoding, Measurement
 from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.protocol import Slots, Storage, as_array, slots_of
@@ -32,6 +32,7 @@ _SURVEYED_STEPS = 16
 _LEAST_POOLED_HORIZON, _POOL_INDEX_BYTES = 16, 128
 _POOLED = Codec.FRAMES, Codec.PIXELS
 _MERGED_AT_ONCE_BYTES = 1 << 24
+_CURES = "Use a smaller batch, or a stronger method such as zstd1."
 
 
 class SegmentStore:
@@ -58,7 +59,7 @@ class SegmentStore:
         self.notices = Notices()
         self.changes = 0  # grows with every write and clear, so a copy can tell that it is stale
         self._raw_bytes = self.segments * self.horizon * self.row_type.size
-        self._lock = ReadWriteLock()
+        self._lock, self._guard = ReadWriteLock(), Guard()
         self._cleared_at = self._peak = 0
         self._ended_at = -1  # `changes` when dense segments last got their final step
         self._seconds = 0.0
@@ -88,6 +89,9 @@ class SegmentStore:
         began = clock()
         self.changes += 1
         try:
+            self._guard.credit -= rows.size
+            if self._guard.credit < 0:
+                self._guard.check(self._held_bytes(), rows.size)
             is_step = isinstance(slots, range) and len(slots) > 0
             if is_step and self._encoding.codec is Codec.DENSE:
                 self._note_dense_step(slots)
@@ -170,6 +174,11 @@ class SegmentStore:
     def check(self) -> None:
         """Assert the store's invariants."""
         self._storage.check()
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether `pack` has to unpack a second stage, and so gives more than is held."""
+        return bool(self._coded and self._coded.stage)
 
     @property
     def _coded(self) -> CodedSegments | None:
@@ -278,4 +287,4 @@ class SegmentStore:
         return self._storage.held_bytes + (self._older.held_bytes if self._older else 0)
 
     def _out_of_memory(self, error: MemoryError, held: int) -> MemoryError:
-        return out_of_memory(error, self.layout.shape, self._raw_bytes, held)
+        return out_of_memory(error, self.layout.shape, self._raw_bytes, held, _CURES)

@@ -1,0 +1,131 @@
+"""A file of ours inside a pickle, with no copy of it in memory on either side.
+
+A small one is plain bytes. A large one is written to a temporary file while the buffer is locked,
+and is pickled from there as calls that each add a piece to a temporary file on the other side.
+Pickle keeps every `bytes` that it has written or read until it ends. So under protocol 5 a piece is
+a bytearray that is emptied once it has served, and under older ones an int, which is not kept.
+
+Saved pickles call `begin`, `add` and `finish` by module and name, so none of these may change.
+"""
+
+import io
+import pickletools
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, BinaryIO, SupportsIndex
+
+from puffer_ext.errors import DamagedDataError
+from puffer_ext.files import container
+
+MOST_PLAIN_BYTES = 1 << 23
+_PIECE_BYTES = 1 << 20
+_END = b"\x01"  # of an int, whose leading zeros would be lost
+_LAST = "the payload ends here"
+
+FOLDER: ContextVar[Path | None] = ContextVar("folder", default=None)
+"""The `storage_dir` for what is being unpickled, which takes the temporary file too."""
+
+Payload = bytes | BinaryIO
+"""As it is unpickled."""
+
+
+class Call:
+    """Is unpickled as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
+
+
+def dump(contents: container.Contents, label: str, folder: Path | None = None) -> Any:
+    """Return what pickles as those contents' payload. A temporary file goes in `folder`."""
+    if sum(map(container.nbytes, contents.arrays.values())) > MOST_PLAIN_BYTES:
+        with suppress(OSError):  # there is no room there, and memory may have some
+            spooled = _Spooled(begin(folder))
+            container.write(spooled.file, contents, label)
+            spooled.file.flush()
+            return spooled
+    file = io.BytesIO()
+    container.write(file, contents, label)
+    return file.getvalue()
+
+
+def opened(payload: Any) -> BinaryIO:
+    """Take a payload, or what `dump` returned. Close the result."""
+    if isinstance(payload, _Spooled):
+        return payload.file
+    return io.BytesIO(payload) if isinstance(payload, bytes) else payload
+
+
+def find_in_pickle(pickled: BinaryIO) -> BinaryIO:
+    """Return a pickle's first payload. The pickle is read to its end, but is not run."""
+    file, is_whole = begin(), False
+    try:
+        for _, value, _ in pickletools.genops(pickled):
+            is_long = type(value) is int and value.bit_length() > 64
+            if not is_whole and value is not None and (is_long or type(value) in (bytes, bytearray)):
+                is_whole = type(value) is bytes
+                add(file, value)
+            is_whole = is_whole or value == _LAST
+    except (ValueError, MemoryError, OverflowError) as error:
+        file.close()
+        raise DamagedDataError(f"the pickle is cut off or garbled ({error!s:.200})") from error
+    return file
+
+
+class _Spooled:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self._lent = file, bytearray()
+
+    def __del__(self) -> None:
+        with suppress(OSError):  # closing flushes, which a full disk refuses again
+            self.file.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Spooled":
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        target, size = Call(begin), self.file.seek(0, io.SEEK_END)
+        starts = range(0, max(size - 8, 1), _PIECE_BYTES)  # no piece could pass for a small int
+        spans = zip(starts, [*starts[1:], size], strict=True)
+        return finish, (target, [_Piece(self, target, *span) for span in spans], _LAST)
+
+    def read(self, start: int, stop: int, protocol: int) -> bytearray | bytes | int:
+        self._lent.clear()
+        self.file.seek(start)
+        data = self.file.read(stop - start)
+        if protocol >= 5:
+            self._lent = bytearray(data)
+            return self._lent
+        return int.from_bytes(data + _END, "little") if protocol >= 2 else data
+
+
+class _Piece:
+    """Is read only when its turn to be pickled has come."""
+
+    def __init__(self, source: _Spooled, target: Call, start: int, stop: int) -> None:
+        self._source, self._target, self._span = source, target, (start, stop)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return add, (self._target, self._source.read(*self._span, int(protocol)))
+
+
+def begin(folder: Path | None = None) -> BinaryIO:
+    return tempfile.TemporaryFile(prefix="puffer-ext-", dir=folder or FOLDER.get())
+
+
+def add(file: BinaryIO, piece: bytearray | bytes | int) -> None:
+    if isinstance(piece, int):
+        piece = abs(piece).to_bytes((piece.bit_length() + 7) // 8, "little")[: -len(_END)]
+    file.write(piece)
+    if isinstance(piece, bytearray):
+        piece.clear()
+
+
+def finish(file: BinaryIO, added: list[None], last: str) -> BinaryIO:
+    return file

@@ -1,0 +1,120 @@
+"""The two kinds of mapping that a region can have: private memory, and a scratch file."""
+
+import contextlib
+import errno
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from puffer_ext.store.memory import limits
+from puffer_ext.store.memory.limits import size_text
+
+PAGE = mmap.PAGESIZE
+
+_PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+_LEAST_BYTES = 1 << 16
+_HUGE_PAGE = 1 << 21  # a mapping that is a multiple of this moves without a look at each page
+_ZEROS_AT_ONCE = 1 << 20
+
+
+class PrivateMapping:
+    def __init__(self) -> None:
+        self.map = mmap.mmap(-1, PAGE, **_PRIVATE)
+
+    def grow(self, needed: int) -> None:
+        had = len(self.map)
+        limits.require_memory(needed - had)
+        for size in (_with_slack(had, needed), needed):
+            with contextlib.suppress(OSError, OverflowError):
+                if not _resized(self.map, size):
+                    larger = mmap.mmap(-1, size, **_PRIVATE)
+                    larger.write(self.map)
+                    self.map = larger
+                return
+        raise MemoryError(f"could not grow to {size_text(needed)}")
+
+
+class FileMapping:
+    """A file with no name, which the system removes however the process ends.
+
+    Touching a page for which the disk has no room is a SIGBUS, so `allocate` comes first.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with naming_folder(folder):
+            self._file = scratch_file(folder)
+            self.map = self._new_map(PAGE)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def grow(self, needed: int) -> None:
+        with naming_folder(self._folder):
+            try:
+                self._resize(_with_slack(len(self.map), needed))
+            except OSError:
+                self._resize(needed)
+
+    def allocate(self, start: int, stop: int) -> None:
+        """Take the disk space for bytes that have never been written."""
+        with naming_folder(self._folder):
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._file.fileno(), start, stop - start)
+                return
+            self._file.seek(start)
+            while start < stop:
+                start += self._file.write(bytes(min(stop - start, _ZEROS_AT_ONCE)))
+
+    def _resize(self, size: int) -> None:
+        if not _resized(self.map, size):
+            self.map = self._new_map(size)
+
+    def _new_map(self, size: int) -> mmap.mmap:
+        if sys.platform != "win32":  # where mapping lengthens the file, and nothing else may
+            self._file.truncate(size)
+        return mmap.mmap(self._file.fileno(), size)
+
+
+def scratch_file(folder: Path | None) -> BinaryIO:
+    """A new, unbuffered file with no name, there or among the system's temporary files."""
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(prefix="puffer-ext-", dir=folder, buffering=0)
+
+
+@contextlib.contextmanager
+def naming_folder(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError(f"could not map a file in {folder}") from error
+        raise OSError(
+            error.errno,
+            f"Could not store observations in {folder}: {error.strerror or error}. The buffer "
+            "keeps what it holds. Make room there, or load a saved copy with another storage_dir.",
+        ) from error
+
+
+def _with_slack(had: int, needed: int) -> int:
+    """A quarter more than there was, so that growing is rare, unless a limit counts that too."""
+    size = max(needed, had + had // 4, _LEAST_BYTES)
+    if size > _HUGE_PAGE:
+        spare = (limits.address_room() - limits.RESERVE) // 2
+        size = min(size + -size % _HUGE_PAGE, max(needed, had + spare))
+    return size
+
+
+def _resized(mapping: mmap.mmap, size: int) -> bool:
+    """Only Linux does it without a copy, and Windows closes a mapping that it fails to resize."""
+    if sys.platform == "linux":
+        with contextlib.suppress(BufferError):  # a view of it is still alive
+            mapping.resize(size)
+            return True
+    return False
