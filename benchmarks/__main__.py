@@ -9,7 +9,17 @@ from pathlib import Path
 import torch
 from llvmlite import binding
 
-from benchmarks import contenders, datasets, disk, kinds, million, replay, report, rollouts, training
+from benchmarks import (
+    contenders,
+    datasets,
+    disk,
+    kinds,
+    million,
+    replay,
+    report,
+    rollouts,
+    training,
+)
 from benchmarks.measure import FULL, QUICK, Tables
 from benchmarks.tables import markdown
 from puffer_ext.codec.runtime.jit import WIDE

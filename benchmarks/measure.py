@@ -4,6 +4,7 @@ import ctypes
 import gc
 import multiprocessing
 import statistics
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +69,24 @@ def resident_bytes() -> int:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return process_bytes("RssAnon")
+
+
+def peak_growth(work: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that it takes, and the most MB of private memory beyond what is held after it."""
+    done, seen = threading.Event(), [resident_bytes()]
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            seen.append(process_bytes("RssAnon"))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        time = seconds(work)
+    finally:
+        done.set()
+        watcher.join()
+    return time, max(0, max(seen) - resident_bytes()) / 1e6
 
 
 def resident_growth(build: Callable[[], object]) -> int:

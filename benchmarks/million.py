@@ -7,10 +7,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 
 from benchmarks import datasets
 from benchmarks.contenders import Sb3Replay
-from benchmarks.measure import Size, Tables, interleaved, resident_bytes, seconds
+from benchmarks.measure import Size, Tables, interleaved, peak_growth, resident_bytes, seconds
 from benchmarks.replay import fill
 from sb3_bridge import CompressedReplayBuffer
 
@@ -22,12 +23,16 @@ def data_sets(size: Size) -> list[str]:
     return [] if size.quick else datasets.long_play_names(_CAPACITIES[-1])
 
 
-def _filled(capacity: int) -> tuple[Sb3Replay, int]:
-    before = resident_bytes()
+def _filled(capacity: int) -> tuple[Sb3Replay, int, float]:
+    """The replay, its resident bytes and the seconds of its slowest add."""
+    before, slowest = resident_bytes(), 0.0
     replay = Sb3Replay(CompressedReplayBuffer, capacity)
     for name in datasets.long_play_names(capacity):
-        fill(replay, datasets.load_play(name))
-    return replay, resident_bytes() - before
+        for number, (obs, next_obs, done) in enumerate(datasets.load_play(name).transitions()):
+            slowest = max(
+                slowest, seconds(partial(replay.add, obs[None], next_obs[None], done, number))
+            )
+    return replay, resident_bytes() - before, slowest
 
 
 def _check(replay: Sb3Replay) -> None:
@@ -46,7 +51,15 @@ def _file_times(replay: Sb3Replay) -> dict[str, Any]:
         times = [(seconds(save), seconds(load)) for _ in range(3)]
         replay.buffer = load()
         saving, loading = map(statistics.median, zip(*times, strict=True))
-        return {"file MB": path.stat().st_size / 1e6, "save, s": saving, "load, s": loading}
+        row = {"file MB": path.stat().st_size / 1e6, "save, s": saving, "load, s": loading}
+        pickled, loaded = Path(folder, "replay.pkl"), []
+        works = {
+            "save": save,
+            "load": lambda: loaded.append(load()),
+            "pickle": partial(save_to_pkl, pickled, replay.buffer),
+            "unpickle": lambda: loaded.append(load_from_pkl(pickled)),
+        }
+        return row | {f"{name}, more MB": peak_growth(work)[1] for name, work in works.items()}
 
 
 def run(size: Size) -> Tables:
@@ -56,12 +69,13 @@ def run(size: Size) -> Tables:
     fill(Sb3Replay(CompressedReplayBuffer, 100), play).sample(32)  # loads the kernels
     replays, rows = {}, {}
     for capacity in _CAPACITIES:
-        replay, resident = _filled(capacity)
+        replay, resident, slowest = _filled(capacity)
         replays[str(capacity)] = replay
         rows[str(capacity)] = {
             "transitions": capacity,
             "resident MB": resident / 1e6,
             "bytes a transition": resident / capacity,
+            "slowest add, ms": 1e3 * slowest,
             **_file_times(replay),
         }
         _check(replay)

@@ -2,8 +2,8 @@
 
 A small one is plain bytes. A large one is written to a temporary file while the buffer is locked,
 and is pickled from there as calls that each add a piece to a temporary file on the other side.
-Pickle keeps every `bytes` that it has written or read until it ends. So under protocol 5 a piece is
-a bytearray that is emptied once it has served, and under older ones an int, which is not kept.
+Pickle keeps every object but a number until it ends. So a piece comes in a list that is emptied
+once it has served. Under protocol 5 it is a bytearray, which is emptied too, and else an int.
 
 Saved pickles call `begin`, `add` and `finish` by module and name, so none of these may change.
 """
@@ -68,9 +68,13 @@ def find_in_pickle(pickled: BinaryIO) -> BinaryIO:
     try:
         for _, value, _ in pickletools.genops(pickled):
             is_long = type(value) is int and value.bit_length() > 64
-            if not is_whole and value is not None and (is_long or type(value) in (bytes, bytearray)):
+            if (
+                not is_whole
+                and value is not None
+                and (is_long or type(value) in (bytes, bytearray))
+            ):
                 is_whole = type(value) is bytes
-                add(file, value)
+                add(file, [value])
             is_whole = is_whole or value == _LAST
     except (ValueError, MemoryError, OverflowError) as error:
         file.close()
@@ -80,7 +84,8 @@ def find_in_pickle(pickled: BinaryIO) -> BinaryIO:
 
 class _Spooled:
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self._lent = file, bytearray()
+        self.file = file
+        self._lent: list[Any] = []
 
     def __del__(self) -> None:
         with suppress(OSError):  # closing flushes, which a full disk refuses again
@@ -95,14 +100,16 @@ class _Spooled:
         spans = zip(starts, [*starts[1:], size], strict=True)
         return finish, (target, [_Piece(self, target, *span) for span in spans], _LAST)
 
-    def read(self, start: int, stop: int, protocol: int) -> bytearray | bytes | int:
-        self._lent.clear()
+    def read(self, start: int, stop: int, protocol: int) -> list[Any]:
+        """A list of one piece. The list before it has been pickled by now."""
+        _empty(self._lent)
         self.file.seek(start)
         data = self.file.read(stop - start)
         if protocol >= 5:
-            self._lent = bytearray(data)
-            return self._lent
-        return int.from_bytes(data + _END, "little") if protocol >= 2 else data
+            self._lent = [bytearray(data)]
+        else:
+            self._lent = [int.from_bytes(data + _END, "little") if protocol >= 2 else data]
+        return self._lent
 
 
 class _Piece:
@@ -119,13 +126,18 @@ def begin(folder: Path | None = None) -> BinaryIO:
     return tempfile.TemporaryFile(prefix="puffer-ext-", dir=folder or FOLDER.get())
 
 
-def add(file: BinaryIO, piece: bytearray | bytes | int) -> None:
+def add(file: BinaryIO, holder: list[Any]) -> None:
+    (piece,) = holder
     if isinstance(piece, int):
         piece = abs(piece).to_bytes((piece.bit_length() + 7) // 8, "little")[: -len(_END)]
     file.write(piece)
-    if isinstance(piece, bytearray):
-        piece.clear()
+    _empty(holder)
 
 
 def finish(file: BinaryIO, added: list[None], last: str) -> BinaryIO:
     return file
+
+
+def _empty(holder: list[Any]) -> None:
+    if holder and isinstance(piece := holder.pop(), bytearray):
+        piece.clear()

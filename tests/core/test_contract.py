@@ -3,6 +3,9 @@
 tests/device/test_storage.py asks the same of the storages on a device.
 """
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -23,6 +26,7 @@ from tests.core.reference import assert_same, drifting
 LANES, RUN = 12, 5
 SLOTS, ENVS = LANES * RUN, 3
 ZSTD = Stage("zstd", 1)
+SCRATCH = Path(tempfile.gettempdir())  # its files have no names
 
 
 def stack_for(size):
@@ -56,6 +60,8 @@ class Restless(Parts):
 STORAGES = {
     "dense, growing": DenseRows,
     "dense, claimed": lambda size: DenseRows(size, SLOTS),
+    "dense, in a file": lambda size: DenseRows(size, folder=SCRATCH),
+    "frames, in a file": lambda size: CodedFrames(ENVS, size, FLAT, folder=SCRATCH),
     "frames": lambda size: CodedFrames(ENVS, size, FLAT),
     "frames, stacked and staged": lambda size: CodedFrames(ENVS, size, stack_for(size), ZSTD),
     "segments": lambda size: CodedSegments(LANES, RUN, size),

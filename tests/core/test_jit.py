@@ -4,7 +4,11 @@ import os
 import subprocess
 import sys
 
+import numba
 import pytest
+
+from puffer_ext.codec.runtime import jit
+from tests.files.support import file_size_limit
 
 WRITE_A_STEP = """
 import sys, time, numpy as np
@@ -30,3 +34,25 @@ def test_compiling_is_announced_and_not_counted_and_loading_needs_no_compiler(tm
     assert first.stdout.split()[:2] == ["7", "True"]
     assert 0 < float(first.stdout.split()[2]) < 0.5
     assert (second.stdout.split()[:2], second.stderr) == (["7", "False"], "")
+
+
+@pytest.mark.parametrize("fault", ["*.nbi", "*.nbc", "full disk"])
+def test_a_broken_cache_costs_only_a_compilation(fault, tmp_path, monkeypatch):
+    def compiled():
+        kernel = jit.Kernel(doubled, (jit.INT,))
+        assert kernel(21) == 42
+        return not kernel._compiled.stats.cache_hits
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    if fault == "full disk":
+        with file_size_limit(100):
+            assert compiled()
+    else:
+        assert compiled()
+        (path,) = tmp_path.rglob(fault)
+        path.write_bytes(b"")
+    assert compiled() and not compiled()
+
+
+def doubled(number):
+    return 2 * number

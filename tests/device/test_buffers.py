@@ -175,13 +175,13 @@ def test_hindsight_replay_equals_stock():
         ({"storage": "gpu"}, "'gpu' is unknown"),
         ({"storage": "device", "decode": "host"}, "decode='host'"),
         ({"storage": "device", "compression_method": "zstd1"}, "compression_method='zstd1'"),
-        ({"storage": "device", "storage_dir": "."}, "storage_dir"),
+        ({"storage": "device", "storage_dir": "."}, "combined with storage_dir"),
     ],
 )
 def test_combinations_that_cannot_work_are_refused_by_name(options, message):
     with pytest.raises(UsageError, match=message):
         with_compression(DQN, **options)
-    with pytest.raises((UsageError, TypeError), match=message):
+    with pytest.raises(UsageError, match=message):
         CompressedReplayBuffer(4, IMAGE, ACTIONS, DEVICE, **options)
 
 

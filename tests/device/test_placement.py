@@ -84,6 +84,14 @@ def test_offloading_leaves_nothing_on_the_device(method):
     assert (store.stats()["device_bytes"], pinned > 0) == (0, method == "delta")
 
 
+def test_a_rollout_under_a_compressor_is_never_held_unpacked():
+    series = drifting(6, 40, 300)
+    store = segments_of(series, "zstd1")
+    assert_reads(store, series, torch.tensor([3, 1]))
+    assert store.stats()["device_bytes"] == 0
+    assert store.stats()["peak_bytes"] < series.nbytes
+
+
 def test_ocean_batches_send_fifteen_times_fewer_bytes_than_dense(captured, monkeypatch, sent):
     def decode_what_arrived(out, work):  # as the kernels would, in a fraction of their time here
         Packed(work.data.numpy(), work.jobs.numpy(), work.width).decode(out.numpy().ravel())

@@ -1,13 +1,16 @@
 """Refusing a store's growth while there is still memory to save it."""
 
+from time import monotonic
 from typing import ClassVar
 from weakref import WeakSet
 
 from puffer_ext.store.memory import limits
 from puffer_ext.store.memory.limits import size_text
 
-# All stores together are given this much between two looks, and may grow by as much unchecked.
+# All stores together are given this much between two checks.
 STEP_BYTES = 1 << 22
+# Asking the system takes milliseconds, so while there is room they may take a share of it unasked.
+_UNASKED_SHARE, _MOST_UNASKED_BYTES, _MOST_UNASKED_SECONDS = 16, 1 << 26, 1.0
 _STEADY_BYTES = 1 << 20  # by which a full store's size may wander without that being growth
 
 
@@ -15,25 +18,31 @@ class Guard:
     """The store takes each write's bytes from `credit`, and calls `check` once that is used up."""
 
     _all: ClassVar[WeakSet["Guard"]] = WeakSet()
-    _unchecked = 0
+    _allowance, _asked_at = STEP_BYTES, 0.0
 
     def __init__(self, most_credit: int = STEP_BYTES) -> None:
-        self.credit, self._most_credit = 0, most_credit
-        self._held = -1
+        self.credit, self._most_credit, self._held = 0, most_credit, -1
         Guard._all.add(self)
+        Guard._allowance = min(Guard._allowance, STEP_BYTES)
 
     def check(self, held: int, incoming: int) -> None:
         """Raise MemoryError if a store that is growing could take the reserve with that write."""
         if held > self._held:
-            unchecked = Guard._unchecked + held - self._held
-            if unchecked + incoming >= STEP_BYTES:
-                if (room := limits.headroom()).size < limits.RESERVE + incoming:
-                    reserve = size_text(limits.RESERVE)
-                    raise MemoryError(f"{room}, and {reserve} is kept for sampling and saving")
-                unchecked = 0
-            Guard._unchecked = unchecked
+            allowance = Guard._allowance - (held - self._held)
+            if monotonic() > Guard._asked_at + _MOST_UNASKED_SECONDS:
+                allowance = min(allowance, STEP_BYTES)
+            Guard._allowance = allowance if allowance > incoming else _new_allowance(incoming)
         self._held = min(max(self._held, held), held + _STEADY_BYTES)
         self.credit = min(self._most_credit, STEP_BYTES // len(Guard._all))
+
+
+def _new_allowance(incoming: int) -> int:
+    room, Guard._asked_at = limits.headroom(), monotonic()
+    if room.size < limits.RESERVE + incoming:
+        raise MemoryError(
+            f"{room}, and {size_text(limits.RESERVE)} is kept for sampling and saving"
+        )
+    return max(STEP_BYTES, min((room.size - limits.RESERVE) // _UNASKED_SHARE, _MOST_UNASKED_BYTES))
 
 
 def out_of_memory(

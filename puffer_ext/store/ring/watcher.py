@@ -113,8 +113,7 @@ class Watcher:
         if not isinstance(part, DenseRows) and self._adapts and part.width < policy.WIDE_FRAME:
             # Should narrow rows turn to noise, their index soon outweighs `auto`'s bound.
             wait = min(wait, self._lap // _NARROW_LOOKS_A_LAP)
-        if self.parts.filled == self._lap:  # so that memory comes back within a lap of a change
-            wait = min(wait, max(self._lap // _LOOKS_A_LAP, _LEAST_LAP_WAIT))
+        wait = self._within_a_lap(wait)
         self.next_look = self.batches + (wait | 1)  # odd, to fall on obs and next_obs alike
         settled = True
         if isinstance(part, DenseRows):
@@ -126,6 +125,12 @@ class Watcher:
             settled = self._weigh(part)
         if not settled:
             self.next_look = min(self.next_look, self.batches + _EVIDENCE_ROWS * self._columns + 1)
+
+    def _within_a_lap(self, wait: int) -> int:
+        """A ring that is overwritten must notice quieter data soon, to give its memory back."""
+        if self._columns == 1 and self.parts.filled < self._lap:  # as each of a rollout's rings is
+            return wait
+        return min(wait, max(self._lap // _LOOKS_A_LAP, _LEAST_LAP_WAIT))
 
     def _better_stack(self, part: CodedFrames | FramePool, incoming: np.ndarray) -> Stack:
         slides, breaks = part.tally[[tally.SLIDES, tally.BREAKS]].tolist()
@@ -163,7 +168,9 @@ class Watcher:
             ):
                 return True
         self._surveyed_bytes = size
-        self._next_survey = self.batches + min(self.batches, _LONGEST_SURVEY_WAIT)
+        wait = min(self.batches, _LONGEST_SURVEY_WAIT)
+        is_blind = part.encoding.codec is Codec.FRAMES  # its tally is the same for quiet frames
+        self._next_survey = self.batches + (self._within_a_lap(wait) if is_blind else wait)
         return self._survey(size - LINE >= self._most_bytes)
 
     @property
