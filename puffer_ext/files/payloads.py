@@ -10,7 +10,7 @@ Saved pickles call `begin`, `add` and `finish` by module and name, so none of th
 
 import io
 import pickletools
-import tempfile
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, SupportsIndex
 
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import container
+from puffer_ext.store.memory.mappings import scratch_file
 
 MOST_PLAIN_BYTES = 1 << 23
 _PIECE_BYTES = 1 << 20
@@ -46,7 +47,7 @@ def dump(contents: container.Contents, label: str, folder: Path | None = None) -
     """Return what pickles as those contents' payload. A temporary file goes in `folder`."""
     if sum(map(container.nbytes, contents.arrays.values())) > MOST_PLAIN_BYTES:
         with suppress(OSError):  # there is no room there, and memory may have some
-            spooled = _Spooled(begin(folder))
+            spooled = _Spooled(io.BufferedRandom(scratch_file(folder)))
             container.write(spooled.file, contents, label)
             spooled.file.flush()
             return spooled
@@ -64,22 +65,18 @@ def opened(payload: Any) -> BinaryIO:
 
 def find_in_pickle(pickled: BinaryIO) -> BinaryIO:
     """Return a pickle's first payload. The pickle is read to its end, but is not run."""
-    file, is_whole = begin(), False
+    target, is_whole = begin(), False
     try:
         for _, value, _ in pickletools.genops(pickled):
             is_long = type(value) is int and value.bit_length() > 64
-            if (
-                not is_whole
-                and value is not None
-                and (is_long or type(value) in (bytes, bytearray))
-            ):
+            if not is_whole and (is_long or type(value) in (bytes, bytearray)):
                 is_whole = type(value) is bytes
-                add(file, [value])
+                add(target, [value])
             is_whole = is_whole or value == _LAST
     except (ValueError, MemoryError, OverflowError) as error:
-        file.close()
+        target.file.close()
         raise DamagedDataError(f"the pickle is cut off or garbled ({error!s:.200})") from error
-    return file
+    return target.file
 
 
 class _Spooled:
@@ -122,20 +119,40 @@ class _Piece:
         return add, (self._target, self._source.read(*self._span, int(protocol)))
 
 
-def begin(folder: Path | None = None) -> BinaryIO:
-    return tempfile.TemporaryFile(prefix="puffer-ext-", dir=folder or FOLDER.get())
+class _Target:
+    """Collects pieces in a temporary file, or in memory once there is no room for that."""
+
+    def __init__(self) -> None:
+        self.file: BinaryIO = io.BytesIO()
+        with suppress(OSError):
+            self.file = scratch_file(FOLDER.get())
+
+    def write(self, piece: bytes | bytearray) -> None:
+        written = 0
+        with suppress(OSError):
+            written = self.file.write(piece)
+        if written < len(piece):
+            with self.file as full:
+                full.seek(0)
+                self.file = io.BytesIO()
+                shutil.copyfileobj(full, self.file)
+            self.file.write(piece[written:])
 
 
-def add(file: BinaryIO, holder: list[Any]) -> None:
+def begin() -> _Target:
+    return _Target()
+
+
+def add(target: _Target, holder: list[Any]) -> None:
     (piece,) = holder
     if isinstance(piece, int):
         piece = abs(piece).to_bytes((piece.bit_length() + 7) // 8, "little")[: -len(_END)]
-    file.write(piece)
+    target.write(piece)
     _empty(holder)
 
 
-def finish(file: BinaryIO, added: list[None], last: str) -> BinaryIO:
-    return file
+def finish(target: _Target, added: list[None], last: str) -> BinaryIO:
+    return target.file
 
 
 def _empty(holder: list[Any]) -> None:

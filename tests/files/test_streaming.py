@@ -83,12 +83,16 @@ def test_copies_and_rollouts_come_through_pieces(tiny_pieces):
     assert np.array_equal(pickle.loads(pickle.dumps(rollout)).observations, buffer.observations)
 
 
-def test_with_no_room_for_a_temporary_file_a_pickle_is_made_in_memory(tiny_pieces):
+def test_with_no_room_for_a_temporary_file_a_pickle_passes_through_memory(tiny_pieces):
     tiny_pieces()
     buffer = make("plain", 100)
     with file_size_limit(1000):
         data = pickle.dumps(buffer)
     assert_same(pickle.loads(data), buffer)
+    data = pickle.dumps(buffer)
+    with file_size_limit(2500):
+        twin = pickle.loads(data)
+    assert_same(twin, buffer)
 
 
 @pytest.mark.parametrize("data", ["many small rows", "noise", "pictures"])

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from puffer_ext.store.memory import limits
 from puffer_ext.store.memory.limits import size_text
@@ -81,7 +81,7 @@ class FileMapping:
         return mmap.mmap(self._file.fileno(), size)
 
 
-def scratch_file(folder: Path | None) -> BinaryIO:
+def scratch_file(folder: Path | None) -> Any:
     """A new, unbuffered file with no name, there or among the system's temporary files."""
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
