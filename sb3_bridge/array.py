@@ -1,5 +1,6 @@
 """`CompressedArray`: observations under any index, for code that keeps its own buffer."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
+from puffer_ext.files import payloads
 from puffer_ext.files.rings import dump_rings, load_rings
 from puffer_ext.store import FrameRing, Stats
 from sb3_bridge.options import method_name
@@ -63,7 +65,20 @@ class CompressedArray:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
-        self._attach(load_rings(state["ring"])[0], state["written"].copy())
+        self._attach(load_rings(state["ring"], payloads.FOLDER.get())[0], state["written"].copy())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._twin(copy.deepcopy(self.__getstate__(), memo))
+
+    def __copy__(self) -> Any:
+        return self._twin(self.__getstate__())
+
+    def _twin(self, state: dict[str, Any]) -> Any:
+        """A copy keeps the `storage_dir`, which a pickle leaves out."""
+        twin = object.__new__(type(self))
+        with payloads.unpickling_into(self._ring.folder):
+            twin.__setstate__(state)
+        return twin
 
     def __len__(self) -> int:
         return self.shape[0]

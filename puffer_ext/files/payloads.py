@@ -11,18 +11,22 @@ Saved pickles call `begin`, `add` and `finish` by module and name, so none of th
 import io
 import pickletools
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO, SupportsIndex
 
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import container
+from puffer_ext.store.memory import limits
 from puffer_ext.store.memory.mappings import scratch_file
 
 MOST_PLAIN_BYTES = 1 << 23
 _PIECE_BYTES = 1 << 20
+# To a piece: the pickler's, a variable and an argument. With more, the file object has kept it.
+_OUR_REFERENCES = 3
 _END = b"\x01"  # of an int, whose leading zeros would be lost
 _LAST = "the payload ends here"
 
@@ -43,17 +47,34 @@ class Call:
         return self.function, self.arguments
 
 
+@contextmanager
+def unpickling_into(folder: Path | None) -> Iterator[None]:
+    """Give the buffers that are unpickled in the block that `storage_dir`."""
+    token = FOLDER.set(folder)
+    try:
+        yield
+    finally:
+        FOLDER.reset(token)
+
+
 def dump(contents: container.Contents, label: str, folder: Path | None = None) -> Any:
     """Return what pickles as those contents' payload. A temporary file goes in `folder`."""
-    if sum(map(container.nbytes, contents.arrays.values())) > MOST_PLAIN_BYTES:
-        with suppress(OSError):  # there is no room there, and memory may have some
-            spooled = _Spooled(io.BufferedRandom(scratch_file(folder)))
-            container.write(spooled.file, contents, label)
-            spooled.file.flush()
-            return spooled
+    if (size := sum(map(container.nbytes, contents.arrays.values()))) > MOST_PLAIN_BYTES:
+        for place in dict.fromkeys((folder, None)):
+            with suppress(OSError):  # there is no room there
+                return _Spooled.of(contents, label, place)
+        _require_memory(size)
     file = io.BytesIO()
     container.write(file, contents, label)
     return file.getvalue()
+
+
+def _require_memory(size: int) -> None:
+    if size + limits.RESERVE > (room := limits.headroom()).size:
+        raise MemoryError(
+            f"This pickle takes {limits.size_text(size)} more, for which no disk "
+            f"has room, and {room}. Set TMPDIR to a disk that has, or use buffer.save and load."
+        )
 
 
 def opened(payload: Any) -> BinaryIO:
@@ -84,6 +105,13 @@ class _Spooled:
         self.file = file
         self._lent: list[Any] = []
 
+    @classmethod
+    def of(cls, contents: container.Contents, label: str, folder: Path | None) -> "_Spooled":
+        spooled = cls(io.BufferedRandom(scratch_file(folder)))
+        container.write(spooled.file, contents, label)
+        spooled.file.flush()
+        return spooled
+
     def __del__(self) -> None:
         with suppress(OSError):  # closing flushes, which a full disk refuses again
             self.file.close()
@@ -98,8 +126,10 @@ class _Spooled:
         return finish, (target, [_Piece(self, target, *span) for span in spans], _LAST)
 
     def read(self, start: int, stop: int, protocol: int) -> list[Any]:
-        """A list of one piece. The list before it has been pickled by now."""
-        _empty(self._lent)
+        """A list that holds those bytes. The list before it has been pickled by now."""
+        piece = self._lent.pop() if self._lent else None
+        if isinstance(piece, bytearray) and sys.getrefcount(piece) <= _OUR_REFERENCES:
+            piece.clear()
         self.file.seek(start)
         data = self.file.read(stop - start)
         if protocol >= 5:
@@ -124,15 +154,20 @@ class _Target:
 
     def __init__(self) -> None:
         self.file: BinaryIO = io.BytesIO()
+        self._room = MOST_PLAIN_BYTES  # that it may take in memory before it asks
         with suppress(OSError):
             self.file = scratch_file(FOLDER.get())
 
     def write(self, piece: bytes | bytearray) -> None:
         written = 0
+        if isinstance(self.file, io.BytesIO) and self.file.tell() >= self._room:
+            _require_memory(MOST_PLAIN_BYTES)
+            self._room = self.file.tell() + MOST_PLAIN_BYTES
         with suppress(OSError):
             written = self.file.write(piece)
         if written < len(piece):
             with self.file as full:
+                _require_memory(full.tell())
                 full.seek(0)
                 self.file = io.BytesIO()
                 shutil.copyfileobj(full, self.file)
@@ -144,17 +179,13 @@ def begin() -> _Target:
 
 
 def add(target: _Target, holder: list[Any]) -> None:
-    (piece,) = holder
+    piece = holder.pop()
     if isinstance(piece, int):
         piece = abs(piece).to_bytes((piece.bit_length() + 7) // 8, "little")[: -len(_END)]
     target.write(piece)
-    _empty(holder)
+    if isinstance(piece, bytearray):
+        piece.clear()
 
 
 def finish(target: _Target, added: list[None], last: str) -> BinaryIO:
     return target.file
-
-
-def _empty(holder: list[Any]) -> None:
-    if holder and isinstance(piece := holder.pop(), bytearray):
-        piece.clear()

@@ -11,6 +11,7 @@ from puffer_ext.codec.planes import Interleaving
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INPUT, INPUT_ROWS, INT, INTS, kernel
 from puffer_ext.codec.runtime.teams import ALONE, TEAM, Team, team_for, teamwork
+from puffer_ext.store.memory.limits import require_memory
 from puffer_ext.store.memory.region import SparseFile, SparseRegion
 from puffer_ext.store.policy import DENSE
 from puffer_ext.store.protocol import Slots, slots_of
@@ -29,6 +30,7 @@ class DenseRows:
             SparseFile(np.uint8, (size,), folder) if folder else SparseRegion(np.uint8, (size,))
         )
         if claimed:
+            require_memory(claimed * size)
             self.rows.claim(0, claimed)
             self.rows.prefer_huge_pages()
 

@@ -87,8 +87,8 @@ class PuffeRL(stock.PuffeRL):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         put_users_first(cls, stock.PuffeRL, PuffeRL)
-        _guard(cls, "evaluate", PuffeRL._collect)
-        _guard(cls, "train", PuffeRL._update)
+        _guard(cls, "evaluate", PuffeRL._guarded_rollout)
+        _guard(cls, "train", PuffeRL._guarded_update)
 
     def __init__(
         self, config: Mapping[str, Any], vecenv: Any, policy: Any, logger: Any = None
@@ -113,10 +113,11 @@ class PuffeRL(stock.PuffeRL):
         self._progress = Progress(self._ranks.size)
         self._job_memory: Stats | None = None
         self._saved_epoch: int | None = None
+        self._saved_too_soon = False
         self._own_dir: Path | None = None
         self._phase, self._closed = _Phase.BUILDING, False
-        self._stop_signal = self._rollouts = 0
-        self._fault: str | None = None  # what was wrong with the last rollout
+        self._stop_signal = self._rollouts_ended = 0
+        self._rollout_fault: str | None = None  # what was wrong with the last rollout
         self._remembered: dict[str, Any] | None = None  # all settings, which only `train` knows
         self._settings = snapshot.fixed_settings(config, self._ranks.size)
 
@@ -151,12 +152,12 @@ class PuffeRL(stock.PuffeRL):
 
     def evaluate(self) -> dict[str, list[Any]]:
         """Collect one batch of experience, and return the envs' stats since the last log."""
-        self._collect(self._roll_out)
+        self._guarded_rollout(self._roll_out)
         return self.stats
 
     def train(self) -> dict[str, Any] | None:
         """Learn from the batch. Return the logs if they were due, on rank 0, and else None."""
-        return self._update(super().train)
+        return self._guarded_update(super().train)
 
     def _roll_out(self) -> None:
         vecenv, config, store = self.vecenv, self.config, self._segments
@@ -184,23 +185,26 @@ class PuffeRL(stock.PuffeRL):
         finally:
             self.vecenv, self.config = vecenv, config
 
-    def _collect(self, roll_out: Callable[[], Any]) -> Any:
+    def _guarded_rollout(self, roll_out: Callable[[], Any]) -> Any:
         """Run any `evaluate`. Unless it reaches ours, which does so, then end the rollout."""
-        random_state, ended = snapshot.random_state(self.config["device"]), self._rollouts
+        random_state, ended = snapshot.random_state(self.config["device"]), self._rollouts_ended
         counts = {name: len(values) for name, values in self.stats.items() if self._ranks.size > 1}
         result = None
         try:
             result = roll_out()
         except BaseException as error:
             # A signal to the whole process group also ends the env workers. The weights are whole.
-            if self._rollouts > ended or not (self._stop_signal and isinstance(error, Exception)):
+            if self._rollouts_ended > ended or not (
+                self._stop_signal and isinstance(error, Exception)
+            ):
                 if not isinstance(error, StopRequested):
                     self._phase = _Phase.APART
+                divergence.explain(self, error, None)
                 raise
-        if self._rollouts == ended:
-            self._rollouts += 1
-            self._fault = divergence.rollout_fault(self)
-            stop = self._meet(counts) if self._ranks.size > 1 else self._stop_signal
+        if self._rollouts_ended == ended:
+            self._rollouts_ended += 1
+            self._rollout_fault = divergence.rollout_fault(self)
+            stop = self._meet_ranks(counts) if self._ranks.size > 1 else self._stop_signal
             self._phase = _Phase.READY
             if stop:
                 self._stop_signal = stop
@@ -209,7 +213,7 @@ class PuffeRL(stock.PuffeRL):
                 raise StopRequested
         return result
 
-    def _meet(self, earlier_counts: dict[str, int]) -> int:
+    def _meet_ranks(self, earlier_counts: dict[str, int]) -> int:
         """Leave all ranks with the same steps and stats, and return any rank's signal.
 
         This is the one collective of an epoch besides the gradients. Whatever a rank decides from
@@ -219,35 +223,37 @@ class PuffeRL(stock.PuffeRL):
             self.global_step,
             summarize(self.stats, earlier_counts),
             self._segments.stats(),
-            self._fault and f"on rank {self._ranks.rank} {self._fault}",
+            self._rollout_fault and f"on rank {self._ranks.rank} {self._rollout_fault}",
             self._stop_signal,
         )
         steps, summaries, memory, faults, signals = zip(*self._ranks.gather(own), strict=True)
         self.global_step = sum(steps) // len(steps)
         pool(self.stats, earlier_counts, summaries)
         self._job_memory = sum_stats(memory)
-        self._fault = next(filter(None, faults), None)
+        self._rollout_fault = next(filter(None, faults), None)
         return max(signals)
 
-    def _update(self, learn: Callable[[], Any]) -> Any:
+    def _guarded_update(self, learn: Callable[[], Any]) -> Any:
         """Run any `train`, and stop if it has ruined the weights."""
         within_another = self._phase is _Phase.UPDATING
-        self._phase = _Phase.UPDATING
+        self._phase, saved_before = _Phase.UPDATING, self._saved_epoch
         try:
             logs = learn()
         except BaseException as error:
             self._phase = _Phase.APART
-            if isinstance(
-                error, ValueError | RuntimeError
-            ):  # as torch's distributions raise on NaN
-                divergence.require_finite(self, self._fault)
+            divergence.explain(self, error, self._rollout_fault)
             raise
         finally:
             if not within_another:
                 self._progress.write_metrics(self)
-        if not within_another:
-            self._phase = _Phase.READY
-            divergence.require_finite(self, self._fault)
+        if within_another:
+            self._saved_too_soon |= self._saved_epoch != saved_before
+            return logs
+        self._phase = _Phase.READY
+        divergence.require_finite(self, self._rollout_fault)
+        if self._saved_too_soon:  # the subclass may have gone on learning after ours had saved
+            self._saved_epoch, self._saved_too_soon = None, False
+            PuffeRL.save_checkpoint(self)
         return logs
 
     def mean_and_log(self) -> dict[str, Any] | None:
@@ -277,9 +283,13 @@ class PuffeRL(stock.PuffeRL):
         """The folder that checkpoints go to."""
         return self._own_dir or Path(self.config["data_dir"], self.logger.run_id).expanduser()
 
+    def _has_run_dir(self) -> bool:
+        """A logger that never has to name a checkpoint needs no `run_id`."""
+        return bool(self._own_dir) or hasattr(self.logger, "run_id")
+
     def save_checkpoint(self) -> str | None:
         """Save this epoch unless it is saved, and on rank 0 return the model file's path."""
-        divergence.require_finite(self, self._fault)
+        divergence.require_finite(self, self._rollout_fault)
         if self._saved_epoch != self.epoch:
             own = snapshot.random_state(self.config["device"])
             alone = self._phase is _Phase.APART  # the others would never answer

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from puffer_ext.errors import DivergedError
 from puffer_ext.trainer.checkpoint.folders import STATE_NAME
+
+_BAD_OBSERVATION = "the env gave an observation that is NaN or infinite"
 
 
 def rollout_fault(trainer: Any) -> str | None:
@@ -14,7 +17,7 @@ def rollout_fault(trainer: Any) -> str | None:
         return "the env gave a reward that is NaN"
     for segment, _ in (~trainer.values.isfinite()).nonzero()[:1].tolist():
         if not _is_finite(trainer.observations[segment]):
-            return "the env gave an observation that is NaN or infinite"
+            return _BAD_OBSERVATION
     return None
 
 
@@ -25,18 +28,29 @@ def require_finite(trainer: Any, fault: str | None) -> None:
     """
     for name, weight in trainer.uncompiled_policy.named_parameters():
         if weight.requires_grad and not (_is_finite(weight) and _is_finite(weight.grad)):
-            rate = trainer.config["learning_rate"]
-            cause = fault or f"train.learning_rate ({rate}) is too high, or a loss overflowed"
-            kept = (
-                f"The last sound checkpoint is still in {trainer.run_dir}."
-                if (trainer.run_dir / STATE_NAME).exists()
-                else "The weights were not saved."
-            )
-            raise DivergedError(
-                f"Training stopped at epoch {trainer.epoch}: the policy's "
-                f"{name.removeprefix('module.')} is not finite. The likely cause is that {cause}. "
-                f"{kept}"
-            )
+            raise _diverged(trainer, f"{name.removeprefix('module.')} is not finite", fault)
+
+
+def explain(trainer: Any, error: BaseException, fault: str | None) -> None:
+    """Raise DivergedError in place of a torch distribution's refusal of the policy's output."""
+    if isinstance(error, ValueError) and "to satisfy the constraint" in str(error):
+        shared = getattr(trainer.vecenv, "buf", None)  # where worker processes write
+        latest = shared["observations"] if shared else getattr(trainer.vecenv, "observations", 0)
+        fault = fault or (None if np.isfinite(latest).all() else _BAD_OBSERVATION)
+        raise _diverged(trainer, "output is no valid distribution", fault) from error
+
+
+def _diverged(trainer: Any, symptom: str, fault: str | None) -> DivergedError:
+    rate = trainer.config["learning_rate"]
+    cause = fault or f"train.learning_rate ({rate}) is too high, or a loss overflowed"
+    kept = "These weights were not saved."
+    is_known = trainer._ranks.rank == 0 and trainer._has_run_dir()
+    if is_known and (trainer.run_dir / STATE_NAME).exists():
+        kept += f" The last sound checkpoint is still in {trainer.run_dir}."
+    return DivergedError(
+        f"Training stopped at epoch {trainer.epoch}: the policy's {symptom}. The likely cause is "
+        f"that {cause}. {kept}"
+    )
 
 
 def _is_finite(tensor: torch.Tensor | None) -> bool:

@@ -62,6 +62,8 @@ class Progress:
 
     def write_metrics(self, trainer: Any) -> None:
         """Add the new logs to the run's file. Upstream's own hold the losses of the log before."""
+        if not trainer._has_run_dir():
+            self._unwritten.clear()
         while self._unwritten:
             losses = {f"losses/{name}": value for name, value in trainer.losses.items()}
             logs = self._unwritten.pop(0) | losses

@@ -11,12 +11,11 @@ from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.files import container
 from puffer_ext.files.buffer import SavedBuffer
 from puffer_ext.store.array.notices import warn_caller
-from puffer_ext.store.ring.base import holding
 from sb3_bridge.base import Compression
 from sb3_bridge.options import folder_of, parse_options
 from sb3_bridge.persistence import pickles, stock
 from sb3_bridge.persistence.recordings import import_recording
-from sb3_bridge.persistence.snapshots import JSON_INFOS, beyond_a_file, fill, snapshot
+from sb3_bridge.persistence.snapshots import JSON_INFOS, beyond_a_file, fill, snapshot, while_still
 from sb3_bridge.persistence.variants import arguments, build, class_to_build
 
 
@@ -103,7 +102,7 @@ def _save(buffer: Any, path: StrPath) -> None:
         with atomic_write(path) as file:
             container.write(file, contents, "Saving a replay buffer")
 
-    holding(saved.rings, write)
+    while_still(buffer, saved, write)
 
 
 def read_buffer(

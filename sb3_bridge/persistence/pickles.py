@@ -12,7 +12,6 @@ import copy
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,11 +23,17 @@ from puffer_ext.files.buffer import SavedBuffer
 from puffer_ext.files.rings import dump_rings, load_rings
 from puffer_ext.store import StoredArray
 from puffer_ext.store.array.layout import Layout
-from puffer_ext.store.ring.base import Column, holding
+from puffer_ext.store.ring.base import Column
 from sb3_bridge.arrays import joined, parts_of, placed
 from sb3_bridge.base import Compression
 from sb3_bridge.options import Options
-from sb3_bridge.persistence.snapshots import PICKLED_INFOS, beyond_a_file, fill, snapshot
+from sb3_bridge.persistence.snapshots import (
+    PICKLED_INFOS,
+    beyond_a_file,
+    fill,
+    snapshot,
+    while_still,
+)
 from sb3_bridge.persistence.variants import arguments, compressed_class
 
 State = dict[str, Any]
@@ -50,21 +55,11 @@ class _Call(payloads.Call):
         self._folder = buffer._compression.folder
 
     def result(self, arguments: tuple[Any, ...]) -> State:
-        with unpickling_into(self._folder):
+        with payloads.unpickling_into(self._folder):
             return self.function(*arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> State:
         return self.result(copy.deepcopy(self.arguments, memo))
-
-
-@contextmanager
-def unpickling_into(folder: Path | None) -> Iterator[None]:
-    """Give the buffers that are unpickled in the block that `storage_dir`."""
-    token = payloads.FOLDER.set(folder)
-    try:
-        yield
-    finally:
-        payloads.FOLDER.reset(token)
 
 
 def reduce(buffer: Any) -> tuple[Any, ...]:
@@ -102,7 +97,7 @@ def _as_file(buffer: Any, state: State) -> _Call:
         contents.meta["device"] = str(buffer.device)
         return payloads.dump(contents, "Pickling a replay buffer", buffer._compression.folder)
 
-    return _Call(buffer, from_file, holding(saved.rings, dump), added, dropped)
+    return _Call(buffer, from_file, while_still(buffer, saved, dump), added, dropped)
 
 
 def _as_rings(buffer: Any, state: State) -> _Call:

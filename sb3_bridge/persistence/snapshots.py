@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from stable_baselines3.common.preprocessing import get_obs_shape
@@ -14,7 +14,8 @@ from puffer_ext.files.buffer import SavedBuffer, row_array_names
 from puffer_ext.files.infos import decode_infos, encode_infos
 from puffer_ext.files.spaces import rebuilt_space
 from puffer_ext.store import Ring
-from puffer_ext.store.pieces import Pieces, pieces_of, row_blocks, whole
+from puffer_ext.store.pieces import row_blocks, whole
+from puffer_ext.store.ring.base import holding
 from sb3_bridge.arrays import ARRAY_NAMES, attach, common_ring, parts_of
 from sb3_bridge.persistence.stock import columns_of, rings_like
 from sb3_bridge.persistence.variants import (
@@ -24,6 +25,8 @@ from sb3_bridge.persistence.variants import (
     stock_settings,
     variant_of,
 )
+
+T = TypeVar("T")
 
 _SPACE_NAMES = "observation_space", "action_space"
 # Attributes that a file has, or that loading is given, beside the arrays of each row.
@@ -59,12 +62,6 @@ def snapshot(buffer: Any, info_format: InfoFormat, exactly: bool = False) -> Sav
         if not isinstance(array, np.ndarray) or (exactly and len(array) != buffer.buffer_size):
             raise UsageError(f"Its {name} are no NumPy array of stock's shape. Pickle the buffer.")
         arrays[name] = array[:rows]
-    timeouts, lock = arrays["timeouts"], buffer._compression.timeouts_lock
-    arrays["timeouts"] = Pieces(
-        timeouts.shape,
-        timeouts.dtype,
-        lambda: (lock.read(piece.copy) for piece in pieces_of(timeouts)),
-    )
     if variant == "her":
         arrays["current_ep_start"] = buffer._current_ep_start
         arrays["her_ratio"] = np.array(buffer.her_ratio, np.float64)
@@ -83,6 +80,11 @@ def snapshot(buffer: Any, info_format: InfoFormat, exactly: bool = False) -> Sav
         rings=_rings(buffer, exactly),
         arrays=arrays,
     )
+
+
+def while_still(buffer: Any, saved: SavedBuffer, work: Callable[[], T]) -> T:
+    """Do work that reads a snapshot's arrays. The locks come in the order of sampling."""
+    return buffer._compression.timeouts_lock.read(holding, saved.rings, work)
 
 
 def _rings(buffer: Any, exactly: bool) -> list[Ring]:

@@ -4,6 +4,8 @@ import copy
 import pickle
 import tracemalloc
 from pathlib import Path
+from threading import Event, Thread
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,10 +15,11 @@ from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import payloads
 from puffer_ext.files.report import inspect_path
 from puffer_ext.store import pieces
+from puffer_ext.store.memory import limits
 from sb3_bridge import CompressedReplayBuffer, CompressedRolloutBuffer
 from tests.core.reference import scrolling
 from tests.files.support import KINDS, assert_same, feed, file_size_limit, load, make
-from tests.sb3.support import ACTIONS
+from tests.sb3.support import ACTIONS, add
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/files"
 
@@ -138,3 +141,44 @@ def test_saving_and_loading_hold_no_second_copy(data, tmp_path):
         assert peak - kept < 12e6
         if loaded:
             assert np.array_equal(loaded.observations[::97], buffer.observations[::97])
+
+
+def test_a_pickle_that_fits_neither_a_disk_nor_memory_is_refused(tiny_pieces, monkeypatch):
+    tiny_pieces()
+    buffer = make("plain", 100)
+    data = pickle.dumps(buffer)
+    monkeypatch.setattr(limits, "headroom", lambda: limits.Headroom(limits.RESERVE, "here"))
+    for work in (lambda: pickle.dumps(buffer), lambda: pickle.loads(data)):
+        with file_size_limit(1000), pytest.raises(MemoryError, match=r"TMPDIR.*buffer\.save"):
+            work()
+
+
+def test_a_writer_may_keep_what_pickle_hands_it(monkeypatch):
+    monkeypatch.setattr(payloads, "MOST_PLAIN_BYTES", 0)
+    buffer, kept = make("plain", 1200, rows=1200, compression_method="none"), []
+    pickle.dump(buffer, SimpleNamespace(write=kept.append), 5)
+    assert_same(pickle.loads(b"".join(kept)), buffer)
+
+
+def test_pickling_and_n_step_sampling_do_not_wait_for_each_other_for_ever():
+    class Seen(CompressedReplayBuffer):
+        def to_torch(self, array, copy=True):
+            return super().to_torch(array, copy)
+
+    def sample():
+        while not done.is_set():
+            buffer.sample(4)
+
+    def add_and_pickle():
+        for _ in range(150):
+            add([buffer], *np.ones((2, 1, 4), np.float32))
+            buffer.__reduce_ex__(5)
+
+    buffer, done = Seen(5000, spaces.Box(0, 1, (4,)), ACTIONS, "cpu", n_steps=3), Event()
+    add([buffer], *np.ones((2, 1, 4), np.float32))
+    sampler, saver = (Thread(target=work, daemon=True) for work in (sample, add_and_pickle))
+    sampler.start()
+    saver.start()
+    saver.join(60)
+    done.set()
+    assert not saver.is_alive() and buffer.pos == 151

@@ -177,3 +177,21 @@ def test_memory_comes_back_within_two_quiet_laps(method, on_disk, tmp_path):
     assert used.stats()["peak_bytes"] >= noisy_bytes
     assert freed > 0.7 * noisy_bytes
     assert_samples_are_whole(used, quiet)
+
+
+def test_a_loaded_replay_that_does_not_grow_is_not_refused(machine_with, tmp_path):
+    buffer = CompressedReplayBuffer(1200, SPACE, ACTIONS, "cpu")
+    fill([buffer], noisy, range(1300))
+    buffer.save(tmp_path / "buffer")
+    loaded = CompressedReplayBuffer.load(tmp_path / "buffer", "cpu")
+    machine_with(0)
+    fill([loaded], noisy, range(1300, 2600))
+    assert_samples_are_whole(loaded, noisy)
+
+
+def test_dense_rows_far_into_a_replay_cost_only_their_own_memory(machine_with, tmp_path):
+    buffer = CompressedReplayBuffer(10**7, SPACE, ACTIONS, "cpu", compression_method="none")
+    machine_with(2 * limits.RESERVE)
+    buffer.observations[-1] = noisy(1)
+    assert np.array_equal(buffer.observations[-1], noisy(1))
+    assert buffer.stats()["held_bytes"] < 10 * SIZE

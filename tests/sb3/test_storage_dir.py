@@ -155,7 +155,10 @@ def test_a_pickle_forgets_the_folder_and_a_model_or_a_copy_has_its_own(folder, t
 def test_an_array_takes_the_option_too(folder):
     array = CompressedArray(20, np.uint8, SIZE, storage_dir=folder)
     array[3] = noisy(3)
-    assert open_files(folder)
+    files = len(open_files(folder))
+    twins = copy.copy(array), copy.deepcopy(array)
+    assert len(open_files(folder)) == 3 * files > 0
+    assert all(np.array_equal(twin[3], noisy(3)[0]) and twin[4] is None for twin in twins)
     assert np.array_equal(pickle.loads(pickle.dumps(array))[3], noisy(3)[0])
 
 

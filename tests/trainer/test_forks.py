@@ -2,6 +2,7 @@
 
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.trainer.support import (
     BATCH,
     advance,
     bits,
+    build,
     load,
     metrics,
     run_dirs,
@@ -56,6 +58,56 @@ def test_a_forks_rollouts_are_compressed_again_after_noise():
     env.noisy = False
     advance(trainer, 3)
     assert trainer.observations.stats()["ratio"] > 5 and not trainer.observations[:].any()
+
+
+class Decaying(pufferl.PuffeRL):
+    """It has an optimizer and a schedule of its own, and goes on after ours has saved."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.optimizer = torch.optim.AdamW(self.policy.parameters(), self.config["learning_rate"])
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
+
+    def train(self):
+        logs = super().train()
+        self._update()
+        return logs
+
+    def _update(self):
+        self.policy.body.weight.data *= 0.9
+
+
+def test_a_checkpoint_has_all_that_a_fork_did_and_its_rate_may_change():
+    pufferl.train("tally", toy_args(), trainer_class=Decaying)
+    (run_dir,) = run_dirs()
+    assert bits(load(run_dir / "trainer_state.pt")["model_state_dict"]) == bits(
+        load(f"{run_dir}.pt")
+    )
+    longer = {"resume": run_dir, "train.total-timesteps": 7 * BATCH, "train.learning-rate": 0.001}
+    assert pufferl.train("tally", toy_args(longer))[-1]["learning_rate"] == pytest.approx(
+        0.001 / 2**7
+    )
+
+
+def test_a_logger_needs_no_run_id_until_a_checkpoint():
+    logged = []
+    logger = SimpleNamespace(log=lambda logs, step: logged.append(step))
+    trainer = pufferl.PuffeRL(toy_args()["train"], toys.Tally(8), toys.Policy(None), logger)
+    trainer.last_log_time = 0
+    advance(trainer, 1)
+    assert logged == [BATCH]
+
+
+@pytest.mark.parametrize(("rate", "cause"), [(1000, "learning_rate"), (0.01, "observation")])
+def test_a_continuous_policy_that_breaks_is_explained_too(rate, cause):
+    args = toy_args({"train.learning-rate": rate})
+    args |= {"env_factory": "gymnasium:make", "env": {"id": "Pendulum-v1"}, "policy_class": None}
+    args["vec"].update(num_envs=8, batch_size=8)
+    trainer = build(args)
+    if cause == "observation":
+        trainer.vecenv.observations[3] = float("nan")
+    with pytest.raises(FloatingPointError, match=cause):
+        advance(trainer, 6)
 
 
 def test_a_class_that_is_no_trainer_is_refused():

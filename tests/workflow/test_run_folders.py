@@ -55,10 +55,12 @@ def test_own_code_beside_a_config_is_found_again_from_anywhere(command, monkeypa
 def test_stored_code_is_named_before_it_is_imported(run_dir, command):
     state = load(run_dir / "trainer_state.pt")
     state["config"]["values"]["env_factory"] = "strangers:make"
+    state["config"]["values"]["env.id"] = "theirs:Env-v0"
     torch.save(state, run_dir / "trainer_state.pt")
     status, _, errors = command("eval", run_dir)
     assert status == 2
     assert errors.index("import env_factory 'strangers:make'") < errors.index("no module")
+    assert "env.id 'theirs:Env-v0'" in errors
 
 
 def test_eval_plays_the_runs_weights(run_dir, command):
@@ -66,6 +68,12 @@ def test_eval_plays_the_runs_weights(run_dir, command):
     assert f"latest is {run_dir.resolve()}/model_000006.pt" in by_file[2]
     untrained = command("eval", "tally", *flags(TOY), "--json")
     assert command("eval", run_dir, "--json")[1] == by_file[1] != untrained[1]
+
+
+def test_latest_beside_a_run_folder_is_among_that_runs_neighbours(run_dir, command):
+    moved = Path("experiments").rename("elsewhere") / run_dir.name
+    assert f"latest is {moved.resolve()}" in command("eval", moved, "--load-model-path=latest")[2]
+    assert "and then `--load-model-path" in command("eval", f"{moved}.pt")[2]
 
 
 def test_latest_needs_no_env_and_says_what_it_chose(run_dir, command):

@@ -117,6 +117,14 @@ def test_a_frozen_sweep_goes_on(with_settings, quick_trials, command):
     assert [(r["trial"], r["score"]) for r in saved_results()] == [(2, 15), (3, 1), (4, 1)]
 
 
+def test_a_resumed_sweep_starts_its_trials_from_the_same_weights(quick_trials, command):
+    starts = []
+    quick_trials(lambda args: starts.append(args["load_model_path"]) or 1.0)
+    pufferl.sweep(sweep_args("--load-model-path", "first.pt", runs=1), "toy")
+    assert command("sweep", "--resume", "latest", "--max-runs", 2)[0] == 0
+    assert starts == ["first.pt", str(Path("first.pt").absolute())]
+
+
 def test_the_manuals_sweep_varies_what_it_says(quick_trials, command):
     page = (ROOT / "docs/pufferlib.md").read_text()
     (line,) = re.findall(r"(?m)^puffer-ext (sweep puffer_breakout .*)", page)

@@ -25,6 +25,10 @@ class Guard:
         Guard._all.add(self)
         Guard._allowance = min(Guard._allowance, STEP_BYTES)
 
+    def start_from(self, held: int) -> None:
+        """What a store was loaded with is no growth."""
+        self._held = held + _STEADY_BYTES
+
     def check(self, held: int, incoming: int) -> None:
         """Raise MemoryError if a store that is growing could take the reserve with that write."""
         if held > self._held:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import mmap
 import os
+import platform
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,27 +16,37 @@ from puffer_ext.store.memory.limits import size_text
 
 PAGE = mmap.PAGESIZE
 
-_PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+# Without it Linux refuses a mapping that is larger than the machine. Python names it from 3.13 on.
+_NO_RESERVE = 0x4000 * (sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64"))
 _LEAST_BYTES = 1 << 16
 _HUGE_PAGE = 1 << 21  # a mapping that is a multiple of this moves without a look at each page
 _ZEROS_AT_ONCE = 1 << 20
 
 
 class PrivateMapping:
-    def __init__(self) -> None:
-        self.map = mmap.mmap(-1, PAGE, **_PRIVATE)
+    """Most of a `sparse` one may never be written, so its size says nothing of its memory."""
+
+    def __init__(self, sparse: bool) -> None:
+        self._sparse = sparse
+        self.map = self._new_map(PAGE)
 
     def grow(self, needed: int) -> None:
         had = len(self.map)
-        limits.require_memory(needed - had)
+        if not self._sparse:
+            limits.require_memory(needed - had)
         for size in (_with_slack(had, needed), needed):
             with contextlib.suppress(OSError, OverflowError):
                 if not _resized(self.map, size):
-                    larger = mmap.mmap(-1, size, **_PRIVATE)
+                    larger = self._new_map(size)
                     larger.write(self.map)
                     self.map = larger
                 return
         raise MemoryError(f"could not grow to {size_text(needed)}")
+
+    def _new_map(self, size: int) -> mmap.mmap:
+        if sys.platform == "win32":
+            return mmap.mmap(-1, size)
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | (_NO_RESERVE if self._sparse else 0))
 
 
 class FileMapping:

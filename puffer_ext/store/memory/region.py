@@ -25,6 +25,8 @@ class Region:
     `folder`, it maps a file there, and everything in `array` has its disk space.
     """
 
+    _is_sparse = False
+
     def __init__(
         self, dtype: DTypeLike, item_shape: tuple[int, ...] = (), folder: Path | None = None
     ) -> None:
@@ -32,7 +34,7 @@ class Region:
         self._item_shape = item_shape
         self.item_bytes = self._dtype.itemsize * math.prod(item_shape)
         self.is_file = folder is not None
-        self._mapping = FileMapping(folder) if folder else PrivateMapping()
+        self._mapping = FileMapping(folder) if folder else PrivateMapping(self._is_sparse)
         self._items = 0
 
     @cached_property
@@ -72,6 +74,8 @@ class Region:
 
 class SparseRegion(Region):
     """A region whose items are filled and erased in any order. Blank pages cost nothing."""
+
+    _is_sparse = True
 
     def __init__(
         self, dtype: DTypeLike, item_shape: tuple[int, ...], folder: Path | None = None

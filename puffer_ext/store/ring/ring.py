@@ -324,4 +324,5 @@ class FrameRing(Ring):
                     "Load them with storage_dir=FOLDER to keep them on a disk."
                 ) from None
         ring._watcher.resume(parts)
+        ring._guard.start_from(parts.held_bytes - parts.disk_bytes)
         return ring

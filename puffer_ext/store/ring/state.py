@@ -13,6 +13,7 @@ import numpy as np
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.store.checks import Arrays, Exported, Json, NewerDataError, checked_array, require
 from puffer_ext.store.dense import DenseRows
+from puffer_ext.store.memory.limits import require_memory
 from puffer_ext.store.owned import Owned
 from puffer_ext.store.pieces import Pieces, blocks, whole
 from puffer_ext.store.pool import state as pool_state
@@ -120,6 +121,8 @@ def restore(
 def _restore_dense(arrays: Arrays, size: int, owned: Owned, folder: Path | None) -> DenseRows:
     stored = checked_array(arrays, "rows", np.uint8, owned.count, size)
     part = DenseRows(size, folder=folder)
+    if not folder:
+        require_memory(owned.count * size)
     part.rows.reserve(owned.count + 1)
     for slots, rows in owned.paired_with(stored):
         part.write(slots, rows)

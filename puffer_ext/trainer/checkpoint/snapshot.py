@@ -112,8 +112,15 @@ def restore(trainer: Any, state: State, rank: int) -> None:
     for parameter, gradient in zip(policy.parameters(), state["gradients"], strict=True):
         parameter.grad = None if gradient is None else gradient.to(parameter.device)
     _restore_optimizer(trainer.optimizer, state["optimizer_state_dict"])
-    new_rate = state["settings"]["train.learning_rate"] != trainer._settings["train.learning_rate"]
-    _restore_schedule(trainer.scheduler, state["scheduler_state_dict"], new_rate)
+    old, new = (
+        settings["train.learning_rate"] for settings in (state["settings"], trainer._settings)
+    )
+    schedule = state["scheduler_state_dict"]
+    if "T_max" in schedule and trainer.scheduler.optimizer is trainer.optimizer:
+        _restore_schedule(trainer.scheduler, schedule, new != old)
+    else:  # a subclass has its own schedule or optimizer
+        trainer.scheduler.load_state_dict(schedule)
+        _scale_rates(trainer, new / old if old else 1)
     trainer.epoch = state["update"]
     trainer.global_step = trainer.last_log_step = state["global_step"]
     trainer.start_time = time.time() - state["uptime"]
@@ -146,9 +153,6 @@ def _restore_optimizer(optimizer: Any, saved: State) -> None:
 
 
 def _restore_schedule(scheduler: Any, saved: State, new_rate: bool) -> None:
-    if "T_max" not in saved:  # a subclass's own kind of schedule
-        scheduler.load_state_dict(saved)
-        return
     epochs, rates = scheduler.T_max, scheduler.base_lrs if new_rate else saved["base_lrs"]
     scheduler.load_state_dict({**saved, "T_max": epochs, "base_lrs": rates})
     if new_rate or epochs != saved["T_max"]:
@@ -158,6 +162,13 @@ def _restore_schedule(scheduler: Any, saved: State, new_rate: bool) -> None:
             group.update(
                 initial_lr=first, lr=scheduler.eta_min + (first - scheduler.eta_min) * share
             )
+
+
+def _scale_rates(trainer: Any, factor: float) -> None:
+    for group in trainer.optimizer.param_groups:
+        group.update({name: group[name] * factor for name in ("lr", "initial_lr") if name in group})
+    if hasattr(trainer.scheduler, "base_lrs"):
+        trainer.scheduler.base_lrs = [rate * factor for rate in trainer.scheduler.base_lrs]
 
 
 def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

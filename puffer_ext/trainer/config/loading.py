@@ -110,6 +110,11 @@ def _recall(command: str, name: str | None, entries: list[Entry]) -> Remembered 
     if command == "eval":
         if name is None or is_env:
             return None
+        if name == "latest" or (name.endswith(".pt") and Path(name).name != folders.STATE_NAME):
+            raise UsageError(
+                f"{name} is neither a run folder nor an env. Give one of those first, and then "
+                f"`--load-model-path {name}`."
+            )
         if not (Path(name).expanduser().exists() or ("/" in name and "-v" not in name)):
             return None  # more likely a misspelt env, such as ALE/Pnog-v5, than a folder
         return Remembered.of_run(folders.run_folder(name)).for_eval()

@@ -17,19 +17,24 @@ from puffer_ext.trainer.vec.sizes import cores
 
 _CODE = ("env_factory", "policy_class", "trainer_class", "policy_name", "rnn_name")
 # These belong to one command, and not to the run.
-_FORGOTTEN = {"config", "json", "load_id", "load_model_path", "local_rank", "resume", "run_dir"}
+_FORGOTTEN = {"config", "json", "local_rank", "resume", "run_dir"}
+_FIRST_WEIGHTS = {"load_id", "load_model_path"}  # which each later trial of a sweep needs too
 _NOT_FOR_EVAL = ("neptune", "record", "trainer_class", "wandb")
 
 
-def remember(args: Mapping[str, Any], objects: Iterable[str] = ()) -> dict[str, Any]:
+def remember(
+    args: Mapping[str, Any], objects: Iterable[str] = (), is_sweep: bool = False
+) -> dict[str, Any]:
     """Return what to store. `objects` names what the caller built in place of `args`."""
+    forgotten = _FORGOTTEN if is_sweep else _FORGOTTEN | _FIRST_WEIGHTS
     settings = {
         name: _name_of(value) if name in _CODE and callable(value) else value
         for name, value in _flat(args).items()
-        if name not in _FORGOTTEN and not isinstance(value, AtMost)
+        if name not in forgotten and not isinstance(value, AtMost)
     }
-    if settings.get("record"):
-        settings["record"] = os.path.abspath(os.path.expanduser(settings["record"]))
+    for name in ("record", "load_model_path"):
+        if settings.get(name) not in (None, "", "latest"):
+            settings[name] = os.path.abspath(os.path.expanduser(settings[name]))
     settings.pop("train.data_dir")
     # The relative ones still lead there when the project has been moved.
     places = [os.path.abspath(folder) for folder in code_folders(args)]
@@ -60,7 +65,7 @@ class Remembered(NamedTuple):
     def for_eval(self) -> "Remembered":
         values = {name: value for name, value in self.values.items() if name not in _NOT_FOR_EVAL}
         weights = {"load_model_path": str(self.source / folders.STATE_NAME)}
-        return self._replace(values=values | weights)
+        return self._replace(values=values | weights | {"train.data_dir": str(self.source.parent)})
 
     def on_this_machine(self) -> Settings:
         """Return the values, less those that ask for hardware that is not here."""
@@ -75,7 +80,7 @@ class Remembered(NamedTuple):
 
     def announce(self, given: Settings) -> None:
         """Say whose code is about to be imported, since a run may be a stranger's."""
-        code = {name: self.values.get(name) for name in _CODE if name not in given}
+        code = {name: self.values.get(name) for name in (*_CODE, "env.id") if name not in given}
         named = [f"{name} {spec!r}" for name, spec in code.items() if ":" in str(spec)]
         imports = f", which import {', '.join(named)}" if named else ""
         print(f"Using the settings of {self.source}{imports}.", file=sys.stderr, flush=True)

@@ -38,7 +38,7 @@ def trial_folder(path: Path, trial: int) -> Path:
 
 def begin(path: Path, env_name: str, args: Mapping[str, Any]) -> None:
     header = {"format": _SETTINGS_FORMAT, "version": VERSION, "env": env_name}
-    folders.write_tensors(path.with_suffix(".settings"), header | remember(args))
+    folders.write_tensors(path.with_suffix(".settings"), header | remember(args, is_sweep=True))
     path.touch()
 
 
