@@ -15,7 +15,7 @@ from puffer_ext.files import Recording
 from puffer_ext.files.report import inspect_path
 from tests.files.support import file_size_limit
 from tests.recording.envs import assert_equal_to_log
-from tests.trainer.support import PATIENCE, ROOT, bits, flags, in_fork, load, spawn_python
+from tests.trainer.support import PATIENCE, ROOT, bits, flags, fork_ranks, in_fork, load
 
 SETTINGS = {
     "env-factory": "tests.recording.envs:Solo",
@@ -76,13 +76,12 @@ def test_a_full_disk_ends_the_command_with_the_cause():
 
 
 def test_two_ranks_with_workers_record_one_set_each():
-    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    train = ["-m", "puffer_ext.pufferl", "train", "lives", *flags(SETTINGS, RECORD, WORKERS)]
-    job = spawn_python([*launch, *train], Path("output.log"), {})
+    jobs = fork_ranks([["train", "lives", *flags(SETTINGS, RECORD, WORKERS)]] * 2, ".")
     try:
-        assert job.finish() == 0, job.output
+        assert [job.finish() for job in jobs] == [0, 0], jobs[0].output
     finally:
-        job.kill()
+        for job in jobs:
+            job.kill()
     assert_equal_to_log(Recording("recording"), ".", agents=8)
     report = inspect_path(Path("recording"))
     assert (report["whole"], report["ranks"], report["shards"]) == (True, 2, 4)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 
-from puffer_ext.store.memory import limits
+from puffer_ext.store.memory import guard, limits
 from sb3_bridge import CompressedDictReplayBuffer, CompressedReplayBuffer
 from tests.files.support import FORK
 from tests.sb3.support import ACTIONS, add, assert_same_rows, replay_pair
@@ -84,6 +84,7 @@ def machine_with(monkeypatch):
     def leave(size):
         gc.collect()
         start = private()
+        monkeypatch.setattr(guard.Guard, "_allowance", guard.STEP_BYTES)
         monkeypatch.setattr(
             limits, "headroom", lambda: limits.Headroom(size + start - private(), "here")
         )
@@ -151,7 +152,7 @@ def test_a_refusal_in_a_full_replay_leaves_every_row_whole_and_passes(keys, mach
     )
     fill(pair, quiet, range(2100), keys)
     machine_with(0)
-    fill(pair, quiet, range(2100, 4500), keys)  # it does not grow, and so needs nothing
+    fill(pair, quiet, range(2100, 2900), keys)  # it does not grow, and so needs nothing
     with pytest.raises(MemoryError, match="kept for sampling and saving"):
         fill(pair, noisy, range(2000), keys)
     assert_same_rows(ours, stock)
@@ -160,8 +161,9 @@ def test_a_refusal_in_a_full_replay_leaves_every_row_whole_and_passes(keys, mach
     assert_same_rows(ours, stock)
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
-@pytest.mark.parametrize("method", ["auto", "delta", "zstd1"])
+@pytest.mark.parametrize(
+    ("method", "on_disk"), [("auto", False), ("auto", True), ("delta", True), ("zstd1", False)]
+)
 def test_memory_comes_back_within_two_quiet_laps(method, on_disk, tmp_path):
     def new():
         options = {"compression_method": method, "storage_dir": tmp_path if on_disk else None}

@@ -12,10 +12,8 @@ from tests.trainer import toys
 from tests.trainer.support import (
     BATCH,
     ENDLESS,
-    TOY,
     WORKERS,
     bits,
-    flags,
     load,
     run_dirs,
     saved_epoch,
@@ -110,9 +108,10 @@ def test_a_killed_worker(train_command, assert_resumes):
     assert_resumes(WORKERS)
 
 
-def test_an_exception_in_the_policy(python, assert_resumes):
-    argv = flags(TOY, WORKERS, ENDLESS, EVERY_EPOCH)
-    job = python("-m", "puffer_ext.pufferl", "train", "tally", *argv, TOY_FAIL_AFTER="5")
+def test_an_exception_in_the_policy(train_command, assert_resumes):
+    job = train_command(
+        WORKERS, ENDLESS, EVERY_EPOCH, before=lambda: os.environ.update(TOY_FAIL_AFTER="5")
+    )
     wait_until(lambda: "Traceback" in job.output or "error" in job.output)
     assert job.finish(DEADLINE) == 1
     assert "ArithmeticError: the policy broke" in job.output

@@ -63,9 +63,11 @@ def uncompressed_weights(tmp_path_factory):
                 job.kill()
 
 
-def test_a_slow_rank_changes_nothing_and_rank_0_reports_for_both(python, uncompressed_weights):
-    job = python(*launch(ONE_NODE, {"record": "recording"}), TOY_DELAY_1="0.02")
-    assert final_weights(job) == uncompressed_weights
+def test_a_slow_rank_changes_nothing_and_rank_0_reports_for_both(ranks, uncompressed_weights):
+    settings = flags(TOY, WORKERS, MASKED, {"record": "recording"})
+    job, second = ranks("tally", *settings, TOY_DELAY_1="0.02")
+    assert final_weights(job, second) == uncompressed_weights
+    assert not second.output
     assert job.output.count("Training tally") == job.output.count("Saved the weights") == 1
     last_line = re.findall(r"epoch .*", job.output)[-1]
     assert f"steps {9 * (64 + 32) + 4} " in last_line  # nothing is masked before the first step

@@ -12,7 +12,7 @@ from puffer_ext.codec import Method, Packed, clock
 from puffer_ext.codec.planes import PLANAR, Interleaving
 from puffer_ext.store.array.layout import position
 from puffer_ext.store.checks import Arrays, Exported, Json
-from puffer_ext.store.memory.guard import STEP_BYTES, Guard, out_of_memory
+from puffer_ext.store.memory.guard import MOST_CREDIT, Guard, out_of_memory
 from puffer_ext.store.memory.mappings import PAGE
 from puffer_ext.store.pieces import blocks, rows_a_piece
 from puffer_ext.store.policy import PIXELS
@@ -179,7 +179,7 @@ class FrameRing(Ring):
 
     def _review(self, batch: int, incoming: int) -> None:
         # Twice what was written since the last review, so that no backlog of free pages builds up.
-        self._watcher.tidy(16 + 2 * (STEP_BYTES + incoming) // PAGE, batch * self.envs)
+        self._watcher.tidy(16 + 2 * (MOST_CREDIT + incoming) // PAGE, batch * self.envs)
         parts = self._watcher.parts
         host = parts.held_bytes - (disk := parts.disk_bytes)
         self._forecast.update(Size(parts.filled // self.columns, host, disk))

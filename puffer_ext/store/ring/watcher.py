@@ -32,7 +32,7 @@ _NEVER = 1 << 62
 _EVIDENCE_ROWS = 4  # before a measurement counts
 # A ring that has so few batches is still trying the data, and may start over.
 _LEAST_TRIAL, _LONGEST_TRIAL, _TRIAL_BYTES = 48, 512, 1 << 23
-_MOVED_AT_ONCE_BYTES = 1 << 18
+_MOVED_AT_ONCE_BYTES, _MOVED_A_WRITE_BYTES = 1 << 18, 1 << 21
 _STACK_ENVS = 4
 _SURVEYED_BATCHES, _SURVEYED_ENVS, _SURVEYED_BYTES = 64, 8, 1 << 19
 _COUNTED_ROWS = 8  # the rows before them only show which frames are known
@@ -79,6 +79,7 @@ class Watcher:
         self.batches, self.next_look, self._next_survey, self._surveyed_bytes = habit[2:]
         self._proposed: Encoding | None = None  # by the last survey, and not yet taken up
         self._next_stack_look = 0
+        self._unmoved = range(0)  # early batches that are still in the encoding before
         self._last_slot = 0  # where the batch that is being looked at will go
 
     def habit(self) -> Habit:
@@ -259,6 +260,9 @@ class Watcher:
         self.peak_bytes = max(self.peak_bytes, self.parts.held_bytes)
         part = self.parts.current
         part.release(pages)
+        if self._unmoved:
+            with suppress(MemoryError, OSError):
+                self._move_some()
         if part.is_hollow and self.parts.filled == self._lap and len(self.parts.by_number) == 1:
             with suppress(MemoryError, OSError):
                 self._switch(self._new_part(part.encoding, part.stack), slot)
@@ -268,17 +272,25 @@ class Watcher:
         parts, envs, size = self.parts, self._envs, self._row.size
         both = parts.held_bytes + parts.filled * envs * size
         if parts.filled <= self._trial and both <= self._lap * envs * size:
-            if self._scratch:
-                self._scratch.overwriting(0, parts.filled)
-            step = 1 + min(_MOVED_AT_ONCE_BYTES // (envs * size), self._lap // 100)
-            for first in range(0, parts.filled, step):
-                stop = min(first + step, parts.filled)
-                rows = parts.read(np.arange(first * envs, stop * envs, dtype=np.int64))
-                parts.current.write(range(first * envs, stop * envs), rows)
-                self.peak_bytes = max(self.peak_bytes, parts.held_bytes)
-                parts.take_over(first, stop)
+            self._unmoved = range(parts.filled)
+            self._move_some()
             if not isinstance(parts.current, DenseRows):
                 parts.current.tally[:] = 0
+
+    def _move_some(self) -> None:
+        """Only so many that no one write is slow. `tidy` goes on with the rest."""
+        parts, envs, size = self.parts, self._envs, self._row.size
+        count = max(_LEAST_TRIAL, _MOVED_A_WRITE_BYTES // (envs * size))
+        moving, self._unmoved = self._unmoved[:count], self._unmoved[count:]
+        if self._scratch:
+            self._scratch.overwriting(moving.start, moving.stop)
+        step = 1 + min(_MOVED_AT_ONCE_BYTES // (envs * size), self._lap // 100)
+        for first in moving[::step]:
+            stop = min(first + step, moving.stop)
+            rows = parts.read(np.arange(first * envs, stop * envs, dtype=np.int64))
+            parts.current.write(range(first * envs, stop * envs), rows)
+            self.peak_bytes = max(self.peak_bytes, parts.held_bytes)
+            parts.take_over(first, stop)
 
 
 def _can_be(part: Part, encoding: Encoding, stack: Stack) -> bool:
