@@ -5,6 +5,9 @@ that it allocates nothing. A class that was written for stock must therefore com
 in `class Mine(Ours, Theirs)`.
 """
 
+from collections.abc import Callable
+from functools import partial, wraps
+from inspect import isfunction
 from typing import Any
 
 _OURS = ("puffer_ext", "sb3_bridge")
@@ -38,6 +41,21 @@ def put_users_first(cls: type, stock: type, ours: type, front: type | None = Non
     if wanted[0] is not cls.__bases__[0]:
         wanted.insert(0, _empty_class_like(cls))
     cls.__bases__ = (*wanted, *(base for base in cls.__bases__ if base not in wanted))
+
+
+def guard_override(cls: Any, ours: type, name: str, guard: Callable[..., Any]) -> None:
+    """Run a subclass's method inside `guard`, since it may be a copy that never calls ours."""
+    method = getattr(cls, name)
+    if method is getattr(ours, name) or not isfunction(method):
+        return
+    is_own = name in vars(cls)
+
+    @wraps(method)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = partial(method, self) if is_own else getattr(super(cls, self), name)
+        return guard(self, partial(bound, *args, **kwargs))
+
+    setattr(cls, name, guarded)
 
 
 def _empty_class_like(cls: Any) -> type:

@@ -14,7 +14,7 @@ class Owned:
         """`owners` has the number of each batch's part."""
         self._owners, self._number, self._envs = owners, number, envs
         self.count = envs * sum(
-            np.count_nonzero(owners[at] == number) for at in blocks(len(owners))
+            int(np.count_nonzero(owners[at] == number)) for at in blocks(len(owners))
         )
 
     def blocks(self, row_bytes: int) -> Iterator[np.ndarray]:

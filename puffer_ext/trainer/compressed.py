@@ -7,8 +7,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from functools import partial, wraps
-from inspect import isfunction
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +16,7 @@ import numpy as np
 from puffer_ext.atomic import StrPath
 from puffer_ext.device import TensorSegments
 from puffer_ext.store import Stats, sum_stats
-from puffer_ext.subclassing import put_users_first
+from puffer_ext.subclassing import guard_override, put_users_first
 from puffer_ext.trainer import divergence
 from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.config.sizes import checked_sizes
@@ -87,8 +85,8 @@ class PuffeRL(stock.PuffeRL):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         put_users_first(cls, stock.PuffeRL, PuffeRL)
-        _guard(cls, "evaluate", PuffeRL._guarded_rollout)
-        _guard(cls, "train", PuffeRL._guarded_update)
+        guard_override(cls, PuffeRL, "evaluate", PuffeRL._guarded_rollout)
+        guard_override(cls, PuffeRL, "train", PuffeRL._guarded_update)
 
     def __init__(
         self, config: Mapping[str, Any], vecenv: Any, policy: Any, logger: Any = None
@@ -338,18 +336,3 @@ class PuffeRL(stock.PuffeRL):
         if not self._closed:  # Ocean frees its memory on each close
             self._closed = True
             close_envs(self.vecenv)
-
-
-def _guard(cls: Any, name: str, guard: Callable[..., Any]) -> None:
-    """Run a subclass's method inside `guard`, since it may be a copy that never calls ours."""
-    method = getattr(cls, name)
-    if method is getattr(PuffeRL, name) or not isfunction(method):
-        return
-    is_own = name in vars(cls)
-
-    @wraps(method)
-    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        bound = partial(method, self) if is_own else getattr(super(cls, self), name)
-        return guard(self, partial(bound, *args, **kwargs))
-
-    setattr(cls, name, guarded)

@@ -15,9 +15,9 @@ def rollout_fault(trainer: Any) -> str | None:
     """Say what in the rollout just collected would ruin the weights, if anything."""
     if not _is_finite(trainer.rewards):
         return "the env gave a reward that is NaN"
-    for segment, _ in (~trainer.values.isfinite()).nonzero()[:1].tolist():
-        if not _is_finite(trainer.observations[segment]):
-            return _BAD_OBSERVATION
+    if not _is_finite(trainer.values):
+        segment = int((~trainer.values.isfinite()).nonzero()[0, 0])
+        return None if _is_finite(trainer.observations[segment]) else _BAD_OBSERVATION
     return None
 
 
@@ -53,7 +53,8 @@ def _diverged(trainer: Any, symptom: str, fault: str | None) -> DivergedError:
     )
 
 
-def _is_finite(tensor: torch.Tensor | None) -> bool:
-    if tensor is not None and tensor.is_sparse:
-        tensor = tensor.coalesce().values()
-    return tensor is None or bool(tensor.isfinite().all())
+def _is_finite(tensor: Any) -> bool:
+    """Anything but a tensor passes, such as a missing gradient or what a subclass has put there."""
+    if not isinstance(tensor, torch.Tensor):
+        return True
+    return bool((tensor.coalesce().values() if tensor.is_sparse else tensor).isfinite().all())

@@ -4,7 +4,6 @@ import gc
 import pickle
 import re
 import resource
-import traceback
 import warnings
 
 import numpy as np
@@ -14,7 +13,7 @@ from gymnasium import spaces
 
 from puffer_ext.store.memory import guard, limits
 from sb3_bridge import CompressedDictReplayBuffer, CompressedReplayBuffer
-from tests.files.support import FORK
+from tests.forking import in_fork
 from tests.sb3.support import ACTIONS, add, assert_same_rows, replay_pair
 
 SIZE = 8192
@@ -49,28 +48,6 @@ def assert_samples_are_whole(buffer, data):
     ):
         assert np.array_equal(obs, data(int(step))[0])
         assert np.array_equal(following, data(int(step) + 1)[0])
-
-
-def in_fork(work):
-    ours, theirs = FORK.Pipe(duplex=False)
-
-    def child():
-        try:
-            theirs.send((work(), None))
-        except BaseException:
-            theirs.send((None, traceback.format_exc()))
-
-    process = FORK.Process(target=child)
-    process.start()
-    theirs.close()
-    try:
-        assert ours.poll(120)
-        result, failure = ours.recv()
-    finally:
-        process.kill()
-        process.join()
-    assert failure is None, failure
-    return result
 
 
 @pytest.fixture

@@ -21,9 +21,10 @@ from sb3_bridge import CompressedReplayBuffer, with_compression
 from sb3_bridge.compressed import CompressedArray
 from tests.files import support as kinds
 from tests.files.support import FORK, file_size_limit
+from tests.forking import in_fork
 from tests.sb3.envs import Chase
 from tests.sb3.support import ACTIONS, assert_same, assert_same_rows, replay_pair
-from tests.sb3.test_growth import SIZE, SPACE, assert_samples_are_whole, fill, in_fork, noisy, quiet
+from tests.sb3.test_growth import SIZE, SPACE, assert_samples_are_whole, fill, noisy, quiet
 
 
 @pytest.fixture

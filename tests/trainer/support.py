@@ -2,13 +2,11 @@
 
 import atexit
 import json
-import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,9 +15,10 @@ import torch
 
 from puffer_ext import pufferl
 from puffer_ext.cli.main import main
+from tests.forking import FORK, PATIENCE
+from tests.forking import in_fork as in_fork
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 120  # seconds; only a hang comes near it
 BATCH = 64
 TOY = {
     "env-factory": "tests.trainer.toys:Tally",
@@ -43,9 +42,6 @@ WORKERS = {
     "env.num-agents": 4,
 }
 ENDLESS = {"train.total-timesteps": 10**9}
-
-# A fork starts in milliseconds, where importing torch and pufferlib takes seconds.
-_fork = multiprocessing.get_context("fork")
 
 
 def flags(*groups):
@@ -105,31 +101,6 @@ def running(processes):
     return alive
 
 
-def in_fork(function, *args):
-    """Return what the function returns in a forked process."""
-    receiver, sender = _fork.Pipe(duplex=False)
-
-    def call():
-        torch.set_num_threads(1)
-        try:
-            sender.send((function(*args), None))
-        except BaseException:
-            sender.send((None, traceback.format_exc()))
-
-    process = _fork.Process(target=call)
-    process.start()
-    sender.close()
-    try:
-        assert receiver.poll(PATIENCE), "the process hung"
-        result, failure = receiver.recv()
-        process.join(10)
-    finally:
-        process.kill()
-        process.join()
-    assert failure is None, failure
-    return result
-
-
 class Job:
     """A process group whose output goes to a file."""
 
@@ -187,7 +158,7 @@ def fork_command(argv, log, before=None):
             atexit._run_exitfuncs()
 
     log.touch()
-    process = _fork.Process(target=call)
+    process = FORK.Process(target=call)
     process.start()
     return Job(process.pid, lambda: process.exitcode, log)
 
