@@ -9,6 +9,7 @@ from sb3_bridge.replay import (
     CompressedReplayBuffer,
 )
 from sb3_bridge.rollout import CompressedDictRolloutBuffer, CompressedRolloutBuffer
+from sb3_bridge.versions import sb3_version
 
 __all__ = [
     "CompressedDictReplayBuffer",
@@ -18,5 +19,6 @@ __all__ = [
     "CompressedReplayBuffer",
     "CompressedRolloutBuffer",
     "CompressionStatsCallback",
+    "sb3_version",
     "with_compression",
 ]

@@ -26,6 +26,7 @@ from sb3_bridge.persistence import reading_pickle
 from sb3_bridge.persistence.mixin import read_buffer
 from sb3_bridge.persistence.stock import compressed_as
 from sb3_bridge.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, ReplayMixin
+from sb3_bridge.versions import DUMP_LOGS, HAS_N_STEPS
 
 Algorithm = TypeVar("Algorithm", bound=BaseAlgorithm)
 
@@ -67,6 +68,8 @@ def _bases_for(algorithm: type) -> tuple[type, ...]:
     if issubclass(algorithm, _Compressing):
         return (algorithm,)
     if issubclass(algorithm, OffPolicyAlgorithm):
+        if not HAS_N_STEPS:
+            return _OffPolicy, algorithm
         return _OffPolicy, *_inserted(algorithm, _AnyNSteps, OffPolicyAlgorithm)
     # sb3-contrib is optional, and whoever holds one of its classes has imported it already.
     contrib = sys.modules.get("sb3_contrib")
@@ -136,9 +139,13 @@ class _Compressing(BaseAlgorithm):
         finally:
             own.update(local)
 
-    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
-        record_stats(self)
-        super().dump_logs(*args, **kwargs)
+
+def _dump_logs(model: _Compressing, *args: Any, **kwargs: Any) -> None:
+    record_stats(model)
+    getattr(super(_Compressing, model), DUMP_LOGS)(*args, **kwargs)
+
+
+setattr(_Compressing, DUMP_LOGS, _dump_logs)
 
 
 def _warn_if_dense(model: BaseAlgorithm) -> None:

@@ -43,8 +43,7 @@ def rings_of(buffer: Any) -> list[Any]:
 
 def placed(ring: Ring, options: Options, device: Any) -> Ring:
     """The ring, or its copy on the device if the options ask for that."""
-    moves = options["storage"] == "device" and isinstance(ring, FrameRing)
-    return on_device(ring, torch.device(device)) if moves else ring
+    return on_device(ring, torch.device(device)) if options["storage"] == "device" else ring
 
 
 def attach(buffer: Any, rings: Mapping[Key, Ring]) -> None:

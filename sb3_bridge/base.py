@@ -7,22 +7,25 @@ one attribute, `_compression`, and its helpers are functions.
 import inspect
 from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
+from typing_extensions import Self
 
 from puffer_ext.device import TensorReader
 from puffer_ext.errors import UsageError
 from puffer_ext.store import FrameRing, Ring, Stats, StoredArray, sum_stats
 from puffer_ext.store.locks import ReadWriteLock
+from puffer_ext.store.ring.narrowed import new_ring
 from puffer_ext.store.stats import make_stats
 from puffer_ext.subclassing import put_users_first
 from sb3_bridge.arrays import ARRAY_NAMES, Key, ObservationArrays, arrays_of, parts_of, rings_of
 from sb3_bridge.options import OPTION_NAMES, Options, parse_options, take_options
+from sb3_bridge.versions import ROLLOUTS_ARE_FLOAT32
 
 
 class Compression:
@@ -131,12 +134,15 @@ def new_rings(buffer: Any, columns: int) -> dict[Key, Ring]:
     """
     method, folder = buffer._compression.options["compression_method"], buffer._compression.folder
     before, parts = parts_of(vars(buffer).get("observations")), parts_of(buffer.observation_space)
+    widens = ROLLOUTS_ARE_FLOAT32 and isinstance(buffer, RolloutBuffer)
+    make: Any = new_ring if widens else FrameRing
     rings: dict[Key, Ring] = {}
     for key, shape in parts_of(buffer.obs_shape).items():
-        sizes = buffer.buffer_size, buffer.n_envs, tuple(shape), np.dtype(parts[key].dtype)
+        dtype = np.dtype(np.float32 if widens else parts[key].dtype)
+        sizes = buffer.buffer_size, buffer.n_envs, tuple(shape), dtype
         old: Any = before[key].store if isinstance(before.get(key), StoredArray) else None
         alike = old and (old.rows, old.envs, old.shape, old.dtype, old.columns) == (*sizes, columns)
-        rings[key] = old.successor() if alike else FrameRing(*sizes, method, columns, folder=folder)
+        rings[key] = old.successor() if alike else make(*sizes, method, columns, folder=folder)
     return rings
 
 

@@ -131,7 +131,7 @@ def _pair_slots(first: _Pick, second: _Pick) -> np.ndarray | None:
 
 @cache
 def _column_starts(one: int, other: int, envs: int) -> np.ndarray:
-    return np.array([[one * envs], [other * envs]])
+    return np.array([[one * envs], [other * envs]], np.int64)
 
 
 def _tensor(buffer: Any, array: Any, index: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -28,6 +28,7 @@ from sb3_bridge.base import (
 from sb3_bridge.persistence import Persistent, register
 from sb3_bridge.persistence.variants import n_steps_of
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
+from sb3_bridge.versions import NStepReplayBuffer, require_n_steps
 
 _STOCK_ADD, _STOCK_DICT_ADD = ReplayBuffer.add, DictReplayBuffer.add
 
@@ -70,6 +71,8 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
                 f"n_steps={n_steps!r} cannot be combined with hindsight replay, "
                 "which relabels single steps. Leave n_steps out."
             )
+        if n_steps != 1 or isinstance(self, NStepReplayBuffer):
+            require_n_steps(int(n_steps))
         # Frames are shared in any case. Stock's one-array layout, which overwrites final
         # observations, is kept only where stock allows it, so that the samples are stock's.
         one_array = (
@@ -191,6 +194,7 @@ def _samples(buffer: Any, stock: Any, batch_inds: np.ndarray, env: VecNormalize 
         if not unseen:
             return stock(buffer, batch_inds, env)
         return decoded(buffer, stock(Picker(buffer), batch_inds, env), env, env is None)
+    require_n_steps(buffer.n_steps)  # it may have been set by hand
     n_step, lock = NStepReplayBuffer._get_samples, buffer._compression.timeouts_lock
     if isinstance(buffer, DictReplayBuffer):
         picks: Any = DictReplayBufferSamples(*lock.write(n_step, Picker(buffer), batch_inds, env))

@@ -1,11 +1,12 @@
 """A fork starts in milliseconds, where importing torch and pufferlib takes seconds."""
 
 import multiprocessing
+import os
 import traceback
 
 import torch
 
-FORK = multiprocessing.get_context("fork")
+FORK = multiprocessing.get_context("fork" if hasattr(os, "fork") else None)
 PATIENCE = 120  # seconds; only a hang comes near it
 
 

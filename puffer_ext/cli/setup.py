@@ -1,4 +1,4 @@
-"""`puffer-ext setup`: build and install PufferLib against the torch that is installed."""
+"""`puffer-ext setup`: build and install PufferLib against the installed torch and NumPy."""
 
 import argparse
 import importlib
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from puffer_ext.cli import link
 from puffer_ext.cli.installer import host, packages, wheel
-from puffer_ext.cli.installer.steps import Steps
+from puffer_ext.cli.installer.steps import LOG_HINT, Steps
 from puffer_ext.errors import UsageError
 
 
@@ -18,10 +18,13 @@ def main(argv: list[str]) -> int:
         if not path.is_file():
             raise UsageError(f"--constraint: there is no file {str(path)!r}.")
     fault = "A rebuild was asked for" if options.rebuild else host.pufferlib_fault()
-    if fault is None and host.optimizer_works():
+    optimizer = None if fault else host.missing_optimizer()
+    if not (fault or optimizer):
         print(f"PufferLib {packages.installed_version('pufferlib')} works here. Nothing to do.")
         return 0
-    print(f"{fault or 'PufferLib works, but its default optimizer needs heavyball 1.x'}.")
+    print(
+        f"{fault}." if fault else f"PufferLib works, but its default optimizer needs {optimizer}."
+    )
     if fault:
         host.check_platform()
     host.check_environment()
@@ -30,7 +33,7 @@ def main(argv: list[str]) -> int:
     os.close(descriptor)
     try:
         with tempfile.TemporaryDirectory(prefix="puffer-ext-") as scratch:
-            _set_up(options, bool(fault), Steps(Path(log)), Path(scratch))
+            _set_up(options, optimizer, Steps(Path(log)), Path(scratch))
     except UsageError:
         os.remove(log)
         raise
@@ -42,8 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="puffer-ext setup",
         description=f"Fetch, verify, build and install PufferLib {wheel.VERSION} against the "
-        "installed torch. It needs only a package index, never prompts, and does nothing if a "
-        "working PufferLib is there.",
+        "installed torch and NumPy. It needs only a package index, never prompts, and does "
+        "nothing if a working PufferLib is there.",
     )
     parser.add_argument(
         "--dry-run", action="store_true", help="say what would change, and change nothing"
@@ -62,24 +65,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _set_up(options: argparse.Namespace, replace: bool, steps: Steps, scratch: Path) -> None:
-    """Plan, build, then install, so that a failed build leaves the environment as it was."""
-    built = None
+def _set_up(
+    options: argparse.Namespace, optimizer: str | None, steps: Steps, scratch: Path
+) -> None:
+    """Install that optimizer, or else PufferLib. Installing comes last, so that a failed build
+    leaves the environment as it was.
+    """
+    built, replace = None, optimizer is None
     if replace:
-        architectures, reason = host.cuda_architectures()
-        folder = wheel.cache_folder(architectures)
-        built = None if options.rebuild else wheel.cached(folder)
+        cuda = host.find_cuda()
+        built = None if options.rebuild else wheel.cached(wheel.cache_folder(cuda.architectures))
         if built:
             print(f"Using the wheel built earlier: {built}")
         else:
             host.check_compilers()
             print(
-                f"Building against torch {packages.installed_version('torch')}, "
-                f"{'with' if architectures else 'without'} CUDA kernels: {reason}. "
+                f"Building against torch {packages.installed_version('torch')} and NumPy "
+                f"{packages.installed_version('numpy')}, "
+                f"{'with' if cuda else 'without'} CUDA kernels: {cuda.reason}. "
                 "It takes a few minutes."
             )
 
-    wanted = packages.requirements() if replace else packages.optimizer_requirements()
+    wanted = [optimizer] if optimizer else packages.requirements()
     plan = packages.resolve(steps, wanted, options.constraint, scratch)
     print(packages.describe({**plan, "pufferlib": wheel.VERSION} if replace else plan))
     if options.dry_run:
@@ -89,7 +96,7 @@ def _set_up(options: argparse.Namespace, replace: bool, steps: Steps, scratch: P
     # Exact versions and no second resolution: what was printed is what gets installed.
     targets: list[str | Path] = [f"{name}=={version}" for name, version in plan.items()]
     if replace:
-        targets.append(built or wheel.build(steps, architectures, folder, scratch))
+        targets.append(built or _build(steps, cuda, scratch))
     was_linked = link.is_linked()
     steps.run("Installing", packages.pip("install", "--no-deps", "--force-reinstall", *targets))
     importlib.invalidate_caches()
@@ -101,3 +108,16 @@ def _set_up(options: argparse.Namespace, replace: bool, steps: Steps, scratch: P
             f"The log is in {steps.log}"
         )
     print("PufferLib is ready. Try: puffer-ext probe puffer_breakout")
+
+
+def _build(steps: Steps, cuda: host.Cuda, scratch: Path) -> Path:
+    if cuda:
+        try:
+            return wheel.build(steps, cuda, scratch)
+        except ChildProcessError as error:  # as when gcc is too new for nvcc
+            print(
+                f"{str(error).rpartition(LOG_HINT)[0]}Building without CUDA kernels instead. "
+                "Training on a GPU works, with advantages computed on the CPU. Once the cause "
+                "above is mended, run `puffer-ext setup --rebuild`."
+            )
+    return wheel.build(steps, host.Cuda("the build with them failed"), scratch)

@@ -46,7 +46,7 @@ def parse_method(method: str | Method, level: int | None = None) -> Method:
     name = spelled[1]
     levels = COMPRESSORS[name].levels if name in COMPRESSORS else range(0)
     if spelled[2] is not None:
-        if not levels:
+        if name in ("auto", "delta"):  # sb3-extra-buffers lets its own methods ignore one
             raise UsageError(f"Compression method {method!r} takes no level. Use {name!r}.")
         level = int(spelled[2])
     if name == "igzip" and not has_isal():

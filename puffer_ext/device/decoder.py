@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from puffer_ext.codec import Packed, clock
-from puffer_ext.device.launch import KernelError
+from puffer_ext.device.launch import KernelError, triton_is_foreign
 from puffer_ext.device.uploads import Uploader
 from puffer_ext.device.work import Work, decode_into, decode_pixels, most_records
 from puffer_ext.errors import UsageError
@@ -28,7 +28,7 @@ def parse_decode(decode: str) -> str:
 
 def decoder_for(decode: str, device: torch.device) -> "Decoder | None":
     """A new decoder on that device, or None where the host is to decode."""
-    if decode == "host" or (decode == "auto" and device.type != "cuda"):
+    if decode == "host" or (decode == "auto" and (device.type != "cuda" or triton_is_foreign())):
         return None
     if device.type not in ("cuda", "cpu"):
         _give_up(device, "the kernels need a CUDA device")

@@ -1,8 +1,10 @@
 """Running the kernels: the same code serves CUDA and Triton's interpreter."""
 
 import contextlib
+import sys
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,14 +26,26 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def triton_is_foreign() -> bool:
+    """Whether it is absent from a platform for which its makers have no build."""
+    return sys.platform != "linux" and find_spec("triton") is None
+
+
 @cache
 def is_interpreted() -> bool:
+    if triton_is_foreign():
+        raise KernelError("the kernels need Triton, which is released for Linux only")
     try:
-        return import_module("triton").knobs.runtime.interpret
-    except (ImportError, AttributeError) as error:
+        triton = import_module("triton")
+    except ImportError as error:
         raise KernelError(
             f"Triton cannot be imported ({error}); install it with `pip install triton`"
         ) from error
+    if not hasattr(triton, "knobs"):
+        raise KernelError(
+            f"the kernels need Triton 3.4, which comes with torch 2.8, and not {triton.__version__}"
+        )
+    return triton.knobs.runtime.interpret
 
 
 def require_kernels(device: torch.device) -> None:

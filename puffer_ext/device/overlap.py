@@ -40,7 +40,7 @@ class EarlyWriter:
 
     def rewind(self) -> None:
         """Begin a rollout."""
-        self._rows = np.arange(self._agents)
+        self._rows = np.arange(self._agents, dtype=np.int64)
         self._steps = np.zeros(self._agents, np.int64)
         self._free_row = self._agents
         self._unclaimed: tuple[tuple[slice, int], np.ndarray] | None = None
@@ -85,7 +85,7 @@ class EarlyWriter:
         rows = slice(self._rows.item(first), self._rows.item(stop - 1) + 1)
         self._steps[first:stop] += 1
         if step + 1 >= self._store.horizon:
-            self._rows[first:stop] = self._free_row + np.arange(stop - first)
+            self._rows[first:stop] = self._free_row + np.arange(stop - first, dtype=np.int64)
             self._steps[first:stop] = 0
             self._free_row += stop - first
         return rows, step

@@ -17,6 +17,7 @@ from puffer_ext.device.work import Work
 from puffer_ext.store import FrameRing, Stats
 from puffer_ext.store.pool.packing import LISTED, PackedPixels
 from puffer_ext.store.ring.base import Ring
+from puffer_ext.store.ring.narrowed import NarrowedRing
 from puffer_ext.store.stats import make_stats
 
 # Stock SB3 keeps rollouts on the host, so a large one must not take the model's memory.
@@ -61,6 +62,13 @@ class TensorReader:
     def _read(
         self, ring: Ring, slots: np.ndarray, device: torch.device | str, paired: bool
     ) -> torch.Tensor:
+        if isinstance(ring, NarrowedRing):  # its bytes travel, and become floats on the device
+            return ring.merged(
+                slots,
+                paired,
+                lambda part, at, both: self._read(part, at, device, both),
+                torch.Tensor.float,
+            )
         if isinstance(ring, DeviceRing):
             return ring.gather(slots, paired).to(device)
         if isinstance(ring, FrameRing) and self._uses_device(device) and slots.size:

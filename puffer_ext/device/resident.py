@@ -62,15 +62,15 @@ class FramesCopy:
         self._data = self._send(packed.data)
         self._jobs = packed.jobs.copy()
         owners, self._jobs[:, DEST] = np.divmod(packed.jobs[:, DEST], depth)
-        self._first_jobs = np.searchsorted(owners, np.arange(owners[-1] + 2))
+        self._first_jobs = np.searchsorted(owners, np.arange(owners[-1] + 2, dtype=np.int64))
         self.device_bytes = self._data.nbytes
         self.host_bytes = self._jobs.nbytes + self._first_jobs.nbytes
 
     def work(self, slots: np.ndarray) -> Work:
         firsts = self._first_jobs[slots]
         counts = self._first_jobs[slots + 1] - firsts
-        owners = np.repeat(np.arange(len(slots)), counts)
-        starts = np.cumsum(counts) - counts
-        jobs = self._jobs[np.arange(len(owners)) + (firsts - starts)[owners]]
+        owners = np.repeat(np.arange(len(slots), dtype=np.int64), counts)
+        starts = np.cumsum(counts, dtype=np.int64) - counts
+        jobs = self._jobs[np.arange(len(owners), dtype=np.int64) + (firsts - starts)[owners]]
         jobs[:, DEST] += owners * self.depth
         return Work(self._data, self._send(jobs), self._width, most_records(jobs))

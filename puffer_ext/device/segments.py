@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from threading import RLock
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+from typing_extensions import Self
 
 from puffer_ext.codec import Method
 from puffer_ext.device.decoder import Decoder, decoder_for, parse_decode

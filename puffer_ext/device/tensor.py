@@ -1,11 +1,12 @@
 """A store's rows as a torch tensor."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from puffer_ext.device.copies import Mark, as_copies
 from puffer_ext.store.array.copies import map_nested, mark_assigned

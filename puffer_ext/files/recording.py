@@ -165,7 +165,7 @@ def _shard_batches(
         yield Transitions(
             observations=observations,
             next_observations=next_observations,
-            ranks=np.full(len(steps), shard.source.rank),
+            ranks=np.full(len(steps), shard.source.rank, np.int64),
             agents=agents + shard.span.first_agent,
             steps=steps + shard.span.first_step,
             continues=continues,

@@ -12,6 +12,7 @@ from puffer_ext.files.checks import Arrays, Json
 from puffer_ext.store import FrameRing, Ring
 from puffer_ext.store.checks import Exported
 from puffer_ext.store.ring.base import holding
+from puffer_ext.store.ring.narrowed import NarrowedRing
 
 KIND = "observations"
 
@@ -44,16 +45,25 @@ def unpack_ring(
     for name, value in (expected | {"dtype": dtype.str}).items():
         if meta.get(name) != value:
             raise DamagedDataError(f"{prefix!r} has {name} {meta.get(name)!r:.60}, not {value!r}")
-    return _restored(meta, arrays, prefix, folder)
+    return FrameRing.from_state(meta, _under(prefix, arrays), folder)
 
 
-def _restored(meta: Json, arrays: Arrays, prefix: str, folder: Path | None) -> FrameRing:
-    own = {
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {
         name.removeprefix(f"{prefix}/"): array
         for name, array in arrays.items()
         if name.startswith(f"{prefix}/")
     }
-    return FrameRing.from_state(meta, own, folder)
+
+
+def _restored(meta: Any, arrays: Arrays, folder: Path | None) -> Ring:
+    if not (isinstance(meta, dict) and "narrowed" in meta):
+        return FrameRing.from_state(meta, arrays, folder)
+    narrow, wide = (
+        FrameRing.from_state(checks.field(meta, name, dict), _under(name, arrays), folder)
+        for name in ("narrow", "wide")
+    )
+    return NarrowedRing.from_parts(meta, arrays, narrow, wide)
 
 
 def dump_rings(rings: Iterable[Ring], folder: Path | None = None) -> Any:
@@ -69,10 +79,11 @@ def dump_rings(rings: Iterable[Ring], folder: Path | None = None) -> Any:
     return holding(held, dump)
 
 
-def load_rings(payload: payloads.Payload, folder: Path | None = None) -> list[FrameRing]:
+def load_rings(payload: payloads.Payload, folder: Path | None = None) -> list[Any]:
     with checks.naming("The pickled buffer"), payloads.opened(payload) as file:
         _, meta, arrays = container.verify(file, KIND, "Unpickling")
         metas = checks.field(meta, "observations", list)
         return [
-            _restored(ring, arrays, f"observations.{n}", folder) for n, ring in enumerate(metas)
+            _restored(ring, _under(f"observations.{n}", arrays), folder)
+            for n, ring in enumerate(metas)
         ]

@@ -58,4 +58,4 @@ def read_codecs(
             require(None not in stages, f"{name!r} is no second stage")
         kinds.append(known[codec])
     require(len(stages) <= 1, "a part has several second stages")
-    return np.array(kinds), next(iter(stages), None)
+    return np.array(kinds, np.int64), next(iter(stages), None)

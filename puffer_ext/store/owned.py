@@ -1,5 +1,6 @@
 """The slots that one part of a ring owns, a block at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -27,7 +28,7 @@ class Owned:
 
     def exported(self, read: Callable[[np.ndarray], np.ndarray], dtype: type, *item: int) -> Pieces:
         """The array that has a row for each slot, which `read` gives."""
-        row_bytes = int(np.prod(item)) * np.dtype(dtype).itemsize
+        row_bytes = math.prod(item) * np.dtype(dtype).itemsize
         return Pieces(
             (self.count, *item), np.dtype(dtype), lambda: map(read, self.blocks(row_bytes))
         )
@@ -35,6 +36,6 @@ class Owned:
     def paired_with(self, array: Sliceable) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The slots and their rows of such an array."""
         at = 0
-        for slots in self.blocks(int(np.prod(array.shape[1:])) * array.dtype.itemsize):
+        for slots in self.blocks(math.prod(array.shape[1:]) * array.dtype.itemsize):
             yield slots, np.ascontiguousarray(array[at : at + len(slots)])
             at += len(slots)

@@ -40,11 +40,17 @@ class Storage(Protocol):
 
 def slots_of(ids: np.ndarray, run: int) -> np.ndarray:
     """Every slot that `read(ids, run)` covers."""
-    return ids if run == 1 else np.add.outer(ids.ravel() * run, np.arange(run)).ravel()
+    return (
+        ids if run == 1 else np.add.outer(ids.ravel() * run, np.arange(run, dtype=np.int64)).ravel()
+    )
 
 
 def as_array(slots: Slots) -> np.ndarray:
-    return np.arange(slots.start, slots.stop, slots.step) if isinstance(slots, range) else slots
+    return (
+        np.arange(slots.start, slots.stop, slots.step, dtype=np.int64)
+        if isinstance(slots, range)
+        else slots
+    )
 
 
 def consecutive(slots: Slots, rows: Any) -> list[tuple[range, Any]]:

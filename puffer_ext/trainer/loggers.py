@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from puffer_ext.errors import UsageError
+from puffer_ext.releases import logger_args
 from puffer_ext.trainer.upstream.library import import_quietly, stock
 
 
@@ -16,7 +17,7 @@ class WandbLogger(stock.WandbLogger):
     def __init__(
         self, args: Mapping[str, Any], load_id: str | None = None, resume: str = "allow"
     ) -> None:
-        super().__init__(args, load_id or secrets.token_hex(4), resume)
+        super().__init__(logger_args(args), load_id or secrets.token_hex(4), resume)
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def online_logger(args: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
     """Yield the logger that `args` asks for, or None. If the block fails, its run is ended."""
     if args.get("neptune"):
         with _neptune_errors():
-            logger = stock.NeptuneLogger(args, run_id)
+            logger = stock.NeptuneLogger(logger_args(args), run_id)
         try:
             yield logger
         finally:
@@ -46,7 +47,8 @@ def download_model(args: Mapping[str, Any]) -> Path:
     run_id = args["load_id"]
     if args["neptune"]:
         with _neptune_errors():
-            return Path(stock.NeptuneLogger(args, run_id, mode="read-only").download())
+            logger = stock.NeptuneLogger(logger_args(args), run_id, mode="read-only")
+            return Path(logger.download())
     if not args["wandb"]:
         raise UsageError("--load-id needs --wandb or --neptune. For a file, use --load-model-path.")
     # Whatever the logger is given becomes part of that run's config.

@@ -12,6 +12,7 @@ from typing import Any
 
 from puffer_ext.errors import UsageError
 from puffer_ext.files.vecenv import record
+from puffer_ext.releases import close_logger
 from puffer_ext.trainer import distributed
 from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.checkpoint.plain import plain
@@ -168,7 +169,7 @@ def _run(trainer: PuffeRL, rank: int, is_trial: bool) -> Logs:
             print(stop if is_trial else stop + hint, file=sys.stderr)
         else:
             print(f"Saved the weights to {model_path}", flush=True)
-        trainer.logger.close(model_path)
+        close_logger(trainer.logger, model_path)
     return logs
 
 

@@ -1,11 +1,12 @@
 """The methods that every compressed replay buffer has for files and for stock buffers."""
 
 from pathlib import Path
-from typing import Any, BinaryIO, Self, SupportsIndex
+from typing import Any, BinaryIO, SupportsIndex
 
 import torch
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
+from typing_extensions import Self
 
 from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.files import container

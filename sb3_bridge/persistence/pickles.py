@@ -76,7 +76,7 @@ def copied(buffer: Any) -> Any:
 
 
 def _state(buffer: Any) -> Any:
-    state = buffer.__getstate__()
+    state = getattr(buffer, "__getstate__", vars(buffer).copy)()  # objects have it from Python 3.11
     if not isinstance(state, dict):  # a class's own form, in which arrays are pickled dense
         return state
     state = {name: value for name, value in state.items() if name != "_compression"}

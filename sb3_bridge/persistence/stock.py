@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 
 from puffer_ext.errors import UsageError
@@ -24,6 +24,7 @@ from sb3_bridge.persistence.variants import (
     stock_settings,
     variant_of,
 )
+from sb3_bridge.versions import NStepReplayBuffer
 
 
 def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:

@@ -4,17 +4,13 @@ import inspect
 from numbers import Real
 from typing import Any
 
-from stable_baselines3.common.buffers import (
-    BaseBuffer,
-    DictReplayBuffer,
-    NStepReplayBuffer,
-    ReplayBuffer,
-)
+from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
 from sb3_bridge.base import CompressedBuffer, TakesOptions
 from sb3_bridge.options import parse_options
+from sb3_bridge.versions import NStepReplayBuffer
 
 STOCK_CLASSES: dict[str, type] = {
     "her": HerReplayBuffer,

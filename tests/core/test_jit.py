@@ -6,9 +6,11 @@ import sys
 
 import numba
 import pytest
+from numba.core import caching
 
 from puffer_ext.codec.runtime import jit
-from tests.files.support import file_size_limit
+from puffer_ext.errors import UsageError
+from tests.limits import file_size_limit
 
 WRITE_A_STEP = """
 import sys, time, numpy as np
@@ -52,6 +54,29 @@ def test_a_broken_cache_costs_only_a_compilation(fault, tmp_path, monkeypatch):
         (path,) = tmp_path.rglob(fault)
         path.write_bytes(b"")
     assert compiled() and not compiled()
+
+
+@pytest.mark.parametrize("change", ["renamed", "no private loader"])
+def test_a_numba_with_another_private_cache_still_caches(change, tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    if change == "renamed":
+        monkeypatch.delattr(caching, "FunctionCache")
+    else:
+        monkeypatch.setattr(caching.Cache, "load_overload", caching.Cache._load_overload)
+        monkeypatch.delattr(caching.Cache, "_load_overload")
+    kernels = [jit.Kernel(doubled, (jit.INT,)) for _ in range(2)]
+    assert [kernel(21) for kernel in kernels] == [42, 42]
+    assert [bool(kernel._compiled.stats.cache_hits) for kernel in kernels] == [False, True]
+
+
+def test_an_llvm_that_would_abort_takes_the_portable_path(monkeypatch):
+    monkeypatch.setattr(jit.binding, "llvm_version_info", (15, 0, 7))
+    monkeypatch.setattr(jit.binding, "get_host_cpu_features", lambda: {"avx512vbmi2": True})
+    monkeypatch.setenv("PUFFER_EXT_SIMD", "auto")
+    assert not jit._wants_wide_path()
+    monkeypatch.setenv("PUFFER_EXT_SIMD", "wide")
+    with pytest.raises(UsageError, match=r"numba 0\.62"):
+        jit._wants_wide_path()
 
 
 def doubled(number):

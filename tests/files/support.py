@@ -1,13 +1,9 @@
 """Small buffers of every kind, data that identifies its step, and a vecenv with no PufferLib."""
 
-import multiprocessing
-import resource
-from contextlib import contextmanager
-
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.files import container
@@ -18,9 +14,9 @@ from sb3_bridge import (
     CompressedNStepReplayBuffer,
     CompressedReplayBuffer,
 )
+from sb3_bridge.versions import NStepReplayBuffer
 
 ROWS, ENVS = 40, 2
-FORK = multiprocessing.get_context("fork")
 STACK = spaces.Box(0, 255, (4, 12, 12), np.uint8)
 GOAL = spaces.Box(-np.inf, np.inf, (3,), np.float32)
 MIXED = spaces.Dict([("view", STACK), ("id/x", spaces.Discrete(500)), ("goal", GOAL)])
@@ -127,17 +123,6 @@ def write_contents(path, contents):
     """Write with right checksums, so that only the later checks can catch what is wrong."""
     with open(path, "wb") as file:
         container.write(file, contents, "Writing")
-
-
-@contextmanager
-def file_size_limit(nbytes):
-    """Stand in for a full disk. Python ignores SIGXFSZ, so a longer write fails with an OSError."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 class Counter:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
 from puffer_ext.errors import DamagedDataError, UsageError
@@ -22,6 +22,7 @@ from sb3_bridge import (
     arrays,
     with_compression,
 )
+from sb3_bridge.versions import NStepReplayBuffer
 from tests.files.support import (
     KINDS,
     ROWS,

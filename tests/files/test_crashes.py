@@ -17,17 +17,17 @@ from puffer_ext.files.report import inspect_path
 from puffer_ext.files.vecenv import record
 from puffer_ext.store import FrameRing
 from tests.files.support import (
-    FORK,
     Counter,
     assert_counter_rows,
     assert_same,
-    file_size_limit,
     joined,
     load,
     make,
     record_counter,
     step_counter,
 )
+from tests.forking import FORK
+from tests.limits import file_size_limit
 
 
 def kill_during(work, is_under_way, seed):

@@ -18,7 +18,8 @@ from puffer_ext.store import pieces
 from puffer_ext.store.memory import limits
 from sb3_bridge import CompressedReplayBuffer, CompressedRolloutBuffer
 from tests.core.reference import scrolling
-from tests.files.support import KINDS, assert_same, feed, file_size_limit, load, make
+from tests.files.support import KINDS, assert_same, feed, load, make
+from tests.limits import file_size_limit
 from tests.sb3.support import ACTIONS, add
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/files"

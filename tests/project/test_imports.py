@@ -13,7 +13,7 @@ from tests.project.repository import ROOT
 
 # A part may import itself and parts on earlier lines, never those on its own line or later ones.
 LAYERS = [
-    ["errors", "configs", "subclassing"],
+    ["errors", "configs", "releases", "subclassing"],
     ["atomic", "codec"],
     ["store"],
     ["files", "device"],
@@ -107,6 +107,19 @@ def test_the_core_imports_no_framework():
         for module, name in all_imports()
         if part_of(module) in (None, "errors", "codec", "store")
         and name.split(".")[0] in frameworks
+    ]
+
+
+def test_the_stores_leave_no_integer_type_to_the_platform():
+    """NumPy 1 on Windows would pick int32, which overflows, and which the kernels do not take."""
+    assert not [
+        (path.name, node.lineno)
+        for path in SOURCES
+        if {"store", "device", "files"} & set(path.relative_to(ROOT).parts)
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in ("np.arange", "np.cumsum", "np.prod")
+        and "dtype" not in [keyword.arg for keyword in node.keywords]
     ]
 
 

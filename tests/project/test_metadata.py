@@ -5,34 +5,49 @@ import sys
 from importlib import resources
 from importlib.metadata import packages_distributions
 
+import tomllib
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from puffer_ext.cli.installer import packages, wheel
-from tests.project.repository import PROJECT, ROOT
+from tests.project.repository import ROOT
 from tests.project.test_imports import all_imports
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 DECLARED = [
     Requirement(line) for lines in (PROJECT["dependencies"], *EXTRAS.values()) for line in lines
 ]
-PINS = dict(
-    re.findall(
-        r"([\w-]+)==([\w.]+)",
-        (ROOT / "constraints.txt").read_text() + (ROOT / "Makefile").read_text(),
-    )
-)
 
 
-def test_every_lower_bound_is_the_pinned_version():
+def pins_in(*paths):
+    text = "".join((ROOT / path).read_text() for path in paths)
+    return dict(re.findall(r"([\w-]+)==([\w.]+)", text))
+
+
+PINS = pins_in("constraints.txt", "Makefile")
+
+
+def test_every_lower_bound_is_a_version_that_ci_runs():
+    oldest = pins_in(".ci/oldest.txt") | {"heavyball": PINS["heavyball"], "pufferlib": "3.0"}
+    bounds = {
+        needed.name: bound.version
+        for needed in DECLARED
+        for bound in needed.specifier
+        if bound.operator == ">="
+    }
+    assert bounds == oldest
+
+
+def test_the_pins_are_within_the_bounds_and_triton_has_none():
     for needed in DECLARED:
-        if needed.name not in ("puffer-ext", "pufferlib", "torch"):
-            lower = [bound.version for bound in needed.specifier if bound.operator == ">="]
-            assert lower == [PINS[needed.name]], needed
+        if needed.name not in ("puffer-ext", "pufferlib"):
+            assert needed.specifier.contains(PINS[needed.name]), needed
+        assert needed.name != "triton" or not needed.specifier
 
 
 def test_the_pins_satisfy_what_setup_installs():
-    for line in [*packages.requirements()[:-1], *wheel.BUILD_TOOLS]:
+    for line in [*packages.requirements(), *wheel.BUILD_TOOLS]:
         needed = Requirement(line)
         assert needed.specifier.contains(PINS[needed.name]), needed
 

@@ -15,8 +15,11 @@ MODULES = [
     "puffer_ext.vector",
     "sb3_bridge",
     "sb3_bridge.compressed",
+    "sb3_bridge.compressed.compression_methods",
     "sb3_bridge.contrib",
     "sb3_bridge.training_utils.atari",
+    "sb3_bridge.training_utils.buffer_warmup",
+    "sb3_bridge.training_utils.eval_model",
 ]
 
 

@@ -13,7 +13,7 @@ from puffer_ext.errors import UsageError
 
 TORCH = {"torch/__init__.py": "class version:\n    cuda = None\n"}
 WORKING = {
-    "pufferlib/pufferl.py": "def main(): pass\n",
+    "pufferlib/pufferl.py": "class PuffeRL: pass\ndef main(): pass\n",
     "{info}/entry_points.txt": "[console_scripts]\npuffer = pufferlib.pufferl:main\n",
 }
 # The index's setuptools runs setup.py, as the real one does, then hands over a ready wheel.
@@ -25,7 +25,9 @@ def build_wheel(folder):
 """
 SETUP_PY = """
 import os, shutil
-assert not shutil.which("nvcc")
+if shutil.which("nvcc"):
+    raise SystemExit(f"{os.environ['CUDA_HOME']}: unsupported GNU version")
+assert "numpy<2.0" == "numpy"  # setup lifts that bound
 assert os.path.isdir("box2d-web") and not os.listdir("pufferlib/ocean/impulse_wars")
 if os.environ.get("BREAK_THE_BUILD"):
     raise SystemExit("binding.c:1: error: no good")
@@ -36,18 +38,21 @@ import sys
 from puffer_ext.cli.installer import packages, wheel
 from puffer_ext.cli.main import main
 wheel.SHA256 = sys.argv[1]
-packages._PUFFERLIB_NEEDS = ("numpy<2", "heavyball==1.7.2")
+packages._PUFFERLIB_NEEDS = ("gymnasium==0.29.1", "heavyball==1.7.2")
 sys.exit(main(["setup", *sys.argv[2:]]))
 """
 
 
 @pytest.fixture
 def setup(sandbox):
-    """Runs setup for a user who has numpy 2, a package that needs it, nvcc and a CPU torch."""
+    """Runs setup for a user with NumPy 2, gymnasium 1 and its user, nvcc and a CPU torch."""
     sandbox.install("torch", "2.13.0+cpu", files=TORCH)
     sandbox.install("numpy", "2.3.0")
-    sandbox.install("modern", "1.0", requires=["numpy>=2"])
+    sandbox.install("gymnasium", "1.2.0")
+    sandbox.install("modern", "1.0", requires=["gymnasium>=1"])
     sandbox.publish("numpy", "1.26.4")
+    sandbox.publish("gymnasium", "0.29.1", requires=["numpy"])
+    sandbox.publish("heavyball", "2.2.0")
     sandbox.publish("heavyball", "1.7.2")
     sandbox.publish("setuptools", "79.0.1", files={"setuptools/build_meta.py": BACKEND})
     (sandbox.bin / "nvcc").touch(0o755)
@@ -77,15 +82,21 @@ def test_setup_installs_then_does_nothing_then_repairs_from_its_cache(sandbox, s
     first = setup()
     assert first.returncode == 0, first.stderr
     assert "without CUDA kernels: this torch has no CUDA" in first.stdout
-    assert first.stdout.index("numpy 2.3.0 -> 1.26.4") < first.stdout.index("Installing")
-    expected = {"torch-2.13.0+cpu", "modern-1.0", "numpy-1.26.4", "heavyball-1.7.2"}
+    assert first.stdout.index("gymnasium 1.2.0 -> 0.29.1") < first.stdout.index("Installing")
+    expected = {
+        "torch-2.13.0+cpu",
+        "modern-1.0",
+        "numpy-2.3.0",
+        "gymnasium-0.29.1",
+        "heavyball-1.7.2",
+    }
     assert sandbox.installed() == {*expected, "pufferlib-3.0.0"}
     assert list(sandbox.work.iterdir()) == list(sandbox.temp.iterdir()) == []
 
     assert "Nothing to do" in setup().stdout
 
     sandbox.command("link")
-    (sandbox.site / "pufferlib/pufferl.py").write_text("raise ImportError('undefined symbol')")
+    (sandbox.site / "pufferlib/pufferl.py").write_text("raise ImportError('undefined symbol')\n")
     repair = setup(CC="no-such-compiler")
     assert repair.returncode == 0, repair.stderr
     assert "does not import (ImportError: undefined symbol)" in repair.stdout
@@ -98,9 +109,9 @@ def test_a_dry_run_names_the_changes_and_makes_none_even_without_pip(sandbox, se
     before = sandbox.installed()
     result = setup("--dry-run")
     assert result.returncode == 0, result.stderr
-    assert "numpy 2.3.0 -> 1.26.4" in result.stdout
+    assert "gymnasium 1.2.0 -> 0.29.1" in result.stdout
     assert "New packages: heavyball 1.7.2, pufferlib 3.0.0" in result.stdout
-    assert "modern 1.0 needs numpy>=2" in result.stdout
+    assert "modern 1.0 needs gymnasium>=1" in result.stdout
     assert sandbox.installed() == before
     assert not (sandbox.root / ".cache" / "puffer-ext").exists()
 
@@ -128,6 +139,34 @@ def test_a_working_pufferlib_with_a_bad_optimizer_is_not_rebuilt(sandbox, setup)
     assert "heavyball 2.0.0 -> 1.7.2" in result.stdout
     assert "Compiling" not in result.stdout
     assert {"heavyball-1.7.2", "numpy-2.3.0"} <= sandbox.installed()
+
+
+@pytest.mark.parametrize(("has", "said"), [("2.2.0", "Nothing to do"), ("1.7.2", "1.7.2 -> 2.2.0")])
+def test_the_later_branch_keeps_the_optimizer_that_it_needs(sandbox, setup, has, said):
+    trainer = "class PuffeRL:\n    muon = dict(heavyball_momentum=True)\n"
+    sandbox.install("pufferlib", "3.0.0", files={"pufferlib/pufferl.py": trainer})
+    sandbox.install("heavyball", has)
+    assert said in setup().stdout
+    assert "heavyball-2.2.0" in sandbox.installed()
+    assert (sandbox.site / "pufferlib/pufferl.py").read_text() == trainer
+
+
+def test_pufferlib_4_is_replaced_with_the_reason(sandbox, setup):
+    sandbox.install("pufferlib", "4.0.0", files={"pufferlib/pufferl.py": ""})
+    result = setup()
+    assert "no PuffeRL class" in result.stdout and "pufferlib 4.0.0 -> 3.0.0" in result.stdout
+    assert "pufferlib-3.0.0" in sandbox.installed()
+
+
+def test_a_failed_cuda_build_is_made_again_without_cuda(sandbox, setup):
+    cuda = "class version: cuda = '13.0'\nclass cuda: device_count = int\n"
+    (sandbox.site / "torch/__init__.py").write_text(cuda)
+    write_nvcc(sandbox.bin, "13.0")
+    result = setup(TORCH_CUDA_ARCH_LIST="9.0")
+    assert result.returncode == 0, result.stderr
+    assert f"{sandbox.bin.parent}: unsupported GNU version" in result.stdout
+    assert "Building without CUDA kernels instead" in result.stdout
+    assert "pufferlib-3.0.0" in sandbox.installed()
 
 
 @pytest.mark.parametrize(("variable", "language"), [("CC", "C"), ("CXX", "C++")])
@@ -159,25 +198,35 @@ def test_each_torch_and_gpu_has_its_own_cached_wheel(monkeypatch):
     assert len({*folders, wheel.cache_folder("")}) == 3
 
 
+def write_nvcc(folder, release):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "nvcc").write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release},")
+    (folder / "nvcc").chmod(0o755)
+
+
 @pytest.mark.parametrize(
-    ("nvcc", "gpus", "requested", "expected"),
+    ("releases", "gpus", "requested", "expected"),
     [
-        ("13.1", 2, "", "9.0+PTX"),
-        ("13.1", 0, "8.0", "8.0"),
-        ("13.1", 0, "", ""),
-        ("12.8", 1, "", ""),
-        (None, 1, "", ""),
+        ({"path": "13.1"}, 2, "", ("9.0+PTX", "path")),
+        ({"path": "13.1"}, 0, "8.0", ("8.0", "path")),
+        ({"path": "13.1", "home": "12.8"}, 1, "", ("9.0+PTX", "path")),
+        ({"path": "12.8", "home": "13.1"}, 1, "", ("9.0+PTX", "home")),
+        ({"path": "13.1"}, 0, "", ("", "")),
+        ({"path": "12.8"}, 1, "", ("", "")),
+        ({}, 1, "", ("", "")),
     ],
 )
 def test_cuda_code_is_built_only_where_it_can_be(
-    monkeypatch, tmp_path, nvcc, gpus, requested, expected
+    monkeypatch, tmp_path, releases, gpus, requested, expected
 ):
     cuda = SimpleNamespace(device_count=lambda: gpus, get_device_capability=lambda index: (9, 0))
     torch = SimpleNamespace(version=SimpleNamespace(cuda="13.0"), cuda=cuda)
     monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("CUDA_PATH", raising=False)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", requested)
-    if nvcc:
-        (tmp_path / "nvcc").write_text(f"#!/bin/sh\necho Cuda compilation tools, release {nvcc},")
-        (tmp_path / "nvcc").chmod(0o755)
-    assert host.cuda_architectures()[0] == expected
+    for place, release in releases.items():
+        write_nvcc(tmp_path / place / "bin", release)
+    found = host.find_cuda()
+    assert (found.architectures, found.home.rpartition("/")[2]) == expected

@@ -13,7 +13,7 @@ import pytest
 from puffer_ext.cli.main import main
 from puffer_ext.files import Recording
 from puffer_ext.files.report import inspect_path
-from tests.files.support import file_size_limit
+from tests.limits import file_size_limit
 from tests.recording.envs import assert_equal_to_log
 from tests.trainer.support import PATIENCE, ROOT, bits, flags, fork_ranks, in_fork, load
 

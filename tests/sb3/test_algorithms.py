@@ -6,20 +6,23 @@ import pytest
 from gymnasium import ObservationWrapper, spaces
 from sb3_contrib import QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from puffer_ext.errors import UsageError
 from sb3_bridge import (
     CompressedDictReplayBuffer,
     CompressedHerReplayBuffer,
     CompressedReplayBuffer,
     CompressedRolloutBuffer,
+    versions,
     with_compression,
 )
+from sb3_bridge.versions import NStepReplayBuffer
 from tests.sb3.envs import Chase
 from tests.sb3.models import assert_same_weights, buffer_of, build, stock_and_compressed
-from tests.sb3.support import assert_same
+from tests.sb3.support import ACTIONS, IMAGE, assert_same
 
 ALGORITHMS = [PPO, A2C, TRPO, MaskablePPO, RecurrentPPO, DQN, QRDQN, SAC, TD3, DDPG, TQC]
 
@@ -61,6 +64,12 @@ def test_n_steps_reach_the_buffer_with_no_warning(algorithm):
     assert isinstance(ours.replay_buffer, NStepReplayBuffer)
     assert ours.n_steps == 3
     assert_same_weights(ours, stock)
+
+
+def test_multi_step_returns_are_refused_by_name_where_sb3_lacks_them(monkeypatch):
+    monkeypatch.setattr(versions, "HAS_N_STEPS", False)
+    with pytest.raises(UsageError, match=r"n_steps=3.*Stable-Baselines3 2\.7"):
+        CompressedReplayBuffer(8, IMAGE, ACTIONS, n_steps=3)
 
 
 def test_n_steps_on_a_dict_learn_what_stock_learns_on_its_only_key():

@@ -4,15 +4,18 @@ import copy
 
 import numpy as np
 import pytest
+import stable_baselines3
 import torch
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from puffer_ext.errors import UsageError
+from sb3_bridge import sb3_version
 from sb3_bridge.compressed import (
     CompressedArray,
     CompressedDictReplayBuffer,
     CompressedReplayBuffer,
     CompressedRolloutBuffer,
+    compression_methods,
     find_buffer_dtypes,
     find_smallest_dtype,
     has_igzip,
@@ -32,6 +35,7 @@ from tests.sb3.support import (
 )
 
 NAMES = ["none", "rle", "rle-jit", "rle-old", "gzip", "gzip1", "igzip0", "igzip3", "zstd", "zstd-3"]
+NAMES += ["none1", "rle2"]
 NAMES += ["zstd19", "lz4-frame", "lz4-frame/1", "lz4-frame/-5", "lz4-block/9", "lz4-block/-2"]
 
 
@@ -79,7 +83,8 @@ def test_helpers_answer_as_scripts_expect():
         "runs_type": np.uint32,
     }
     assert find_smallest_dtype(np.inf, fallback=object) is object
-    assert has_numba()
+    assert has_numba() and compression_methods.has_lz4() and compression_methods.has_zstd()
+    assert ".".join(map(str, sb3_version())) == stable_baselines3.__version__
     assert has_igzip()
     with pytest.raises(UsageError, match="rle-jat"):
         find_buffer_dtypes(IMAGE.shape, compression_method="rle-jat")

@@ -3,7 +3,6 @@
 import gc
 import pickle
 import re
-import resource
 import warnings
 
 import numpy as np
@@ -79,6 +78,8 @@ def test_under_a_real_limit_it_warns_once_refuses_and_saves(method, tmp_path):
     def overfill():
         buffer = CompressedReplayBuffer(10**5, SPACE, ACTIONS, "cpu", compression_method=method)
         cap = psutil.Process().memory_info().data + 160 * 10**6
+        import resource  # which Windows lacks
+
         resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
         with warnings.catch_warnings(record=True) as caught, pytest.raises(MemoryError) as refusal:
             warnings.simplefilter("always")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -19,6 +19,7 @@ from sb3_bridge import (
     CompressedNStepReplayBuffer,
     CompressedReplayBuffer,
 )
+from sb3_bridge.versions import NStepReplayBuffer
 from tests.sb3.envs import Chase
 from tests.sb3.support import (
     ACTIONS,

@@ -20,8 +20,8 @@ from puffer_ext.store import FrameRing
 from sb3_bridge import CompressedReplayBuffer, with_compression
 from sb3_bridge.compressed import CompressedArray
 from tests.files import support as kinds
-from tests.files.support import FORK, file_size_limit
-from tests.forking import in_fork
+from tests.forking import FORK, in_fork
+from tests.limits import file_size_limit
 from tests.sb3.envs import Chase
 from tests.sb3.support import ACTIONS, assert_same, assert_same_rows, replay_pair
 from tests.sb3.test_growth import SIZE, SPACE, assert_samples_are_whole, fill, noisy, quiet

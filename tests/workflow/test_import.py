@@ -34,7 +34,7 @@ def test_importing_is_silent_and_changes_nothing_even_from_a_thread():
         ("raise ModuleNotFoundError(name='pufferlib')", "PufferLib is not installed"),
         ("raise OSError('undefined symbol: _ZN3c10')", "undefined symbol: _ZN3c10"),
         ("import a_dependency", "No module named 'a_dependency'"),
-        ("__version__ = 4.0", "has version 4.0"),
+        ("__version__ = 4.0", "From 4.0 on its trainer is native CUDA"),
     ],
 )
 def test_an_unusable_pufferlib_is_named_with_the_cure(source, cause, tmp_path, monkeypatch):

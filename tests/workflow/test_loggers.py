@@ -11,6 +11,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from puffer_ext import pufferl
+from puffer_ext.trainer.upstream.library import stock
 from tests.workflow.toys import toy_flags
 
 
@@ -65,6 +66,24 @@ def test_the_exported_logger_serves_a_loop_of_ones_own():
     logger = pufferl.WandbLogger(args)
     logs = pufferl.train("toy", args, logger=logger)
     assert wandb_history(logger.run_id)[-1]["agent_steps"] == logs[-1]["agent_steps"]
+
+
+def test_a_logger_of_the_later_branch_gets_what_it_asks_for(command, monkeypatch):
+    """That branch is on no index, so the released logger is given its two demands."""
+    start, close, seen = stock.WandbLogger.__init__, stock.WandbLogger.close, []
+
+    def later_start(self, args, *rest):
+        seen.append(args["no_model_upload"])
+        start(self, args, *rest)
+
+    def later_close(self, model_path, early_stop):
+        seen.append(early_stop)
+        close(self, model_path)
+
+    monkeypatch.setattr(stock.WandbLogger, "__init__", later_start)
+    monkeypatch.setattr(stock.WandbLogger, "close", later_close)
+    assert command("train", "toy", *toy_flags("Counter", "--wandb"))[0] == 0
+    assert seen == [False, False]
 
 
 def test_a_run_that_fails_is_not_joined_by_the_next():

@@ -2,23 +2,25 @@
 
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
-from packaging.version import Version
+from packaging.requirements import Requirement
 
-from puffer_ext.cli.installer.packages import installed_version
+from puffer_ext.cli.installer.packages import BUILT_AGAINST, installed_version
 from puffer_ext.errors import UsageError
+from puffer_ext.releases import heavyball_for, refusal
 
 _IMPORT_SECONDS = 300
 _IMPORT_PUFFERLIB = """
-import pufferlib.pufferl
+from pufferlib.pufferl import PuffeRL
 try:
     import pufferlib.ocean.breakout.binding
 except ModuleNotFoundError:
@@ -31,8 +33,8 @@ def pufferlib_fault() -> str | None:
     version = installed_version("pufferlib")
     if version is None:
         return "PufferLib is not installed"
-    if Version(version).major != 3:
-        return f"PufferLib {version} is installed, and puffer-ext needs 3.x"
+    if reason := refusal(version):
+        return reason
     # In a child and a scratch folder: the import may crash, and it leaves a link where it runs.
     with tempfile.TemporaryDirectory() as scratch:
         try:
@@ -54,10 +56,14 @@ def pufferlib_fault() -> str | None:
     return f"PufferLib {version} does not import ({cause})"
 
 
-def optimizer_works() -> bool:
-    """Whether heavyball, which PufferLib leaves unpinned, has a sound default optimizer."""
+def missing_optimizer() -> str | None:
+    """The heavyball that a working PufferLib needs for its default optimizer, if it lacks it."""
+    spec = find_spec("pufferlib")
+    assert spec and spec.submodule_search_locations
+    trainer = Path(next(iter(spec.submodule_search_locations)), "pufferl.py")
+    needed = heavyball_for(trainer.read_text(encoding="utf-8"))
     version = installed_version("heavyball")
-    return version is not None and Version(version).major == 1
+    return None if version and Requirement(needed).specifier.contains(version, True) else needed
 
 
 def check_platform() -> None:
@@ -68,16 +74,12 @@ def check_platform() -> None:
             "PufferLib 3.0 by its own instructions (on Windows, use WSL). "
             "sb3_bridge needs no setup."
         )
-    if sys.version_info >= (3, 13) and Version(installed_version("numpy") or "2").major >= 2:
-        raise UsageError(
-            "PufferLib 3.0 needs numpy 1.x, which supports Python up to 3.12, and this is Python "
-            f"{platform.python_version()}. Make the environment with Python 3.11 or 3.12."
-        )
 
 
 def check_environment() -> None:
-    if installed_version("torch") is None:
-        raise UsageError("torch is not installed. Install the build that suits this machine first.")
+    for name in BUILT_AGAINST:
+        if installed_version(name) is None:
+            raise UsageError(f"{name} is not installed. Install a build that suits this machine.")
     site = sysconfig.get_path("purelib")
     if sys.prefix != sys.base_prefix and not os.access(site, os.W_OK):
         raise UsageError(f"{site} is read-only. Run `puffer-ext setup` as its owner.")
@@ -101,25 +103,40 @@ def check_compilers() -> None:
         )
 
 
-def cuda_architectures() -> tuple[str, str]:
-    """Return the GPU architectures to compile for ("" for none), and the reason in words.
+class Cuda(NamedTuple):
+    """What to compile CUDA code with. It is false if there is to be none."""
 
-    PufferLib compiles CUDA code whenever nvcc is on PATH, which fails unless torch matches it.
-    """
+    reason: str
+    architectures: str = ""
+    home: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.architectures)
+
+
+def find_cuda() -> Cuda:
+    """PufferLib would compile with whichever nvcc torch finds, which fails unless the two match."""
     import torch
 
     if torch.version.cuda is None:
-        return "", "this torch has no CUDA"
-    nvcc = shutil.which("nvcc")
+        return Cuda("this torch has no CUDA")
+    homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
+    places = [*(os.path.join(home, "bin") for home in homes), None]
+    compilers = [nvcc for place in places if (nvcc := shutil.which("nvcc", path=place))]
+    if not compilers:
+        return Cuda("nvcc is neither on PATH nor in CUDA_HOME")
+    release = f"release {torch.version.cuda.partition('.')[0]}."
+    nvcc = next((nvcc for nvcc in compilers if release in _banner(nvcc)), None)
     if nvcc is None:
-        return "", "nvcc is not on PATH"
-    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-    if not re.search(rf"release {torch.version.cuda.partition('.')[0]}\.", banner):
-        return "", f"{nvcc} does not match torch's CUDA {torch.version.cuda}"
+        return Cuda(f"{compilers[0]} does not match torch's CUDA {torch.version.cuda}")
     present = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
     architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or ";".join(
         f"{major}.{minor}+PTX" for major, minor in sorted(present)
     )
     if not architectures:
-        return "", "no GPU is visible and TORCH_CUDA_ARCH_LIST is not set"
-    return architectures, f"for {architectures}"
+        return Cuda("no GPU is visible and TORCH_CUDA_ARCH_LIST is not set")
+    return Cuda(f"for {architectures}, with {nvcc}", architectures, str(Path(nvcc).parents[1]))
+
+
+def _banner(nvcc: str) -> str:
+    return subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout

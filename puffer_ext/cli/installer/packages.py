@@ -15,16 +15,14 @@ from packaging.utils import canonicalize_name
 from puffer_ext.cli.installer.steps import Steps
 from puffer_ext.errors import UsageError
 
-_OPTIMIZER = "heavyball==1.7.2"
-# PufferLib's own requirements. Where its range is open at the bottom or admits a release that
-# fails (heavyball 2 trains to NaN, 3 lacks the default optimizer), the one that works is named.
+# PufferLib 3.0.0's own requirements, less its bound on NumPy. Where its range is open at the bottom
+# or admits a release that fails, the one that works is named.
 _PUFFERLIB_NEEDS = (
-    "numpy>=1.26.4,<2",
     "gym==0.23.0",
     "gymnasium==0.29.1",
     "pettingzoo==1.24.1",
     "shimmy[gym-v21]==1.3.0",
-    _OPTIMIZER,
+    "heavyball==1.7.2",
     "imageio",
     "neptune",
     "psutil",
@@ -35,14 +33,9 @@ _PUFFERLIB_NEEDS = (
     "setuptools",
     "wandb",
 )
-# Kept working, if installed: their newest releases may need numpy 2 or gymnasium 1.
-_COMPANIONS = (
-    "ale-py==0.9.0",
-    "numba",
-    "opencv-python<4.12",
-    "opencv-python-headless<4.12",
-    "stable-baselines3",
-)
+# Kept working, if it is installed. Later releases need gymnasium 1, and Python 3.13 has no other.
+_ATARI = "ale-py==0.9.0; python_version < '3.13'"
+BUILT_AGAINST = ("torch", "numpy")
 
 
 def installed_version(name: str) -> str | None:
@@ -53,18 +46,8 @@ def installed_version(name: str) -> str | None:
 
 
 def requirements() -> list[str]:
-    """What PufferLib needs in this environment. The installed torch stays as it is."""
-    companions = [line for line in _COMPANIONS if installed_version(Requirement(line).name)]
-    return [*_PUFFERLIB_NEEDS, *companions, _same_torch()]
-
-
-def optimizer_requirements() -> list[str]:
-    """What a PufferLib that imports still needs in order to train."""
-    return [_OPTIMIZER, _same_torch()]
-
-
-def _same_torch() -> str:
-    return f"torch=={installed_version('torch')}"
+    """What PufferLib needs in this environment."""
+    return [*_PUFFERLIB_NEEDS, *([_ATARI] if installed_version("ale-py") else [])]
 
 
 def pip(*arguments: str | Path) -> list[str | Path]:
@@ -73,8 +56,8 @@ def pip(*arguments: str | Path) -> list[str | Path]:
 
 
 def _find_pip() -> list[str | Path]:
-    if importlib.util.find_spec("pip"):
-        return [sys.executable, "-P", "-m", "pip"]  # -P: a pip.py in the working folder is not pip
+    if (spec := importlib.util.find_spec("pip")) and spec.origin:
+        return [sys.executable, Path(spec.origin).parent]  # -m would run a pip.py that lies here
     bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
     for folder in filter(None, (bundled, sysconfig.get_config_var("WHEEL_PKG_DIR"))):
         if wheel := next(Path(folder).glob("pip-*.whl"), None):
@@ -90,12 +73,16 @@ def _find_pip() -> list[str | Path]:
 def resolve(
     steps: Steps, wanted: Sequence[str], constraints: Sequence[Path], scratch: Path
 ) -> dict[str, str]:
-    """Return the version of each package that pip would install or replace to satisfy `wanted`."""
+    """Return the version of each package that pip would install or replace to satisfy `wanted`.
+
+    torch and NumPy stay as they are, since PufferLib is built against them.
+    """
+    kept = [f"{name}=={installed_version(name)}" for name in BUILT_AGAINST]
     report = scratch / "report.json"
     options = [f"--constraint={path}" for path in constraints]
     steps.run(
         "Working out what to install",
-        pip("install", "--dry-run", "--report", report, *options, *wanted),
+        pip("install", "--dry-run", "--report", report, *options, *wanted, *kept),
     )
     chosen = (item["metadata"] for item in json.loads(report.read_bytes())["install"])
     return {canonicalize_name(package["name"]): package["version"] for package in chosen}

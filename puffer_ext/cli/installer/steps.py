@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+LOG_HINT = "The whole log is in"
 _SECONDS_A_DOT = 3
 _LINES_SHOWN = 20
 
@@ -45,7 +46,7 @@ class Steps:
             print(" failed", flush=True)
             raise ChildProcessError(
                 f"{title} failed with status {status}. Its last lines:\n\n"
-                f"{self._tail(output_start)}\n\nThe whole log is in {self.log}"
+                f"{self._tail(output_start)}\n\n{LOG_HINT} {self.log}"
             )
         print(f" {time.monotonic() - started:.0f} s", flush=True)
 

@@ -1,6 +1,6 @@
 """Fetch PufferLib's source, verify it, and build it into a cached wheel.
 
-The environment is not touched: the build's own numpy and setuptools go in a scratch folder.
+The environment is not touched: the build's own setuptools goes in a scratch folder.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
+from puffer_ext.cli.installer.host import Cuda
 from puffer_ext.cli.installer.packages import installed_version, pip
 from puffer_ext.cli.installer.steps import Steps
 from puffer_ext.errors import UsageError
@@ -21,7 +22,7 @@ from puffer_ext.errors import UsageError
 VERSION = "3.0.0"
 SHA256 = "7df3a3e3f5f894d78d2a1f5374097890aec01473183e748abefe4f3faa10eaa9"
 # setuptools is due to drop the licence table that the sdist uses.
-BUILD_TOOLS = ("numpy==1.26.4", "setuptools==79.0.1")
+BUILD_TOOLS = ("setuptools==79.0.1",)
 
 # pip asks an sdist's build backend for its metadata, and the real one runs a setup.py that
 # downloads from GitHub. This one answers from PKG-INFO, so pip's index settings still apply.
@@ -41,7 +42,8 @@ def cache_folder(architectures: str) -> Path:
     """The folder for a wheel built here. Its name covers everything that the binaries depend on."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     torch = f"torch{installed_version('torch')}"
-    inputs = (SHA256, BUILD_TOOLS, sysconfig.get_config_var("SOABI"), platform.libc_ver())
+    numpy = str(installed_version("numpy")).partition(".")[0]
+    inputs = (SHA256, BUILD_TOOLS, numpy, sysconfig.get_config_var("SOABI"), platform.libc_ver())
     digest = hashlib.sha256(repr((inputs, torch, architectures)).encode()).hexdigest()[:12]
     return root / "puffer-ext" / f"py{sysconfig.get_python_version()}-{torch}-{digest}"
 
@@ -58,8 +60,9 @@ def cached(folder: Path) -> Path | None:
     return None
 
 
-def build(steps: Steps, architectures: str, folder: Path, scratch: Path) -> Path:
-    """Build the wheel into `folder`, with CUDA code if there are `architectures`."""
+def build(steps: Steps, cuda: Cuda, scratch: Path) -> Path:
+    """Build the wheel into its cache folder."""
+    folder, scratch = cache_folder(cuda.architectures), Path(tempfile.mkdtemp(dir=scratch))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         staging = tempfile.TemporaryDirectory(dir=folder)
@@ -69,7 +72,7 @@ def build(steps: Steps, architectures: str, folder: Path, scratch: Path) -> Path
             "Set XDG_CACHE_HOME to a folder that you can write to."
         ) from error
     with staging as staged:
-        source = prepared_source(steps, scratch, cuda=bool(architectures))
+        source = prepared_source(steps, scratch, bool(cuda))
         tools = scratch / "tools"
         options = ["--no-deps", "--no-compile", "--no-user", f"--target={tools}"]
         steps.run(
@@ -84,7 +87,8 @@ def build(steps: Steps, architectures: str, folder: Path, scratch: Path) -> Path
             env={
                 **_first_on_path(tools),
                 **dict.fromkeys(("DEBUG", "NO_OCEAN", "NO_TRAIN"), "0"),  # setup.py's switches
-                "TORCH_CUDA_ARCH_LIST": architectures,
+                "TORCH_CUDA_ARCH_LIST": cuda.architectures,
+                **({"CUDA_HOME": cuda.home} if cuda else {}),
             },
         )
         (wheel,) = Path(staged).glob("*.whl")
@@ -127,7 +131,9 @@ def _prepare(source: Path, cuda: bool) -> None:
         (source / library).mkdir(exist_ok=True)
     (source / "pufferlib/ocean/impulse_wars/binding.c").unlink()
     script = source / "setup.py"
-    script.write_bytes(script.read_bytes().replace(b'shutil.which("nvcc")', b"%r" % cuda))
+    text = script.read_bytes().replace(b'shutil.which("nvcc")', b"%r" % cuda)
+    # Its code suits the NumPy that it is built against, and the bound would have pip replace that.
+    script.write_bytes(text.replace(b"numpy<2.0", b"numpy"))
     cores = min(len(os.sched_getaffinity(0)), 8)
     (source / "setup.cfg").write_text(f"[build_ext]\nparallel = {cores}\n")
 

@@ -37,7 +37,7 @@ class Stage:
 
     def seal_each(self, data: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A packet for each of the pieces that lie end to end in `data`, and the packets' sizes."""
-        ends = [0, *np.cumsum(sizes).tolist()]
+        ends = [0, *np.cumsum(sizes, dtype=np.int64).tolist()]
         packets = [self.seal(data.data[start:end]) for start, end in pairwise(ends)]
         return np.frombuffer(b"".join(packets), np.uint8), np.array([*map(len, packets)], np.int64)
 

@@ -1,6 +1,5 @@
 """How kernels are compiled: on first use, without the GIL, and cached on disk."""
 
-import contextlib
 import os
 import sys
 import threading
@@ -15,8 +14,8 @@ import numba
 from llvmlite import binding
 from numba import types
 from numba.core import event
-from numba.core.caching import FunctionCache
 
+from puffer_ext.codec.runtime.caching import compiled
 from puffer_ext.errors import UsageError
 
 config: Any = numba.config  # its settings are made at run time
@@ -54,6 +53,13 @@ def _wants_wide_path() -> bool:
     choice = os.environ.get("PUFFER_EXT_SIMD") or "auto"
     if choice not in ("auto", "wide", "portable"):
         raise UsageError(f"PUFFER_EXT_SIMD is {choice!r}. Set it to auto, wide or portable.")
+    if binding.llvm_version_info < (20,):  # it would abort the process at the first kernel
+        if choice == "wide":
+            raise UsageError(
+                f"PUFFER_EXT_SIMD=wide needs numba 0.62 or later, and this is {numba.__version__}. "
+                "Upgrade numba, or unset the variable."
+            )
+        return False
     if choice != "auto":
         return choice == "wide"
     return not config.CPU_NAME and bool(binding.get_host_cpu_features().get("avx512vbmi2"))
@@ -72,27 +78,6 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 def out_of_line(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same for a large one that is called from several places."""
     return numba.njit(**_INNER_OPTIONS)(function)
-
-
-class _QuickCache(FunctionCache):
-    """Loads machine code without first importing all that numba can compile, which takes longer
-    than everything else at start-up. Kernels call nothing that those imports provide.
-    """
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        try:
-            try:
-                return self._load_overload(sig, target_context)
-            except (AttributeError, OSError):  # another release of numba, or a file that is in use
-                return super().load_overload(sig, target_context)
-        except Exception:  # unpickling a damaged file can raise anything
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(Exception):  # as on a full disk. The next run compiles again.
-            super().save_overload(sig, data)
 
 
 class Kernel:
@@ -121,13 +106,8 @@ class Kernel:
                 # numba names its cache files after the function and watches only that function's
                 # own file. The suffix covers the code that is inlined into it, and the settings.
                 self._function.__qualname__ = f"{self._function.__name__}_{_build_id()}"
-                dispatcher = numba.njit(**_OPTIONS)(self._function)
-                with contextlib.suppress(RuntimeError):  # no folder that can be written
-                    dispatcher._cache = _QuickCache(self._function)
                 with event.install_listener("numba:compile", _NOTICE):
-                    dispatcher.compile(self._signature)
-                dispatcher.disable_compile()
-                self._compiled = dispatcher
+                    self._compiled = compiled(self._function, self._signature, _OPTIONS)
         _paused.seconds += perf_counter() - began
         return self._compiled
 

@@ -11,13 +11,13 @@ from puffer_ext.store.array.selection import last_writes, select
 from puffer_ext.store.ring.base import Column
 
 if TYPE_CHECKING:
-    from puffer_ext.device.storage.ring import DeviceRing
+    from puffer_ext.device.storage.ring import TensorRing
 
 _ALL = slice(None)
 
 
 class DeviceArray(StoredArray):
-    store: "DeviceRing"
+    store: "TensorRing"
 
     def __getitem__(self, index: Any) -> Any:
         parts, ring, layout = index if type(index) is tuple else (index,), self.store, self.layout
@@ -52,7 +52,7 @@ class DeviceArray(StoredArray):
 
 
 class DeviceColumn(Column, DeviceArray):
-    store: "DeviceRing"
+    store: "TensorRing"
 
 
 def _is_everything(part: Any) -> bool:

@@ -1,6 +1,7 @@
 """A ring whose bytes live on a device, and moving rings there and back."""
 
 import math
+from abc import abstractmethod
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +20,7 @@ from puffer_ext.store.array.layout import position
 from puffer_ext.store.checks import Exported, Json
 from puffer_ext.store.protocol import Slots, consecutive
 from puffer_ext.store.ring.base import Ring, holding
+from puffer_ext.store.ring.narrowed import NarrowedRing
 from puffer_ext.store.stacks import FLAT, Stack, find_stack, possible_stacks
 from puffer_ext.store.stats import make_stats
 
@@ -30,6 +32,12 @@ _LAST_LOOK = 4096
 
 def on_device(ring: Ring, device: torch.device) -> Ring:
     """A copy of the ring on that device. If the kernels fail there, it warns and gives the ring."""
+    if isinstance(ring, TensorRing):
+        return ring
+    if isinstance(ring, NarrowedRing):
+        narrow, wide = on_device(ring.narrow, device), on_device(ring.wide, device)
+        both_moved = isinstance(narrow, DeviceRing) and isinstance(wide, DeviceRing)
+        return NarrowedDeviceRing(narrow, wide, ring.is_wide) if both_moved else ring
     if ring.method.stage:
         raise UsageError(f"{ring.method} cannot be stored on a device. Use 'auto' or 'delta'.")
     if not self_test.passes(device, ring.row_type.size, FLAT if _is_coded(ring) else None):
@@ -53,33 +61,14 @@ def _copy(source: Ring, target: Ring) -> Ring:
     return target
 
 
-class DeviceRing(Ring):
-    """Takes NumPy arrays or tensors, and gives either. `on_device` makes one."""
+class TensorRing(Ring):
+    """A ring on a device. It takes NumPy arrays or tensors, and gives either."""
 
-    def __init__(self, like: Ring, device: torch.device, stack: Stack = FLAT) -> None:
-        """An empty ring with the sizes and method of another."""
-        super().__init__(like.rows, like.envs, like.shape, like.dtype, like.method, like.columns)
-        self.device = torch.empty(0, device=device).device  # "cuda" becomes the current one
-        self._stack, self._storage = stack, self._new_storage(stack)
-        self._filled_slots = self._batches = self._peak = 0
-        stackable = _is_coded(self) and possible_stacks(self.shape, self.row_type.size)
-        self._next_look = 2 if stackable and stack == FLAT else math.inf
+    device: torch.device
 
-    def _new_storage(self, stack: Stack) -> DeviceStorage:
-        slots, size = self.rows * self.columns * self.envs, self.row_type.size
-        if _is_coded(self):
-            return TileLog(slots, self.envs, size, stack, self.device)
-        return DeviceRows(slots, size, self.device)
-
-    def successor(self) -> "DeviceRing":
-        ring = DeviceRing(self, self.device, self._stack)
-        ring._batches, ring._next_look = self._batches, self._next_look
-        ring._peak, ring._seconds, ring.notices = self._peak, self._seconds, self.notices
-        return ring
-
-    @property
-    def filled(self) -> int:
-        return -(-self._filled_slots // (self.columns * self.envs))
+    @abstractmethod
+    def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
+        """`read` as a tensor, for slots that are in range."""
 
     def column(self, index: int) -> DeviceColumn:
         return DeviceColumn(self, position(index, self.columns))
@@ -107,6 +96,35 @@ class DeviceRing(Ring):
         start = (row * self.columns + column) * self.envs
         self.assign(range(start, start + self.envs), self._rows(value))
 
+
+class DeviceRing(TensorRing):
+    """`on_device` makes one."""
+
+    def __init__(self, like: Ring, device: torch.device, stack: Stack = FLAT) -> None:
+        """An empty ring with the sizes and method of another."""
+        super().__init__(like.rows, like.envs, like.shape, like.dtype, like.method, like.columns)
+        self.device = torch.empty(0, device=device).device  # "cuda" becomes the current one
+        self._stack, self._storage = stack, self._new_storage(stack)
+        self._filled_slots = self._batches = self._peak = 0
+        stackable = _is_coded(self) and possible_stacks(self.shape, self.row_type.size)
+        self._next_look = 2 if stackable and stack == FLAT else math.inf
+
+    def _new_storage(self, stack: Stack) -> DeviceStorage:
+        slots, size = self.rows * self.columns * self.envs, self.row_type.size
+        if _is_coded(self):
+            return TileLog(slots, self.envs, size, stack, self.device)
+        return DeviceRows(slots, size, self.device)
+
+    def successor(self) -> "DeviceRing":
+        ring = DeviceRing(self, self.device, self._stack)
+        ring._batches, ring._next_look = self._batches, self._next_look
+        ring._peak, ring._seconds, ring.notices = self._peak, self._seconds, self.notices
+        return ring
+
+    @property
+    def filled(self) -> int:
+        return -(-self._filled_slots // (self.columns * self.envs))
+
     def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
         start, both = 2 * position(row, self.rows) * self.envs, [*map(self._rows, (obs, next_obs))]
         if type(both[0]) is type(both[1]) is np.ndarray:  # one upload and one launch
@@ -116,7 +134,6 @@ class DeviceRing(Ring):
         self.assign(range(start + self.envs, start + 2 * self.envs), both[1])
 
     def assign(self, slots: Slots, rows: Any) -> None:
-        """The rows may also be a tensor on the device."""
         if len(slots) and self.row_type.size:
             self._lock.write(self._assign, slots, rows)
 
@@ -135,7 +152,7 @@ class DeviceRing(Ring):
     def _look_for_stack(self, batch: int) -> None:
         """The host reads three observations of one env, ever more rarely."""
         self._next_look = self._batches * 3 // 2 + 1 if self._batches < _LAST_LOOK else math.inf
-        batches = np.arange(max(0, batch - 2), batch + 1)
+        batches = np.arange(max(0, batch - 2), batch + 1, dtype=np.int64)
         rows = self._storage.read(batches * self.envs + self._batches % self.envs)
         found = (find_stack(self.shape, *pair) for pair in pairwise(rows))
         stack = next(filter(None, found), None)
@@ -148,7 +165,7 @@ class DeviceRing(Ring):
             self._stack, self._storage, self._next_look = stack, new, math.inf
 
     def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
-        """`read` as a tensor, for slots that are in range. It does not wait for the device."""
+        """It does not wait for the device."""
         began = clock()
         rows = self._lock.read(self._gather, slots, paired)
         self._seconds += clock() - began
@@ -178,3 +195,26 @@ class DeviceRing(Ring):
         host = FrameRing(self.rows, self.envs, self.shape, self.dtype, self.method, self.columns)
         self._lock.read(_copy, self, host)
         return holding([host], host.export)  # nobody else can write to it
+
+
+class NarrowedDeviceRing(TensorRing, NarrowedRing):
+    """Each write of a tensor waits for the device, to learn whether its values fit in bytes."""
+
+    narrow: DeviceRing
+
+    def __init__(self, narrow: Ring, wide: Ring, is_wide: np.ndarray | None = None) -> None:
+        super().__init__(narrow, wide, is_wide)
+        self.device = self.narrow.device
+
+    def _narrowed(self, rows: Any) -> Any:
+        if not isinstance(rows, torch.Tensor):
+            return super()._narrowed(rows)
+        small = rows.view(torch.float32).to(torch.uint8)
+        return (
+            small if torch.equal(small.float().view(torch.int32), rows.view(torch.int32)) else None
+        )
+
+    def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
+        if self.is_wide is not None and isinstance(slots, torch.Tensor):
+            slots = slots.numpy(force=True)
+        return self.merged(slots, paired, DeviceRing.gather, torch.Tensor.float)

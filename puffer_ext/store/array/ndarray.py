@@ -121,7 +121,7 @@ class StoredArray(NDArrayOperatorsMixin):
         if axis is None or out is not None:
             return self._lazily(None, "take", indices, axis, out, mode)
         axis = _numbered_axes(self.ndim).swapaxes(0, axis).strides[0]
-        picked = np.arange(self.shape[axis]).take(indices, mode=mode)
+        picked = np.arange(self.shape[axis], dtype=np.int64).take(indices, mode=mode)
         return self[(*[slice(None)] * axis, np.reshape(picked, (1, *picked.shape)))].squeeze(axis)
 
     def _lazily(self, layout: Layout | None, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from puffer_ext.store.protocol import Slots
 from puffer_ext.store.rows import BYTE, RowType
 
 _ALL = slice(None)
+_INDEX_TYPES = np.dtype(np.int64), np.dtype(np.int32)  # the latter is NumPy 1's on Windows
 _WRITTEN_AT_ONCE_BYTES = 1 << 22
 _NUMBERING_BYTES = 32  # what it takes to find and sort one row's slot
 
@@ -56,7 +57,7 @@ def select(layout: Layout, index: Any, row_bytes: int = _NUMBERING_BYTES) -> Sel
         for n, (part, axis) in enumerate(zip(within, axes, strict=True))
     ) and (is_view or not picking or picking[-1] - picking[0] < len(picking))
 
-    coordinates = [np.arange(0)] * len(lead)
+    coordinates = [np.arange(0, dtype=np.int64)] * len(lead)
     places = {axis: n for n, axis in enumerate(axes) if axis is not None}
     by_axis = [within[places[axis]] if axis in places else _ALL for axis in range(len(lead))]
     sliced = (range(size)[at] for size, at in zip(lead, by_axis, strict=True) if type(at) is slice)
@@ -102,14 +103,14 @@ def batch_slots(layout: Layout, parts: tuple[Any, ...]) -> np.ndarray | None:
     if not count <= len(parts) <= count + len(layout.item):
         return None
     for part in parts[:count]:
-        if type(part) is not np.ndarray or part.dtype != np.int64 or not part.ndim:
+        if type(part) is not np.ndarray or part.dtype not in _INDEX_TYPES or not part.ndim:
             return None
     for part in parts[count:]:
         if type(part) is not slice or part != _ALL:
             return None
     with suppress(ValueError):  # negative or out of range, which the general way sorts out
         np.ravel_multi_index(parts[:count], layout.lead)
-        return layout.slots(parts[:count])
+        return layout.slots([part.astype(np.int64, copy=False) for part in parts[:count]])
     return None
 
 

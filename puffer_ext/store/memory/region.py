@@ -156,7 +156,7 @@ class SparseFile(SparseRegion):
         self.claim(start, stop)
 
     def erase(self, start: int, stop: int) -> None:
-        items = np.arange(start, min(stop, self.top))
+        items = np.arange(start, min(stop, self.top), dtype=np.int64)
         self.array[items[~self.were_skipped(items)]] = 0
 
     def were_skipped(self, items: np.ndarray) -> np.ndarray:

@@ -60,5 +60,5 @@ class Packets:
 
 
 def pieces(data: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
-    ends, view = np.cumsum(sizes).tolist(), data.data
+    ends, view = np.cumsum(sizes, dtype=np.int64).tolist(), data.data
     return [view[end - size : end] for end, size in zip(ends, sizes.tolist(), strict=True)]

@@ -37,18 +37,18 @@ def pack_pixels(pool: FramePool, slots: np.ndarray) -> PackedPixels | None:
         return None
 
     bases = ids.searchsorted(entries[ids, t.BASE])
-    level, reached = np.zeros(len(ids), np.int64), np.arange(len(ids))
+    level, reached = np.zeros(len(ids), np.int64), np.arange(len(ids), dtype=np.int64)
     while reached.any():
         level, reached = level + (reached > 0), bases[reached]
     order = level.argsort(kind="stable")
     numbers, forms = order.argsort(), entries[ids[order], t.FORM]
     data, sizes = pool.read_entries(ids[order[1:]])
-    starts = np.append(0, np.cumsum(sizes) - sizes)
+    starts = np.append(0, np.cumsum(sizes, dtype=np.int64) - sizes)
     listed = np.where(forms == t.RAW, RAW, forms >> t.KIND_BITS)
     return PackedPixels(
         data,
         np.column_stack([starts, listed, numbers[bases[order]]]).astype(np.int64),
-        np.cumsum(np.bincount(level)).tolist(),
+        np.cumsum(np.bincount(level), dtype=np.int64).tolist(),
         numbers[ids.searchsorted(wanted)],
         pool.framing.geometry,
     )

@@ -136,7 +136,7 @@ class FramePool(InExtents):
             now := add(self._tables, self._streams, coder, order, slot, step, done, *data)
         ) < count:
             wanted = [*(wanted if now == done else ()), self._counters.item(t.WANTED)]
-            done, coder = now, self._coder(needed=np.array(wanted))
+            done, coder = now, self._coder(needed=np.array(wanted, np.int64))
         self._make_packets(self._packets, made[: self._counters[t.MADE]], pixels)
 
     def _coder(self, threads: int = 1, needed: np.ndarray | None = None) -> Coder | None:
@@ -160,7 +160,9 @@ class FramePool(InExtents):
         sizes = np.array([len(data) for _, data in kept], np.int64)
         sealed = np.frombuffer(b"".join(data for _, data in kept), np.uint8)
         new_forms = np.array([form for form, _ in kept], np.int64)
-        self.replace_entries(ids, new_forms, sealed, np.cumsum(sizes) - sizes, sizes)
+        self.replace_entries(
+            ids, new_forms, sealed, np.cumsum(sizes, dtype=np.int64) - sizes, sizes
+        )
 
     def read_entries(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their bytes end to end, and their sizes."""
@@ -222,10 +224,12 @@ class FramePool(InExtents):
 
     def _read_packets(self, whole: reader.Walk, slots: np.ndarray, out: np.ndarray) -> None:
         step = 1 + _STAGED_AT_ONCE_BYTES // (whole.members * self.size)
-        members = np.arange(whole.members) * whole.member_step
+        members = np.arange(whole.members, dtype=np.int64) * whole.member_step
         for first in range(0, whole.items, step):
             walk = whole._replace(first=first, items=min(step, whole.items - first))
-            places = np.add.outer(np.arange(first, first + walk.items) * walk.item_step, members)
+            places = np.add.outer(
+                np.arange(first, first + walk.items, dtype=np.int64) * walk.item_step, members
+            )
             needed = t.observed(self.entries, self.newest(slots[places.ravel()]), self.stack.frames)
             team = team_for(places.size * self.size)
             coder = self._coder(team.item(THREADS), needed)

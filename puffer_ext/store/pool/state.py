@@ -151,7 +151,7 @@ def _fill(pool: FramePool, data: Sliceable) -> None:
     """Give the entries their bytes, whose sizes stand in their spans until then."""
     entries, at = pool.entries, 0
     for ids, sizes in sizes_and_runs(len(entries), lambda block: entries[block, SIZE]):
-        starts, used = np.cumsum(sizes) - sizes, entries[ids, t.USERS] > 0
+        starts, used = np.cumsum(sizes, dtype=np.int64) - sizes, entries[ids, t.USERS] > 0
         run = np.ascontiguousarray(data[at : at + int(sizes.sum())])
         at += len(run)
         kind = np.full(len(ids), t.RAW, np.int64)

@@ -75,8 +75,8 @@ class Ring(ABC):
         """Write both columns of a row."""
 
     @abstractmethod
-    def assign(self, slots: Slots, rows: np.ndarray) -> None:
-        """Write (len(slots), size) bytes to ascending slots."""
+    def assign(self, slots: Slots, rows: Any) -> None:
+        """Write (len(slots), size) bytes to ascending slots. On a device they may be a tensor."""
 
     @abstractmethod
     def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:

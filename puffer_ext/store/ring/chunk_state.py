@@ -53,7 +53,10 @@ def export(part: CodedFrames, owned: Owned) -> tuple[Json, Exported]:
             rows = np.column_stack([part.groups[block][:, _FIELDS], part.group_sizes(block)])
             rows[rows[:, 0] == g.FREE] = 0
             tails = np.flatnonzero(rows[:, 0] == g.OPEN)
-            rows[tails, 3], anchor = anchor + np.arange(len(tails)), anchor + len(tails)
+            rows[tails, 3], anchor = (
+                anchor + np.arange(len(tails), dtype=np.int64),
+                anchor + len(tails),
+            )
             rows[:, 0] = numbers[rows[:, 0]]
             yield rows.astype(np.int32)
         yield np.tile(np.array([numbers[g.RAW_FRAME], 1, 0, 0, width], np.int32), (len(envs), 1))
@@ -129,7 +132,7 @@ def _fill(part: CodedFrames, data: Sliceable) -> None:
     """Give the groups their bytes, whose sizes stand in their spans until then."""
     groups, at = part.groups, 0
     for ids, sizes in sizes_and_runs(len(groups), lambda block: groups[block, SIZE]):
-        ends = np.cumsum(sizes)
+        ends = np.cumsum(sizes, dtype=np.int64)
         run = np.ascontiguousarray(data[at : at + int(ends[-1]) + PADDING])
         at += int(ends[-1])
         kind, frames, users = groups[ids][:, [g.KIND, g.FRAMES, g.USERS]].T.astype(np.int64)

@@ -139,11 +139,12 @@ class CodedFrames(InExtents):
         ids = ids[self.groups[ids, g.KIND] == g.CLOSED]  # the same write may have freed some
         packets, sizes = stage.seal_each(*self.read_groups(ids))
         kinds = np.full(len(ids), g.PACKET, np.int64)
-        self.replace_groups(ids, kinds, packets, np.cumsum(sizes) - sizes, sizes)
+        self.replace_groups(ids, kinds, packets, np.cumsum(sizes, dtype=np.int64) - sizes, sizes)
 
     def group_sizes(self, ids: np.ndarray | slice) -> np.ndarray:
         rows = self.groups[ids]
-        return np.where(rows[:, g.KIND] == g.OPEN, self._pages.sizes(rows), rows[:, extents.SIZE])
+        closed_sizes = rows[:, extents.SIZE].astype(np.int64)
+        return np.where(rows[:, g.KIND] == g.OPEN, self._pages.sizes(rows), closed_sizes)
 
     def read_groups(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their bytes end to end, and their sizes."""

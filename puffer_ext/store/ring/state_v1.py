@@ -32,7 +32,7 @@ def upgraded(meta: Json, arrays: Arrays, size: int, envs: int) -> tuple[Json, Ar
     require(data.shape[0] >= PADDING, "the chunks have no padding")
 
     # Each open group gets its newest frame as an anchor, after all other chunks.
-    table[tails, 3] = len(table) + np.arange(len(tails))
+    table[tails, 3] = len(table) + np.arange(len(tails), dtype=np.int64)
     anchors = np.tile(np.array([g.RAW_FRAME, 1, 0, 0, width], np.int32), (len(tails), 1))
     chunks = np.concatenate([table, anchors])
     stage = None if meta["stage"] is None else parse_method(*meta["stage"]).stage

@@ -212,7 +212,7 @@ class Watcher:
         if count < least:
             return None
         envs = self._spread(min(_SURVEYED_ENVS, 1 + _SURVEYED_BYTES // (count * size)))
-        batches = np.arange(stop - count, stop) % self._lap
+        batches = np.arange(stop - count, stop, dtype=np.int64) % self._lap
         slots = np.add.outer(envs, batches * self._envs)
         sample = self.parts.read(slots.ravel()).reshape(len(envs), count, size)
         return np.ascontiguousarray(sample.swapaxes(0, 1))

@@ -185,7 +185,7 @@ class CodedSegments:
         jobs = whole.jobs[places]
         jobs[:, SKIP] = jobs[:, COUNT] - 1 - steps
         jobs[jobs[:, SKIP] < 0, : SKIP + 1] = ZEROS, 0, 0, 0
-        jobs[:, COUNT], jobs[:, DEST] = 1, np.arange(len(jobs))
+        jobs[:, COUNT], jobs[:, DEST] = 1, np.arange(len(jobs), dtype=np.int64)
         return Packed(whole.data, jobs, self._width)
 
     def _pack_segments(self, ids: np.ndarray) -> Packed:
@@ -194,16 +194,18 @@ class CodedSegments:
         sizes = self._pages.sizes(self._chains[ids])
         unwritten = count * horizon - int(steps.sum())
         jobs = np.zeros((count + unwritten, JOB_COLUMNS), np.int64)
-        ends = np.cumsum(sizes + width)
+        ends = np.cumsum(sizes + width, dtype=np.int64)
         jobs[:count, BASE] = ends - sizes - width
         jobs[:count, START] = ends - sizes
         jobs[:count, END] = ends
         jobs[:count, COUNT] = steps
-        jobs[:count, DEST] = np.arange(count) * horizon + np.maximum(steps, 1) - 1
+        jobs[:count, DEST] = np.arange(count, dtype=np.int64) * horizon + np.maximum(steps, 1) - 1
         if unwritten:
             jobs[count:, BASE] = ZEROS
             jobs[count:, COUNT] = 1
-            jobs[count:, DEST] = np.flatnonzero(np.arange(horizon) >= steps[:, None])
+            jobs[count:, DEST] = np.flatnonzero(
+                np.arange(horizon, dtype=np.int64) >= steps[:, None]
+            )
         data = np.empty((ends[-1] if count else 0) + PADDING, np.uint8)
         kernels.gather(
             team_for(len(data)),

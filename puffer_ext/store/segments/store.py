@@ -136,7 +136,9 @@ class SegmentStore:
         may_pool = self._pools and begun <= (_FIRST_LOOK + 1) * self.segments
         if not (may_pool or (self._adapts and not coded.stage)) or self._is_calm(coded):
             return
-        latest = np.add.outer(as_array(slots[: _SAMPLED_SEGMENTS // 4]), np.arange(-_FIRST_LOOK, 1))
+        latest = np.add.outer(
+            as_array(slots[: _SAMPLED_SEGMENTS // 4]), np.arange(-_FIRST_LOOK, 1, dtype=np.int64)
+        )
         sample = coded.read(latest.ravel()).reshape(*latest.shape, -1)
         encoding = self._choose(sample, may_pool)
         if encoding.codec not in _POOLED:
@@ -208,7 +210,7 @@ class SegmentStore:
         ids = np.flatnonzero(written < self.horizon).astype(np.int64)
         parts = 1 + len(ids) * self.horizon * self.row_type.size // _MERGED_AT_ONCE_BYTES
         for part in np.array_split(ids, parts):
-            stale = (np.arange(self.horizon) >= written[part, None]).ravel()
+            stale = (np.arange(self.horizon, dtype=np.int64) >= written[part, None]).ravel()
             slots = slots_of(part, self.horizon)[stale]
             self._storage.write(slots, self._older.read(part, self.horizon)[stale])
         self._drop_older()

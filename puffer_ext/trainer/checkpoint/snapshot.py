@@ -154,7 +154,8 @@ def _restore_optimizer(optimizer: Any, saved: State) -> None:
 
 def _restore_schedule(scheduler: Any, saved: State, new_rate: bool) -> None:
     epochs, rates = scheduler.T_max, scheduler.base_lrs if new_rate else saved["base_lrs"]
-    scheduler.load_state_dict({**saved, "T_max": epochs, "base_lrs": rates})
+    lowest = scheduler.eta_min if new_rate else saved["eta_min"]  # a share of the rate, or zero
+    scheduler.load_state_dict({**saved, "T_max": epochs, "base_lrs": rates, "eta_min": lowest})
     if new_rate or epochs != saved["T_max"]:
         # torch derives each rate from the last, so a finished run would go on at a rate of zero.
         share = (1 + math.cos(math.pi * min(scheduler.last_epoch / epochs, 1))) / 2

@@ -6,13 +6,16 @@ an error, makes Ctrl-C exit with status 0, replaces the traceback hook and print
 
 import importlib
 import io
+import os
 import warnings
-from contextlib import AbstractContextManager, chdir, nullcontext, redirect_stderr
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from puffer_ext.errors import UsageError
+from puffer_ext.releases import refusal
 
 
 class PufferLibUnavailableError(UsageError, ImportError):
@@ -31,13 +34,15 @@ def _import_pufferlib() -> tuple[Any, Any]:
     # signal handler outside the main thread.
     with patch("os.symlink"), redirect_stderr(io.StringIO()):
         package = import_quietly("pufferlib")
-    version = str(getattr(package, "__version__", "unknown"))
-    if not version.startswith("3."):
-        raise ImportError(f"{package!r} has version {version}, and puffer-ext needs 3.x")
+    if reason := refusal(str(getattr(package, "__version__", ""))):
+        raise PufferLibUnavailableError(f"{reason}. `puffer-ext setup` replaces it with 3.0.")
     for name in ("emulation", "models", "sweep", "vector"):
         import_quietly(f"pufferlib.{name}")
     with patch("signal.signal"), patch("rich.traceback.install"):
-        return package, import_quietly("pufferlib.pufferl")
+        trainer = import_quietly("pufferlib.pufferl")
+    if not hasattr(trainer, "PuffeRL"):
+        raise ImportError(f"{trainer.__file__} has no PuffeRL, the trainer that puffer-ext extends")
+    return package, trainer
 
 
 def _explain(error: Exception) -> str:
@@ -54,6 +59,8 @@ def _explain(error: Exception) -> str:
 
 try:
     pufferlib, stock = _import_pufferlib()
+except PufferLibUnavailableError:
+    raise
 except Exception as error:
     raise PufferLibUnavailableError(_explain(error)) from error
 
@@ -66,10 +73,16 @@ stock.ADVANTAGE_CUDA = stock.torch._C._dispatch_has_kernel_for_dispatch_key(
 )
 
 
-def ocean_resources() -> AbstractContextManager[None]:
+@contextmanager
+def ocean_resources() -> Iterator[None]:
     """Make `resources/` resolve, for Ocean's C code, which opens maps and textures by that path.
 
     This changes directory instead of linking, since raylib ends the process with C's `exit`, which
     would leave a link behind. A folder of PufferLib's resources that the user put here is kept.
     """
-    return nullcontext() if Path("resources/shared").is_dir() else chdir(PACKAGE_DIR)
+    before = os.getcwd()
+    os.chdir(before if Path("resources/shared").is_dir() else PACKAGE_DIR)
+    try:
+        yield
+    finally:
+        os.chdir(before)

@@ -1,13 +1,13 @@
 """The names of `sb3_extra_buffers.compressed`, so that scripts written for it run unchanged."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from puffer_ext.codec import has_isal, parse_method
+from puffer_ext.codec import parse_method
 from sb3_bridge.array import CompressedArray
+from sb3_bridge.compressed.compression_methods import has_igzip, has_numba
 from sb3_bridge.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
 from sb3_bridge.rollout import CompressedDictRolloutBuffer, CompressedRolloutBuffer
 
@@ -17,6 +17,7 @@ __all__ = [
     "CompressedDictRolloutBuffer",
     "CompressedReplayBuffer",
     "CompressedRolloutBuffer",
+    "DummyCls",
     "find_buffer_dtypes",
     "find_smallest_dtype",
     "has_igzip",
@@ -55,11 +56,8 @@ def init_jit(elem_type: DTypeLike = np.uint8, runs_type: DTypeLike = np.uint16) 
     frames[:]
 
 
-def has_igzip() -> bool:
-    """Return whether the `igzip` methods have their fast library, isal."""
-    return has_isal()
+class DummyCls:
+    """Takes any arguments and does nothing, in place of a buffer class that is not needed."""
 
-
-def has_numba() -> bool:
-    """Return whether numba is installed. It is a requirement of this package."""
-    return find_spec("numba") is not None
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
