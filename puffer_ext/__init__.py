@@ -3,4 +3,18 @@
 No framework is imported here: importing pufferlib has side effects that SB3 users must not get.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from puffer_ext.arrays import zeros, zeros_pair
+
+__all__ = ["zeros", "zeros_pair"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """The arrays need numba, which takes a second to import."""
+    if name in __all__:
+        return getattr(import_module("puffer_ext.arrays"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -97,7 +97,7 @@ class StoredTensor(Tensor):
             block[None][torch.zeros(1, dtype=torch.int64, device=self._device)] = value
         else:
             block[... if within is None else _in_torch(within)] = value
-        write_block(self._store, slots, block.numpy(force=True))
+        self._write(slots, block)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
@@ -125,6 +125,12 @@ class StoredTensor(Tensor):
         with torch.inference_mode(False):  # where tensors keep no count of their changes
             return torch.from_numpy(block).to(self._device)
 
+    def _write(self, slots: np.ndarray, block: Tensor) -> None:
+        write_block(self._store, slots, block.numpy(force=True))
+
+    def _view(self, layout: Layout, blank: Tensor) -> "StoredTensor":
+        return StoredTensor.over(self._store, layout, blank, self._device, self._settle)
+
     def _dense(self) -> Tensor:
         dense = self._read(self._select(()))
         if dense.stride() == self._blank.stride() or self._blank.is_contiguous():
@@ -144,7 +150,7 @@ class StoredTensor(Tensor):
             count = blank.ndim  # strides that are the axes' numbers show where each goes
             numbered = torch.empty_strided([1] * count, [*range(count)], device="meta")
             layout = self._layout.transposed(function(numbered, *args, **kwargs).stride())
-        return layout and StoredTensor.over(self._store, layout, blank, self._device, self._settle)
+        return layout and self._view(layout, blank)
 
     @classmethod
     def __torch_function__(
@@ -170,7 +176,7 @@ class StoredTensor(Tensor):
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         """For what torch does not offer to `__torch_function__`, such as `torch.tensor`."""
-        return function(*map_nested(_dense_of, args), **map_nested(_dense_of, kwargs or {}))
+        return function(*map_nested(dense_of, args), **map_nested(dense_of, kwargs or {}))
 
     def _index_select(self, dim: int, index: Tensor) -> Tensor:
         picked = torch.arange(self._blank.shape[dim], device=index.device).index_select(0, index)
@@ -181,7 +187,7 @@ def _blank_of(value: Any) -> Any:
     return value._blank if isinstance(value, StoredTensor) else value
 
 
-def _dense_of(value: Any) -> Any:
+def dense_of(value: Any) -> Any:
     return value._dense() if isinstance(value, StoredTensor) else value
 
 

@@ -1,8 +1,8 @@
 """A FrameRing's compressed chunks as named arrays in a file."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -68,22 +68,35 @@ def _restored(meta: Any, arrays: Arrays, folder: Path | None) -> Ring:
 
 def dump_rings(rings: Iterable[Ring], folder: Path | None = None) -> Any:
     """The payload of a file of only those rings, so that a pickle names no class of the core."""
+    return _with_contents(rings, {}, lambda contents: payloads.dump(contents, "Pickling", folder))
+
+
+def write_rings(file: BinaryIO, rings: Iterable[Ring], meta: Json) -> None:
+    _with_contents(rings, meta, lambda contents: container.write(file, contents, "Saving"))
+
+
+def _with_contents(
+    rings: Iterable[Ring], meta: Json, use: Callable[[container.Contents], Any]
+) -> Any:
     held = list(rings)
 
-    def dump() -> Any:
+    def export() -> Any:
         metas, arrays = pack_rings(held)
-        return payloads.dump(
-            container.Contents(KIND, {"observations": metas}, arrays), "Pickling", folder
-        )
+        return use(container.Contents(KIND, meta | {"observations": metas}, arrays))
 
-    return holding(held, dump)
+    return holding(held, export)
 
 
 def load_rings(payload: payloads.Payload, folder: Path | None = None) -> list[Any]:
     with checks.naming("The pickled buffer"), payloads.opened(payload) as file:
-        _, meta, arrays = container.verify(file, KIND, "Unpickling")
-        metas = checks.field(meta, "observations", list)
-        return [
-            _restored(ring, _under(f"observations.{n}", arrays), folder)
-            for n, ring in enumerate(metas)
-        ]
+        return read_rings(file, folder, "Unpickling")[0]
+
+
+def read_rings(
+    file: BinaryIO, folder: Path | None, label: str = "Loading"
+) -> tuple[list[Ring], Json]:
+    _, meta, arrays = container.verify(file, KIND, label)
+    metas = checks.field(meta, "observations", list)
+    return [
+        _restored(ring, _under(f"observations.{n}", arrays), folder) for n, ring in enumerate(metas)
+    ], meta

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from threading import Barrier, Event
 
 import pytest
@@ -33,8 +33,7 @@ def test_a_writer_is_inside_alone(first, second):
         pool.submit(getattr(lock, first), stay)
         inside.wait(PATIENCE)
         waiting = pool.submit(getattr(lock, second), order.append, "second")
-        with pytest.raises(TimeoutError):
-            waiting.result(0.05)
+        assert not wait([waiting], 0.05).done
         leave.set()
     assert order == [first, "second"]
 

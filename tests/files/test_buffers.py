@@ -119,7 +119,7 @@ def test_her_keeps_a_changed_ratio_and_the_rows_that_it_samples_after_reset(tmp_
 
 
 def test_from_buffer_changes_the_method_of_a_compressed_buffer():
-    source = make("dict-n-step", 50, compression_method="none")
+    source = make("dict", 50, compression_method="none")
     target = CompressedReplayBuffer.from_buffer(source, compression_method="zstd1")
     assert target.stats()["held_bytes"] < source.stats()["held_bytes"]
     assert_same(target, source)
@@ -131,9 +131,12 @@ def test_n_steps_on_the_plain_class_gives_stocks_n_step_class():
     assert_same(buffer.to_stock(), buffer)
 
 
-def test_conversions_that_would_change_samples_are_refused():
+def test_n_steps_on_a_dict_have_no_stock_twin():
     with pytest.raises(UsageError, match="no buffer for Dict observations with n_steps=3"):
         make("dict-n-step", 5).to_stock()
+
+
+def test_conversions_that_would_change_samples_are_refused():
     with pytest.raises(UsageError, match="not a str"):
         CompressedReplayBuffer.from_buffer("buffer.pkl")
     with pytest.raises(UsageError, match="Use CompressedReplayBuffer"):

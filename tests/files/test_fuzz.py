@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from puffer_ext.files import Recording
+from sb3_bridge.versions import HAS_N_STEPS
 from tests.files import fuzz
 from tests.files.support import (
     STOCK_KINDS,
@@ -27,7 +28,7 @@ def test_mutated_files_are_refused_or_harmless(tmp_path_factory):
 
 @SEEDED
 @given(
-    kind=st.sampled_from(STOCK_KINDS),
+    kind=st.sampled_from([kind for kind in STOCK_KINDS if HAS_N_STEPS or kind != "n-step"]),
     method=st.sampled_from(fuzz.METHODS),
     rows=st.sampled_from([11, 16, 17, 33]),
     runs=st.lists(st.integers(5, 40), min_size=1, max_size=4),

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import pytest
 
 from puffer_ext.cli.main import main
-from tests.project.repository import PROJECT, ROOT
+from tests.project.repository import ROOT
+from tests.project.test_metadata import PROJECT
 
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^( *<!-- not run: .+ -->\n+)? *```(\w*).*\n((?:.*\n)*?) *```$", re.MULTILINE)

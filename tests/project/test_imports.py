@@ -17,7 +17,8 @@ LAYERS = [
     ["atomic", "codec"],
     ["store"],
     ["files", "device"],
-    ["trainer", "sb3_bridge"],
+    ["arrays"],
+    ["trainer", "sb3_bridge", "torchrl"],
     ["cli"],
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
@@ -62,7 +63,9 @@ def points_the_wrong_way(module, name):
     source, target = part_of(module), part_of(name)
     if target is None or target == source:
         return False
-    return source is None or HEIGHT[target] >= HEIGHT[source]
+    if source is None:  # the root offers the arrays, and imports them when they are first used
+        return target != "arrays"
+    return HEIGHT[target] >= HEIGHT[source]
 
 
 def test_imports_point_one_way():
@@ -115,7 +118,7 @@ def test_the_stores_leave_no_integer_type_to_the_platform():
     assert not [
         (path.name, node.lineno)
         for path in SOURCES
-        if {"store", "device", "files"} & set(path.relative_to(ROOT).parts)
+        if {"store", "device", "files", "arrays"} & set(path.relative_to(ROOT).parts)
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Call)
         and ast.unparse(node.func) in ("np.arange", "np.cumsum", "np.prod")
@@ -128,6 +131,9 @@ import os, signal, sys, threading, warnings
 
 import puffer_ext, puffer_ext.cli.main, puffer_ext.cli.setup
 assert not {"torch", "numba", "pufferlib"} & set(sys.modules)
+
+puffer_ext.zeros((2,), (3,), "u1")
+assert "torch" not in sys.modules
 
 import stable_baselines3  # What it does on import is not ours.
 print("imported")

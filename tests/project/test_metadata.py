@@ -29,7 +29,8 @@ PINS = pins_in("constraints.txt", "Makefile")
 
 
 def test_every_lower_bound_is_a_version_that_ci_runs():
-    oldest = pins_in(".ci/oldest.txt") | {"heavyball": PINS["heavyball"], "pufferlib": "3.0"}
+    oldest = pins_in(".ci/oldest.txt") | {name: PINS[name] for name in ("heavyball", "torchrl")}
+    oldest["pufferlib"] = "3.0"
     bounds = {
         needed.name: bound.version
         for needed in DECLARED
@@ -53,7 +54,7 @@ def test_the_pins_satisfy_what_setup_installs():
 
 
 def test_the_promised_extras_exist():
-    ours = {"puffer", "gpu", "contrib", "atari", "bench"}
+    ours = {"puffer", "gpu", "contrib", "atari", "bench", "torchrl"}
     from_sb3_extra_buffers = {"fast", "extra", "isal", "numba", "zstd", "lz4", "vizdoom"}
     assert ours | from_sb3_extra_buffers <= set(EXTRAS)
     for needed in DECLARED:
@@ -64,7 +65,7 @@ def test_the_promised_extras_exist():
 def test_every_library_that_the_source_imports_is_declared_or_comes_with_pufferlib():
     known = {needed.name for needed in DECLARED}
     known |= {Requirement(line).name for line in packages.requirements()}
-    known |= {"llvmlite", "cloudpickle"}  # numba's and gymnasium's
+    known |= {"llvmlite", "cloudpickle", "tensordict"}  # numba's, gymnasium's and TorchRL's
     providers = packages_distributions()
     libraries = {name.split(".")[0] for _, name in all_imports()}
     for library in libraries - sys.stdlib_module_names - {"puffer_ext", "sb3_bridge"}:

@@ -9,9 +9,11 @@ import pytest
 from tests.project.repository import ROOT
 
 MODULES = [
+    "puffer_ext",
     "puffer_ext.errors",
     "puffer_ext.files",
     "puffer_ext.pufferl",
+    "puffer_ext.torchrl",
     "puffer_ext.vector",
     "sb3_bridge",
     "sb3_bridge.compressed",

@@ -43,7 +43,8 @@ def test_training_on_scrolling_pixels_gives_stocks_weights(algorithm, buffer, se
         for build in (with_compression(algorithm, compression_method=method), algorithm)
     )
     assert all(map(torch.equal, ours.policy.parameters(), stock.policy.parameters()))
-    (part,) = getattr(ours, buffer).observations.store.state()[0]["parts"]
+    meta, _ = getattr(ours, buffer).observations.store.state()
+    (part,) = meta.get("narrow", meta)["parts"]  # an older SB3's rollouts are float32
     assert "pixels" in part["codecs"]
 
 

@@ -114,5 +114,5 @@ def test_stacked_frames_are_shared():
     rest = (np.zeros(1), np.zeros(1), np.zeros(1), torch.zeros(1), torch.zeros(1))
     for step in range(steps):
         ours.add(frames[step : step + 4], *rest)
-    assert ours.stats()["raw_bytes"] == 4 * frame * steps
+    assert ours.stats()["raw_bytes"] == 4 * frame * steps * ours.observations.itemsize
     assert ours.stats()["held_bytes"] < 1.4 * frame * steps

@@ -4,11 +4,17 @@ import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 
+import cloudpickle
 import pytest
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 
-from sb3_bridge import CompressedReplayBuffer, CompressedRolloutBuffer, with_compression
+from sb3_bridge import (
+    CompressedReplayBuffer,
+    CompressedRolloutBuffer,
+    sb3_version,
+    with_compression,
+)
 from tests.sb3.models import assert_same_weights, buffer_of, build, stock_and_compressed
 from tests.sb3.support import assert_same_rows
 
@@ -116,7 +122,8 @@ def test_a_model_is_pickled_wherever_stocks_is(algorithm):
     for cls in (algorithm, with_compression(algorithm, compression_method="delta")):
         cls("MlpPolicy", "CartPole-v1", seed=0, device="cpu").save("model")
         model = cls.load("model", device="cpu")
-        models.append(pickle.loads(pickle.dumps(model)))
+        pickler = pickle if sb3_version() >= (2, 7, 0) else cloudpickle  # for stock's own lambdas
+        models.append(pickle.loads(pickler.dumps(model)))
         assert type(models[-1]) is cls
     assert buffer_of(models[1]).options["compression_method"] == "delta"
 

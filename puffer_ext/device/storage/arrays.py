@@ -6,14 +6,12 @@ import numpy as np
 import torch
 
 from puffer_ext.store import StoredArray
-from puffer_ext.store.array.layout import Layout
+from puffer_ext.store.array.layout import Layout, is_everything
 from puffer_ext.store.array.selection import last_writes, select
 from puffer_ext.store.ring.base import Column
 
 if TYPE_CHECKING:
     from puffer_ext.device.storage.ring import TensorRing
-
-_ALL = slice(None)
 
 
 class DeviceArray(StoredArray):
@@ -24,7 +22,7 @@ class DeviceArray(StoredArray):
         if not any(isinstance(part, torch.Tensor) and part.device == ring.device for part in parts):
             return super().__getitem__(index)
         lead, within = parts[: len(layout.lead)], parts[len(layout.lead) :]
-        whole = len(within) <= len(layout.item) and all(map(_is_everything, within))
+        whole = len(within) <= len(layout.item) and all(map(is_everything, within))
         if not (whole and all(map(_takes_one_axis, lead))):
             return torch.as_tensor(super().__getitem__(_on_host(parts)), device=ring.device)
         # torch does the indexing, and so the checks, on coordinates that take almost no memory.
@@ -53,10 +51,6 @@ class DeviceArray(StoredArray):
 
 class DeviceColumn(Column, DeviceArray):
     store: "TensorRing"
-
-
-def _is_everything(part: Any) -> bool:
-    return type(part) is slice and part == _ALL
 
 
 def _takes_one_axis(part: Any) -> bool:

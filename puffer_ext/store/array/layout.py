@@ -9,6 +9,8 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
+_ALL = slice(None)
+
 
 class Layout(NamedTuple):
     """Pickles hold these fields as a plain tuple, so they may only be added to."""
@@ -35,6 +37,29 @@ class Layout(NamedTuple):
             places = _dot(_unravel(places, lead), strides)
         return places + self.offset if self.offset else places
 
+    def sliced(self, parts: tuple[Any, ...]) -> "Layout | None":
+        """None unless the index has only integers and forward slices, and takes whole rows."""
+        if parts and parts[-1] is Ellipsis:
+            parts = parts[:-1]
+        count = len(self.lead)
+        if len(parts) > count + len(self.item) or not all(map(is_everything, parts[count:])):
+            return None
+        lead, strides, moved = [], [], 0
+        for part, size, stride in zip(parts, self.lead, self.strides, strict=False):
+            if type(part) is int or isinstance(part, np.integer):
+                moved += position(part, size) * stride
+                continue
+            if type(part) is not slice or (picked := range(size)[part]).step < 1:
+                return None
+            lead.append(len(picked))
+            strides.append(stride * picked.step)
+            moved += picked.start * stride
+        if moved and self.earlier:  # the offset counts slots, and these strides do not
+            return None
+        rest = len(parts)
+        lead_now, strides_now = (*lead, *self.lead[rest:]), (*strides, *self.strides[rest:])
+        return Layout(lead_now, self.item, strides_now, self.offset + moved, self.earlier)
+
     def reshaped(self, shape: Shape) -> "Layout | None":
         """None unless some leading axes of `shape`, which has as many items, hold whole rows."""
         rows = math.prod(self.lead)
@@ -47,9 +72,9 @@ class Layout(NamedTuple):
         lead, earlier = shape[:split], self.earlier
         if lead == self.lead:
             return self._replace(item=shape[split:])
-        if self.strides != _dense_strides(self.lead):
+        if self.strides != dense_strides(self.lead):
             earlier = ((self.lead, self.strides), *earlier)
-        return Layout(lead, shape[split:], _dense_strides(lead), self.offset, earlier)
+        return Layout(lead, shape[split:], dense_strides(lead), self.offset, earlier)
 
     def transposed(self, axes: Sequence[int]) -> "Layout | None":
         """None if an axis within the rows would move. The axes count from 0."""
@@ -60,9 +85,13 @@ class Layout(NamedTuple):
         return self._replace(lead=lead, strides=strides)
 
 
+def is_everything(part: Any) -> bool:
+    return type(part) is slice and part == _ALL
+
+
 def _dot(coordinates: Sequence[Any], strides: Shape) -> Any:
     terms = [at if step == 1 else at * step for at, step in zip(coordinates, strides, strict=True)]
-    return sum(terms[1:], terms[0])
+    return sum(terms[1:], terms[0]) if terms else 0
 
 
 def _unravel(places: Any, shape: Shape) -> list[Any]:
@@ -73,7 +102,7 @@ def _unravel(places: Any, shape: Shape) -> list[Any]:
     return [places, *coordinates[::-1]]
 
 
-def _dense_strides(shape: Shape) -> Shape:
+def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

@@ -1,0 +1,215 @@
+"""A TorchRL storage that compresses its large keys.
+
+It is TorchRL's own `LazyTensorStorage` with compressed tensors for those leaves, so the samplers
+and writers see what they always do. A slice of such a tensor decodes nothing.
+"""
+
+import io
+import math
+import os
+from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from tensordict import TensorDict, is_tensor_collection
+from torch import Tensor
+from torchrl.data import LazyTensorStorage
+
+from puffer_ext.arrays.shared import layouts_of
+from puffer_ext.arrays.tensor import RingTensor, new_tensors
+from puffer_ext.arrays.transfer import TensorRows, reading_pairs, writing_pairs
+from puffer_ext.atomic import StrPath, atomic_write
+from puffer_ext.codec import parse_method
+from puffer_ext.errors import UsageError
+from puffer_ext.files import checks, container
+from puffer_ext.files.rings import read_rings, write_rings
+from puffer_ext.store import Stats, sum_stats
+from puffer_ext.store.array.layout import Shape
+from puffer_ext.store.ring.scratch import checked_folder
+from puffer_ext.torchrl import leaves
+from puffer_ext.torchrl.leaves import Key
+
+_LEAST_BYTES = 256  # of a key's step. Less would save little, and be slower to read.
+_VERSION = 1
+_SMALL, _LARGE, _STOCKS_DUMP = "small", "large.safetensors", "storage_metadata.json"
+
+
+class CompressedStorage(LazyTensorStorage):
+    """Stands in for `LazyTensorStorage`, and gives the same batches."""
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        device: torch.device | str = "cpu",
+        ndim: int = 1,
+        compression: str = "auto",
+        storage_dir: StrPath | None = None,
+        **options: Any,
+    ) -> None:
+        for name in ("compilable", "consolidated", "shared_init"):
+            if options.get(name):
+                raise UsageError(f"CompressedStorage does not offer {name}=True. Leave it out.")
+        self._method = str(parse_method(compression))
+        self._folder = None if storage_dir is None else checked_folder(storage_dir)
+        self._process = os.getpid()
+        super().__init__(max_size, device=device, ndim=ndim, **options)
+
+    def stats(self) -> Stats:
+        """The memory of the compressed keys."""
+        return sum_stats(rows.stats() for rows in self._groups())
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        if os.getpid() != self._process:
+            raise _not_shared()
+        with writing_pairs():
+            super().set(cursor, data, set_cursor=set_cursor)
+
+    def get(self, index: Any) -> Any:
+        with reading_pairs():
+            return super().get(index)
+
+    def _init(self, data: Any) -> None:
+        """`data` is one step."""
+        data = data.contiguous() if is_tensor_collection(data) else data
+        axes = len(data.shape) if is_tensor_collection(data) else self.ndim - 1
+        large = {
+            key: leaf
+            for key, leaf in leaves.by_key(data).items()
+            if leaf.shape[axes:].numel() * leaf.element_size() >= _LEAST_BYTES
+        }
+        super()._init(leaves.stubbed(data, large, axes))
+        stubs, tensors = leaves.by_key(self._storage), dict[Key, Tensor]()
+        for keys in leaves.with_twins(large):
+            stub, item = stubs[keys[0]], tuple(large[keys[0]].shape[axes:])
+            lead, inner_steps = self._lead(stub, axes + 1)
+            settings = stub.dtype, stub.device, self._method, self._folder, inner_steps
+            tensors |= zip(keys, new_tensors(len(keys), lead, item, *settings), strict=True)
+        self._storage = leaves.replaced(self._storage, tensors)
+
+    def _lead(self, leaf: Tensor, axes: int) -> tuple[Shape, Shape]:
+        """The storage's own axes, and those of the items, which are taken for steps in time."""
+        return tuple(leaf.shape[: self.ndim]), tuple(leaf.shape[self.ndim : axes])
+
+    def _axes(self, contents: Any) -> int:
+        return len(contents.shape) if is_tensor_collection(contents) else self.ndim
+
+    def _groups(self) -> dict[TensorRows, list[Key]]:
+        """Each ring's keys, in the order of its columns."""
+        groups: dict[TensorRows, list[Key]] = {}
+        held = leaves.by_key(self._storage).items() if self.initialized else ()
+        stored = [(key, leaf) for key, leaf in held if isinstance(leaf, RingTensor)]
+        for key, leaf in sorted(stored, key=lambda item: item[1]._layout.offset):
+            groups.setdefault(leaf._rows, []).append(key)
+        return groups
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain tensors and numbers, which `torch.load` takes with `weights_only`."""
+        file = io.BytesIO()
+        self._write_large(file)
+        large = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        return {"small": self._small().state_dict(), "large": large}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It takes a `LazyTensorStorage`'s too."""
+        if "large" in state_dict:
+            with checks.naming("The storage's state"):
+                file = io.BytesIO(state_dict["large"].numpy(force=True))
+                self._load(file, lambda small: small.load_state_dict(state_dict["small"]))
+        elif state_dict["initialized"]:
+            if not self.initialized:
+                dense = state_dict["_storage"]
+                is_tensor = isinstance(dense, Tensor)
+                dense = dense if is_tensor else TensorDict().load_state_dict(dense, strict=False)
+                self._init(dense[0])
+            with writing_pairs():
+                super().load_state_dict(state_dict)
+        else:
+            self._empty()
+
+    def dumps(self, path: StrPath) -> None:
+        if self.checkpointer._save_hooks:  # they rearrange the dense data
+            return super().dumps(path)
+        Path(path).mkdir(parents=True, exist_ok=True)
+        self._small().dumps(Path(path, _SMALL))
+        with atomic_write(Path(path, _LARGE)) as file:
+            self._write_large(file)
+        Path(path, _STOCKS_DUMP).unlink(missing_ok=True)
+
+    def loads(self, path: StrPath) -> None:
+        """It takes what a `LazyTensorStorage` has dumped too."""
+        if Path(path, _STOCKS_DUMP).exists() or self.checkpointer._load_hooks:
+            with writing_pairs():
+                return super().loads(path)
+        with container.opened(Path(path, _LARGE)) as file:
+            self._load(file, lambda small: small.loads(Path(path, _SMALL)))
+
+    def _small(self) -> LazyTensorStorage:
+        """A stock storage that shares the small keys, and has stubs for the large ones."""
+        small = LazyTensorStorage(self.max_size, device=self.device, ndim=self.ndim)
+        if self.initialized:
+            large = [key for keys in self._groups().values() for key in keys]
+            small._storage = leaves.stubbed(self._storage, large, self._axes(self._storage))
+            small.initialized, small._len = True, self._len
+        return small
+
+    def _write_large(self, file: BinaryIO) -> None:
+        groups = self._groups()
+        meta = {"torchrl": _VERSION, "keys": [*groups.values()]}
+        write_rings(file, [rows.ring for rows in groups], meta)
+
+    def _load(self, file: BinaryIO, load_small: Callable[[LazyTensorStorage], None]) -> None:
+        rings, meta = read_rings(file, self._folder)
+        if meta.get("torchrl") != _VERSION:
+            raise UsageError(
+                f"its storage has format version {meta.get('torchrl')!r:.20}, and this puffer-ext "
+                f"reads version {_VERSION}. Upgrade puffer-ext."
+            )
+        small = self._small()
+        load_small(small)
+        if small.initialized and len(small):
+            stubs, tensors = leaves.by_key(small._storage), dict[Key, Tensor]()
+            for ring, keys in zip(rings, meta["keys"], strict=True):
+                stub = stubs[tuple(keys[0])]
+                lead, inner_steps = self._lead(stub, self._axes(small._storage))
+                if math.prod(lead + inner_steps) != ring.rows * ring.envs:
+                    raise UsageError(
+                        f"it has {ring.rows * ring.envs:,} steps, and this storage has room for "
+                        f"{math.prod(lead + inner_steps):,}. Give it the same max_size and ndim."
+                    )
+                rows = TensorRows(ring, stub.new_empty(0), self._folder)
+                for key, layout in zip(keys, layouts_of(ring, lead, inner_steps), strict=True):
+                    tensors[tuple(key)] = RingTensor.of(rows, layout)
+            self._storage, self.initialized = leaves.replaced(small._storage, tensors), True
+        self.max_size, self._len = small.max_size, small._len
+        self._bump_mutation_revision()
+
+    def _share_memory_(self) -> None:
+        """TorchRL asks for this even where no worker is started."""
+
+    def _fork_safe(self) -> bool:
+        return False
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen() is not None:
+            raise _not_shared()
+        # A TensorDict's copy would clone, and so decode, its leaves.
+        held = leaves.by_key(self._storage) if self.initialized else {}
+        large = {key: held[key] for keys in self._groups().values() for key in keys}
+        apart = {"_storage": self._small()._storage, "_large": large, "_folder": None}
+        return super().__getstate__() | apart
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = state | {"_process": os.getpid()}
+        if large := state.pop("_large"):
+            state["_storage"] = leaves.replaced(state["_storage"], large)
+        super().__setstate__(state)
+
+
+def _not_shared() -> UsageError:
+    return UsageError(
+        "A CompressedStorage cannot be shared between processes. Let the collector return its "
+        "batches, and extend the buffer in the process that made it."
+    )

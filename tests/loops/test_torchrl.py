@@ -1,0 +1,264 @@
+"""`CompressedStorage` gives the batches that TorchRL's `LazyTensorStorage` does."""
+
+import copy
+import io
+import multiprocessing
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection, tensorclass
+from torch.utils._pytree import tree_leaves
+from torchrl.data import (
+    FlatStorageCheckpointer,
+    LazyTensorStorage,
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    RandomSampler,
+    ReplayBuffer,
+    SamplerWithoutReplacement,
+    SliceSampler,
+    TensorDictReplayBuffer,
+)
+
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.store import FrameRing
+from puffer_ext.torchrl import CompressedStorage
+from tests.core.reference import drifting
+from tests.forking import in_fork
+
+SIZE, IMAGE = 120, (2, 24, 24)
+FROZEN = Path(__file__).parents[1] / "fixtures/torchrl_v1"
+SAMPLERS = {
+    "uniform": RandomSampler,
+    "without replacement": SamplerWithoutReplacement,
+    "prioritized": lambda: PrioritizedSampler(SIZE, 0.7, 0.5),
+    "slices": lambda: SliceSampler(slice_len=4, traj_key="episode"),
+    "prioritized slices": lambda: PrioritizedSliceSampler(SIZE, 0.7, 0.5, slice_len=4),
+}
+
+
+def steps(start, count, envs=None):
+    """Steps of one env, or (envs, count) as a collector gives them. Episodes last 10 steps."""
+    if envs:
+        return torch.stack([steps(start + 1000 * env, count) for env in range(envs)])
+    frames = torch.from_numpy(drifting(start // 1000, start % 1000 + count + 1, IMAGE, 0.02))
+    frames, time = frames[start % 1000 :], torch.arange(start, start + count)
+    after = {"pixels": frames[1:], "done": (time % 10 == 9)[:, None], "reward": time[:, None] / 2}
+    contents = {"pixels": frames[:-1], "episode": time // 10, "next": after}
+    return TensorDict(contents | {"hidden": time[:, None].sin().expand(-1, 80)}, [count])
+
+
+def buffers(sampler="uniform", ndim=1, **options):
+    storages = CompressedStorage(SIZE, ndim=ndim, **options), LazyTensorStorage(SIZE, ndim=ndim)
+    return [
+        TensorDictReplayBuffer(storage=storage, sampler=SAMPLERS[sampler](), batch_size=16)
+        for storage in storages
+    ]
+
+
+def assert_same(ours, stock):
+    assert isinstance(ours, type(stock))
+    if is_tensor_collection(stock):
+        assert ours.shape == stock.shape
+        keys = set(stock.keys(True, True))
+        assert set(ours.keys(True, True)) == keys
+        ours, stock = ([batch.get(key) for key in keys] for batch in (ours, stock))
+    for mine, theirs in zip(tree_leaves(ours), tree_leaves(stock), strict=True):
+        assert mine.dtype == theirs.dtype and torch.equal(mine, theirs)
+
+
+def assert_same_samples(ours, stock):
+    batches = []
+    for buffer in (ours, stock):
+        torch.manual_seed(0)
+        batches.append(buffer.sample())
+    assert_same(*batches)
+    assert_same(ours[:], stock[:])
+    return batches
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_batches_are_stocks_while_it_fills_and_wraps(sampler, ndim):
+    pair = buffers(sampler, ndim, compression="delta")
+    for start in range(0, 175, 25):
+        for buffer in pair:
+            buffer.extend(steps(start, 25, 3 if ndim == 2 else None))
+        for buffer, batch in zip(pair, assert_same_samples(*pair), strict=True):
+            assert type(batch["pixels"]) is torch.Tensor
+            if "prioritized" in sampler:
+                buffer.update_priority(batch["index"], batch["next", "reward"].ravel() + 1)
+
+
+def test_single_steps_edits_and_emptying():
+    pair = buffers()
+    for buffer in pair:
+        for step in steps(0, 30):
+            buffer.add(step)
+        buffer[3] = buffer[20].clone()
+        buffer[[4, 5]] = buffer[[7, 7]]
+        buffer.set_at_("pixels", torch.ones(IMAGE, dtype=torch.uint8), 9)
+        buffer.extend(LazyStackedTensorDict(*steps(40, 5)))
+    assert_same_samples(*pair)
+    assert_same(pair[0][-1], pair[1][-1])
+    for buffer in pair:
+        buffer.empty()
+        buffer.extend(steps(50, 20))
+    assert_same_samples(*pair)
+
+
+@tensorclass
+class Step:
+    pixels: torch.Tensor
+    action: torch.Tensor
+
+
+def with_agents(data):
+    data["agents"] = TensorDict({"view": data["pixels"].float()}, [len(data), 2])
+    return data.set_non_tensor("note", "words")
+
+
+FORMS = {
+    "tensor": lambda data: data["pixels"],
+    "tuple": lambda data: (data["pixels"], data["episode"]),
+    "dict": lambda data: data.to_dict(),
+    "tensorclass": lambda data: Step(data["pixels"], data["episode"], batch_size=data.shape),
+    "agents": with_agents,
+    "sequences as items": lambda data: data.reshape(-1, 5),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms_of_data(form, tmp_path):
+    pair = [
+        ReplayBuffer(storage=storage(30), batch_size=8)
+        for storage in (CompressedStorage, LazyTensorStorage)
+    ]
+    for buffer in pair:
+        for start in (0, 20):
+            buffer.extend(FORMS[form](steps(start, 20)))
+    assert pair[0].storage.stats()["raw_bytes"] > 0
+    assert_same_samples(*pair)
+    pair[0].dumps(tmp_path)
+    pair[0].extend(FORMS[form](steps(70, 5)))
+    pair[0].loads(tmp_path)
+    assert_same_samples(*pair)
+
+
+@pytest.mark.parametrize("at_once", [1, 50])
+def test_twins_share_their_frames(at_once):
+    noise = torch.from_numpy(drifting(0, 601, IMAGE, 1))
+    data = TensorDict({"pixels": noise[:-1], ("next", "pixels"): noise[1:]}, [600])
+    buffer = ReplayBuffer(storage=CompressedStorage(600))
+    for part in data.split(at_once):
+        buffer.extend(part) if at_once > 1 else buffer.add(part[0])
+    assert buffer.storage.stats()["held_bytes"] < 1.3 * noise.nbytes
+
+
+def test_a_slice_sampler_decodes_only_its_batch(monkeypatch):
+    ours, _ = buffers("slices")
+    ours.extend(steps(0, 100).exclude("hidden"))
+    read, counts = FrameRing.read, []
+
+    def counting(ring, slots, paired=False):
+        counts.append(slots.size)
+        return read(ring, slots, paired)
+
+    monkeypatch.setattr(FrameRing, "read", counting)
+    ours.sample()
+    repr(ours)
+    assert set(counts) == {32}
+
+
+def by_state_dict(source, target, folder):
+    file = io.BytesIO()
+    torch.save(source.state_dict(), file)
+    target.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+
+
+def by_folder(source, target, folder):
+    source.dumps(folder)
+    target.loads(folder)
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize("route", [by_state_dict, by_folder])
+@pytest.mark.parametrize("saved", ["ours", "stocks"])
+@pytest.mark.parametrize("used", [False, True])
+def test_it_loads_its_own_and_stocks_and_goes_on(ndim, route, saved, used, tmp_path):
+    envs = 3 if ndim == 2 else None
+    pair, loaded = buffers(ndim=ndim), buffers(ndim=ndim)[0]
+    for buffer in pair:
+        buffer.extend(steps(0, 30, envs))
+    if used:
+        loaded.extend(steps(500, 35, envs))
+    route(pair[saved == "stocks"], loaded, tmp_path)
+    assert loaded.storage.stats()["raw_bytes"] > 0
+    assert_same_samples(loaded, pair[1])
+    for buffer in (loaded, pair[1]):
+        buffer.extend(steps(30, 30, envs))
+    assert_same_samples(loaded, pair[1])
+
+
+@pytest.mark.parametrize("route", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_stays_compressed(route):
+    ours, stock = buffers()
+    for buffer in (ours, stock):
+        buffer.extend(steps(0, 30))
+    twin = route(ours)
+    ours.extend(steps(90, 30))
+    for buffer in (twin, stock):
+        buffer.extend(steps(30, 30))
+    assert_same_samples(twin, stock)
+    assert twin.storage.stats()["raw_bytes"] > 0
+
+
+def test_the_first_dump_opens_whole():
+    """Step t's pixels are all t, and its next pixels all t + 1."""
+    storage = CompressedStorage(8)
+    storage.loads(FROZEN)
+    time = torch.arange(6)
+    pixels = time.byte().view(6, 1, 1).expand(6, 16, 16)
+    expected = {"pixels": pixels, "time": time, ("next", "pixels"): pixels + 1}
+    assert_same(storage[:], TensorDict(expected, [6]))
+
+
+def test_damage_is_refused_before_anything_changes(tmp_path):
+    ours, stock = buffers()
+    ours.extend(steps(0, 30))
+    ours.storage.dumps(tmp_path)
+    file = tmp_path / "large.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    stock.extend(steps(0, 30))
+    for buffer in (ours, stock):
+        buffer.extend(steps(30, 30))
+    with pytest.raises(DamagedDataError, match=r"large\.safetensors"):
+        ours.storage.loads(tmp_path)
+    assert_same_samples(ours, stock)
+
+
+def test_a_checkpointer_of_the_users_choice_is_used(tmp_path):
+    ours, stock = buffers()
+    ours.storage.checkpointer = FlatStorageCheckpointer(done_keys=["done"])
+    stock.storage.checkpointer = FlatStorageCheckpointer(done_keys=["done"])
+    for buffer in (ours, stock):
+        buffer.extend(steps(0, 30).exclude("hidden").set("done", torch.zeros(30, 1, dtype=bool)))
+        by_folder(buffer, buffer, tmp_path / type(buffer.storage).__name__)
+    assert_same_samples(ours, stock)
+
+
+def test_other_processes_are_refused_since_their_writes_would_be_lost():
+    ours, _ = buffers()
+    ours.extend(steps(0, 10))
+
+    def write():
+        with pytest.raises(UsageError, match="between processes"):
+            ours.storage.set(3, steps(0, 1)[0])
+
+    in_fork(write)
+    with pytest.raises(UsageError, match="between processes"):
+        multiprocessing.get_context("spawn").Process(target=len, args=[ours.storage]).start()
+    with pytest.raises(UsageError, match="shared_init=True"):
+        CompressedStorage(8, shared_init=True)

@@ -1,0 +1,210 @@
+"""`zeros` and `zeros_pair` give what `torch.zeros` and `np.zeros` do."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import puffer_ext
+from puffer_ext.errors import UsageError
+from tests.core.indices import REARRANGEMENTS, indices
+from tests.core.reference import assert_same, drifting
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+IMAGE = 3, 24, 24
+FROZEN = Path(__file__).parents[1] / "fixtures/files/v2"
+FRAMEWORKS = pytest.mark.parametrize("framework", [np, torch], ids=["numpy", "torch"])
+
+
+def as_numpy(array):
+    return array.clone().numpy() if isinstance(array, torch.Tensor) else np.array(array)
+
+
+def in_framework(framework, array):
+    return torch.from_numpy(array) if framework is torch else array
+
+
+def filled_pair(framework, lead=(60, 2), dtype="uint8", gap=1, **options):
+    """Written as a replay is, with next_obs `gap` steps ahead, and the dense twins."""
+    frames = np.stack(
+        [drifting(env, lead[0] + gap, IMAGE, 0.02) for env in range(int(np.prod(lead[1:])))], 1
+    )
+    frames = frames.reshape(-1, *lead[1:], *IMAGE).astype(dtype)
+    obs, next_obs = puffer_ext.zeros_pair(lead, IMAGE, getattr(framework, dtype), **options)
+    for step in range(lead[0]):
+        obs[step] = in_framework(framework, frames[step])
+        next_obs[step] = in_framework(framework, frames[step + gap])
+    return (obs, next_obs), (frames[:-gap], frames[gap:])
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(
+    st.sampled_from([(), (20,), (2, 16, 16)]),
+    st.sampled_from(["auto", "delta"]),
+    st.sampled_from([*REARRANGEMENTS, lambda a: a[1:5], lambda a: a[::2, ...][1:]]),
+    st.data(),
+)
+def test_any_index_of_a_tensor_reads_and_writes_alike(item, method, rearrange, data):
+    first, whole = puffer_ext.zeros_pair((6, 2), item, torch.float32, compression=method)
+    dense_whole = (torch.arange(whole.numel()) % 251).float().view(whole.shape)
+    whole[:] = dense_whole
+    stored, dense = rearrange(whole), rearrange(dense_whole.clone())
+    index = data.draw(indices(tuple(dense.shape)))
+    try:
+        expected = dense[index].clone()
+    except (IndexError, ValueError, RuntimeError):
+        with pytest.raises((IndexError, ValueError, RuntimeError)):
+            stored[index]
+        return
+    assert_same(as_numpy(stored[index]), expected.numpy())
+    value = data.draw(st.sampled_from([None, 7, -0.5, torch.tensor(3.0)]))
+    for tensor in (stored, dense):
+        if value is None:
+            tensor[index] += 1
+        else:
+            tensor[index] = value
+    assert_same(as_numpy(stored), dense.numpy())
+    assert not first.any()
+
+
+@FRAMEWORKS
+@pytest.mark.parametrize("lead", [(9,), (9, 2), (9, 2, 3)])
+@given(steps=st.lists(st.tuples(st.integers(-9, 8), st.booleans(), st.booleans()), max_size=12))
+@settings(max_examples=settings().max_examples // 4)
+def test_steps_may_be_written_in_any_order_and_again(framework, lead, steps):
+    ours = puffer_ext.zeros_pair(lead, IMAGE, framework.float32, compression="delta")
+    dense = np.zeros((2, *lead, *IMAGE), np.float32)
+    for turn, (step, column, whole_numbers) in enumerate(steps):
+        value = drifting(turn, int(np.prod(lead[1:])), IMAGE, 0.1).reshape(dense.shape[2:])
+        value = value if whole_numbers else value / 7
+        ours[column][step], dense[int(column), step] = in_framework(framework, value), value
+    for array, expected in zip(ours, dense, strict=True):
+        assert_same(as_numpy(array), expected)
+        assert_same(as_numpy(array[[3, 0, 3]]), expected[[3, 0, 3]])
+
+
+@pytest.mark.parametrize("lead", [(5,), (5, 4)])
+def test_a_step_of_a_tensor_is_a_true_view(lead):
+    def use(obs):
+        step, ones = obs[2], torch.ones(obs.shape[1:])
+        with torch.inference_mode():
+            obs[1].copy_(3 * ones.double())
+        obs[2].copy_(obs[1])
+        seen = step.clone()
+        step.mul_(2)
+        obs[torch.tensor(3)].fill_(0.25)
+        obs[4][..., 0] = 9
+        obs[0].copy_(obs[-1])
+        obs[1:2].zero_()
+        return seen, obs.clone(), obs.flatten(0, len(lead) - 1)[torch.tensor([4, 1])]
+
+    ours, dense = use(puffer_ext.zeros(lead, IMAGE, torch.float32)), use(torch.zeros(lead + IMAGE))
+    for found, expected in zip(ours, dense, strict=True):
+        assert type(found) is torch.Tensor
+        assert_same(found.numpy(), expected.numpy())
+
+
+def test_a_view_feeds_a_network_with_the_same_gradients():
+    (obs, _), (dense, _) = filled_pair(torch, dtype="float32")
+    layer, gradients = torch.nn.Conv2d(3, 2, 3), []
+    for batch in (obs[7], torch.from_numpy(dense[7])):
+        gradients.append(torch.autograd.grad(layer(batch).square().sum(), layer.weight)[0])
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.bool, torch.complex64])
+def test_any_torch_dtype(dtype):
+    obs, value = puffer_ext.zeros((4, 2), (70,), dtype), torch.linspace(-1, 1, 70)
+    obs[1], obs[[2, 3], 0] = value, value.to(dtype)
+    dense = torch.zeros(4, 2, 70, dtype=dtype)
+    dense[1], dense[[2, 3], 0] = value, value.to(dtype)
+    assert obs.dtype == dtype and torch.equal(pickle.loads(pickle.dumps(obs)), dense)
+
+
+@FRAMEWORKS
+@pytest.mark.parametrize("gap", [1, 3])
+def test_a_pair_shares_its_frames_and_floats_take_what_bytes_do(framework, gap):
+    held = {}
+    for dtype in ("uint8", "float32"):
+        (obs, next_obs), (dense, _) = filled_pair(framework, (600,), dtype, gap)
+        assert obs.stats()["raw_bytes"] == next_obs.stats()["raw_bytes"] == 2 * dense.nbytes
+        held[dtype] = obs.stats()["held_bytes"]
+    assert held["float32"] < 1.2 * held["uint8"] < 0.4 * 600 * np.prod(IMAGE)
+
+
+def through_torch_save(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False, map_location="cpu")
+
+
+@FRAMEWORKS
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize(
+    "route", [copy.deepcopy, through_torch_save, lambda value: pickle.loads(pickle.dumps(value))]
+)
+def test_copies_stay_compressed_and_paired_and_are_their_own(framework, dtype, route):
+    pair, dense = filled_pair(framework, dtype=dtype)
+    *loaded, flat = route([*pair, pair[1].reshape(-1, *IMAGE)])
+    for array, expected in zip(loaded, dense, strict=True):
+        assert_same(as_numpy(array), expected)
+    assert loaded[0].stats()["raw_bytes"] == 2 * dense[0].nbytes > 2 * len(pickle.dumps(pair))
+    loaded[1][0] = 1
+    assert (as_numpy(flat[1]) == 1).all()
+    assert_same(as_numpy(pair[1]), dense[1])
+
+
+def test_a_shallow_copy_of_an_array_has_its_own_values():
+    (obs, _), (dense, _) = filled_pair(np)
+    copy.copy(obs)[0] = 1
+    assert_same(as_numpy(obs), dense)
+
+
+def test_the_first_pickles_open_whole():
+    """Step t is all t, and in the second array t + 1. Step 4 of the floats has a half added."""
+    arrays, tensors = pickle.loads((FROZEN / "zeros.pkl").read_bytes())
+    expected = np.arange(7, dtype=np.float32).reshape(7, 1, 1, 1) * np.ones((2, 16, 16), np.float32)
+    for column in range(2):
+        assert_same(as_numpy(arrays[column]), expected[column:][:6].astype(np.uint8))
+        floats = expected[column:][:6].copy()
+        floats[4] += 0.5
+        assert_same(as_numpy(tensors[column]), floats)
+
+
+@FRAMEWORKS
+def test_storage_dir_holds_the_bytes_and_a_pickle_does_not_need_it(framework, tmp_path):
+    (obs, _), (dense, _) = filled_pair(framework, storage_dir=tmp_path / "scratch")
+    assert obs.stats()["disk_bytes"] > 0 and copy.deepcopy(obs).stats()["disk_bytes"] > 0
+    loaded = pickle.loads(pickle.dumps(obs))
+    assert loaded.stats()["disk_bytes"] == 0
+    assert_same(as_numpy(loaded), dense)
+
+
+def test_a_huge_array_takes_no_memory_until_it_is_written():
+    obs = puffer_ext.zeros((10**7, 4), (4, 84, 84), torch.float32)
+    obs[:2].fill_(3)
+    assert obs[torch.tensor([1, 10**7 - 1])].sum() == 3 * 4 * 4 * 84 * 84
+    assert obs.stats()["held_bytes"] < 10**7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (((), (3,), np.uint8), {}, r"leading is \(\)"),
+        (((0, 2), (3,), np.uint8), {}, "each at least 1"),
+        (((1e6,), (3,), np.uint8), {}, "whole numbers"),
+        (((4,), (3,), object), {}, "dtype object"),
+        (((4,), (3,), np.uint8), {"device": "cuda"}, "needs a torch dtype"),
+        (((4,), (3,), torch.uint8), {"compression": "ztsd"}, "Did you mean 'zstd'"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, options, message):
+    with pytest.raises(UsageError, match=message):
+        puffer_ext.zeros(*arguments, **options)
