@@ -14,7 +14,7 @@ ENVS_PYTHON ?= python3.10
 export PIP_COMPILE := 0
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: train test lint setup bench bench-data
+.PHONY: train test lint setup recipes bench bench-data
 .NOTPARALLEL:
 
 train: .venv/.setup
@@ -29,6 +29,16 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 setup: .venv/.setup
+
+# SBX and RL Zoo need JAX and gymnasium 1, so they get an environment of their own.
+recipes: build/recipes/.installed
+	build/recipes/bin/python -m pytest tests/heavy $(ARGS)
+
+build/recipes/.installed: pyproject.toml
+	$(PYTHON) -m venv build/recipes
+	build/recipes/bin/python -m pip install --quiet $(shell grep '^torch==' constraints.txt) \
+		--editable '.[extra]' hypothesis pytest rl_zoo3 sbx-rl
+	@touch $@
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -57,6 +67,7 @@ build/envs/.installed: benchmarks/other_envs.txt
 .venv/.dev: .venv/.setup
 	$(BIN)/python -m pip show --quiet triton 2>/dev/null || $(INSTALL) $(TRITON)
 	$(INSTALL) --editable '.[dev]'
+	cd .ci && ../$(BIN)/python torchrl_extension.py
 	@$(COMPILE)
 	@touch $@
 

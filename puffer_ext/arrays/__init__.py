@@ -1,7 +1,6 @@
 """`zeros` and `zeros_pair`: compressed arrays for any training loop. See docs/any-loop.md."""
 
 import operator
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -56,7 +55,7 @@ def _columns(
     lead, item = _sizes("leading", leading), _sizes("obs_shape", obs_shape)
     if not lead or min(lead) < 1:
         raise UsageError(f"leading is {leading!r}. Use (steps,) or (steps, envs), each at least 1.")
-    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+    if type(dtype).__module__ == "torch":
         from puffer_ext.arrays.tensor import new_tensors
 
         return new_tensors(count, lead, item, dtype, device, compression, folder)

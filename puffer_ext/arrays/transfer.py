@@ -22,6 +22,7 @@ from puffer_ext.store import Ring, Stats, sum_stats
 from puffer_ext.store.array.selection import last_writes
 
 _AT_ONCE_BYTES = 1 << 22
+_STORING_DEVICES = ("cuda",)
 
 _Waiting = dict["TensorRows", tuple[np.ndarray, Tensor]]
 _unwritten: ContextVar[_Waiting | None] = ContextVar("unwritten", default=None)
@@ -55,7 +56,8 @@ class TensorRows(SharedRing):
     """`like` is an empty tensor of the dtype and device, so `torch.load` can map that device."""
 
     def __init__(self, ring: Ring, like: Tensor, folder: Path | None = None) -> None:
-        super().__init__(on_device(ring, like.device) if like.is_cuda and not folder else ring)
+        stays_on_host = folder or ring.method.stage or like.device.type not in _STORING_DEVICES
+        super().__init__(ring if stays_on_host else on_device(ring, like.device))
         self.like, self.folder, self._reader = like, folder, TensorReader()
         self._held_as, self._device = torch_dtype(ring.dtype), like.device
 

@@ -37,6 +37,7 @@ def _is_property(member: Any) -> bool:
 _DESCRIBING = _named(
     "shape size dim ndim ndimension numel nelement __len__ dtype element_size itemsize nbytes "
     "device get_device is_cpu is_cuda is_meta is_sparse is_nested is_quantized layout stride "
+    "is_mps is_xpu is_mkldnn is_conj is_neg is_signed "
     "is_contiguous is_floating_point is_complex requires_grad grad grad_fn is_leaf names"
 )
 _LIKE = _named(
@@ -163,6 +164,8 @@ class StoredTensor(Tensor):
         if args and isinstance(first := args[0], StoredTensor) and "out" not in kwargs:
             if function in _LIKE:
                 return function(first._blank, *args[1:], **{"device": first._device} | kwargs)
+            if function is Tensor.is_shared:
+                return first._device.type == "cuda"  # as torch answers
             if function in _INDEX_SELECT:
                 return first._index_select(*args[1:], **kwargs)
             if function in _RESHAPING or function in _TRANSPOSING:

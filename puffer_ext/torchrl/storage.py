@@ -39,6 +39,8 @@ _SMALL, _LARGE, _STOCKS_DUMP = "small", "large.safetensors", "storage_metadata.j
 class CompressedStorage(LazyTensorStorage):
     """Stands in for `LazyTensorStorage`, and gives the same batches."""
 
+    _storage: Any
+
     def __init__(
         self,
         max_size: int,
@@ -184,7 +186,8 @@ class CompressedStorage(LazyTensorStorage):
                     tensors[tuple(key)] = RingTensor.of(rows, layout)
             self._storage, self.initialized = leaves.replaced(small._storage, tensors), True
         self.max_size, self._len = small.max_size, small._len
-        self._bump_mutation_revision()
+        if hasattr(self, "_bump_mutation_revision"):  # Samplers of recent TorchRLs cache by it.
+            self._bump_mutation_revision()
 
     def _share_memory_(self) -> None:
         """TorchRL asks for this even where no worker is started."""

@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection, tensorclass
@@ -73,6 +74,7 @@ def assert_same_samples(ours, stock):
     batches = []
     for buffer in (ours, stock):
         torch.manual_seed(0)
+        np.random.seed(0)
         batches.append(buffer.sample())
     assert_same(*batches)
     assert_same(ours[:], stock[:])
@@ -99,7 +101,7 @@ def test_single_steps_edits_and_emptying():
             buffer.add(step)
         buffer[3] = buffer[20].clone()
         buffer[[4, 5]] = buffer[[7, 7]]
-        buffer.set_at_("pixels", torch.ones(IMAGE, dtype=torch.uint8), 9)
+        buffer[:].set_at_("pixels", torch.ones(IMAGE, dtype=torch.uint8), 9)
         buffer.extend(LazyStackedTensorDict(*steps(40, 5)))
     assert_same_samples(*pair)
     assert_same(pair[0][-1], pair[1][-1])

@@ -29,8 +29,8 @@ PINS = pins_in("constraints.txt", "Makefile")
 
 
 def test_every_lower_bound_is_a_version_that_ci_runs():
-    oldest = pins_in(".ci/oldest.txt") | {name: PINS[name] for name in ("heavyball", "torchrl")}
-    oldest["pufferlib"] = "3.0"
+    oldest = pins_in(".ci/oldest.txt") | {"heavyball": PINS["heavyball"], "pufferlib": "3.0"}
+    del oldest["tensordict"]  # which comes with TorchRL
     bounds = {
         needed.name: bound.version
         for needed in DECLARED
