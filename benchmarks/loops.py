@@ -1,5 +1,6 @@
 """`zeros` and TorchRL's `CompressedStorage` on MsPacman, beside what each stands in for."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -98,7 +99,9 @@ def _compare(builders: dict[str, Callable[[], Works]], steps: int, rounds: int) 
     def one_round(works: Works) -> dict[str, float]:
         return {key: seconds(work) for key, work in works.items()}
 
-    times = interleaved({name: partial(one_round, filled(name)) for name in builders}, rounds)
+    # They stay alive, so that no memory of theirs is freed while another's is measured.
+    turns = {name: partial(one_round, filled(name)) for name in builders}
+    times = interleaved(turns, rounds)
     return [
         {
             "storage": name,
@@ -121,6 +124,7 @@ def _as_tensordict(play: Play) -> TensorDict:
 def run(size: Size) -> Tables:
     if size.quick:
         return {}
+    logging.getLogger("torchrl").setLevel(logging.WARNING)
     data = _as_tensordict(datasets.load_play(data_sets(size)[0]))
     stacks, sides = data["pixels"].numpy(), {DENSE: False, OURS: True}
     storages = {

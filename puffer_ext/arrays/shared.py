@@ -29,6 +29,14 @@ class SharedRing:
             return None
         return divmod(batch, ring.columns) if layout.strides == dense_strides(lead) else None
 
+    def column_of(self, layout: Layout) -> int | None:
+        """The column, if that view's first axis is all the ring's rows in their order."""
+        ring = self.ring
+        if not layout.lead or layout.lead[0] != ring.rows or not self.is_whole(layout):
+            return None
+        columns = [whole._replace(item=layout.item) for whole in layouts_of(ring, layout.lead)]
+        return columns.index(layout) if layout in columns else None
+
     def is_whole(self, layout: Layout) -> bool:
         return math.prod(layout.lead) == self.ring.rows * self.ring.envs
 

@@ -100,6 +100,8 @@ class RingTensor(StoredTensor):
         return RingTensor.of(copy.deepcopy(self._rows, memo), self._layout, self._blank)
 
     def _sliced(self, index: Any) -> Layout | None:
+        if type(index) is Tensor and index.ndim:  # a batch
+            return None
         parts = index if type(index) is tuple else (index,)
         return self._layout.sliced(tuple(map(_as_number, parts)))
 

@@ -65,7 +65,7 @@ def test_a_replay_whose_next_obs_is_three_steps_ahead_as_in_rainbow():
 
     def batches(obs, next_obs):
         for step in range(100):
-            obs[step % 40], next_obs[step % 40] = frames[step], frames[step + 3]
+            obs[step % 40], next_obs[step % 40] = frames[step], frames[None, step + 3]
             rows = torch.randint(min(step + 1, 40), (4,)).tolist()
             yield torch.from_numpy(np.concatenate([obs[rows], next_obs[rows]]))
 

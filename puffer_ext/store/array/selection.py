@@ -44,6 +44,8 @@ def select(layout: Layout, index: Any, row_bytes: int = _NUMBERING_BYTES) -> Sel
     `row_bytes` for each of their rows do not fit.
     """
     parts, lead = index if isinstance(index, tuple) else (index,), layout.lead
+    if type(index) is list:
+        parts = (_plain(index),)
     if (slots := batch_slots(layout, parts)) is not None:
         return Selection(slots, None, False)
     within, axes = _by_axis(parts, layout.shape)
