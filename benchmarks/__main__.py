@@ -16,6 +16,7 @@ from benchmarks import (
     kinds,
     loops,
     million,
+    process,
     replay,
     report,
     rollouts,
@@ -32,6 +33,7 @@ SECTIONS = {
     "loops": loops,
     "million": million,
     "disk": disk,
+    "process": process,
     "training": training,
 }
 

@@ -1,4 +1,4 @@
-"""Checked access to what a file claims, and the limits on it. docs/files.md lists the limits."""
+"""Checked access to what a file claims, and the limits on it. docs/format.md lists the limits."""
 
 import json
 import math

@@ -38,7 +38,7 @@ def read(raw):
 
 
 def with_header(raw, change):
-    """Edit the header and seal it again, by the specification in docs/files.md alone."""
+    """Edit the header and seal it again, by the specification in docs/format.md alone."""
     end = 8 + int.from_bytes(raw[:8], "little")
     table = json.loads(raw[8:end])
     change(table)
