@@ -80,7 +80,7 @@ def run(size: Size) -> Tables:
     rows = []
     for job in () if size.quick else _JOBS:
         row: dict[str, Any] = {"data": job}
-        for side in ("stock", "ours"):
+        for side in ("stock", "ours", "ours"):  # the first of ours may have to compile kernels
             command = [sys.executable, "-m", __name__, job, side]
             printed = subprocess.check_output(command, cwd=datasets.ROOT, stderr=subprocess.DEVNULL)
             held, peak = (round(int(word) / 1e6) for word in printed.split()[-2:])

@@ -17,10 +17,10 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files import checks, container
 from puffer_ext.files.payloads import unpickling_into
 from puffer_ext.store.array.notices import warn_caller
-from sb3_bridge.arrays import parts_of
 from sb3_bridge.base import CompressedBuffer
 from sb3_bridge.callbacks import buffer_of, record_stats
 from sb3_bridge.derived import as_requested, compressed_class, derive
+from sb3_bridge.observations import parts_of
 from sb3_bridge.options import OVERRIDES, Options, overridden, parse_options, take_options
 from sb3_bridge.persistence import reading_pickle
 from sb3_bridge.persistence.mixin import read_buffer

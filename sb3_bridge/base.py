@@ -1,6 +1,6 @@
 """What replay and rollout buffers share: rings in place of the observation arrays.
 
-Users' classes may have attributes and methods of any name, so a buffer keeps all that it adds in
+Users' classes may have attributes and methods of any name, so a buffer keeps its private state in
 one attribute, `_compression`, and its helpers are functions.
 """
 
@@ -23,7 +23,14 @@ from puffer_ext.store.locks import ReadWriteLock
 from puffer_ext.store.ring.narrowed import new_ring
 from puffer_ext.store.stats import make_stats
 from puffer_ext.subclassing import put_users_first
-from sb3_bridge.arrays import ARRAY_NAMES, Key, ObservationArrays, arrays_of, parts_of, rings_of
+from sb3_bridge.observations import (
+    ARRAY_NAMES,
+    Key,
+    ObservationArrays,
+    arrays_of,
+    parts_of,
+    rings_of,
+)
 from sb3_bridge.options import OPTION_NAMES, Options, parse_options, take_options
 from sb3_bridge.versions import ROLLOUTS_ARE_FLOAT32
 

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from puffer_ext.codec import parse_method
+from puffer_ext.device.decoder import parse_decode
 from puffer_ext.errors import UsageError, suggestion
 from puffer_ext.store.array.notices import warn_caller
 from puffer_ext.store.ring.scratch import checked_folder
@@ -68,7 +69,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     _check_storage(values["storage"], method, values["decode"], values["storage_dir"])
     return Options(
         compression_method=method,
-        decode=values["decode"],
+        decode=parse_decode(values["decode"]),
         normalize_images=bool(values["normalize_images"]),
         output_dtype=values["output_dtype"],
         storage=values["storage"],

@@ -15,7 +15,7 @@ from stable_baselines3.common.buffers import BaseBuffer
 from puffer_ext.store import StoredArray
 from puffer_ext.store.array.selection import batch_slots
 from puffer_ext.store.ring.base import Column
-from sb3_bridge.arrays import ARRAY_NAMES
+from sb3_bridge.observations import ARRAY_NAMES
 
 _STOCK_TO_TORCH, _STOCK_NORMALIZE = BaseBuffer.to_torch, BaseBuffer._normalize_obs
 _HOST = torch.device("cpu")

@@ -15,7 +15,6 @@ from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError
 from puffer_ext.store.ring.base import Column, Ring
-from sb3_bridge.arrays import ObservationArrays, attach, rings_of
 from sb3_bridge.base import (
     CompressedBuffer,
     StandIn,
@@ -25,6 +24,7 @@ from sb3_bridge.base import (
     converted,
     new_rings,
 )
+from sb3_bridge.observations import ObservationArrays, attach, rings_of
 from sb3_bridge.persistence import Persistent, register
 from sb3_bridge.persistence.variants import n_steps_of
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks

@@ -8,7 +8,6 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 from puffer_ext.store.ring.base import Column
 from puffer_ext.store.rows import NO_BYTES
-from sb3_bridge.arrays import attach, joined
 from sb3_bridge.base import (
     CompressedBuffer,
     StandIn,
@@ -18,6 +17,7 @@ from sb3_bridge.base import (
     converted,
     new_rings,
 )
+from sb3_bridge.observations import attach, joined
 from sb3_bridge.persistence import pickles
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
 

@@ -1,4 +1,4 @@
-"""The ring behind an array, its twin and their views. Those that are pickled together keep it.
+"""The ring behind an array, its twin and their views. Arrays pickled together still share it.
 
 Saved pickles call `restore` by module and name, so neither may change.
 """

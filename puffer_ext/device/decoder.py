@@ -9,7 +9,7 @@ import torch
 
 from puffer_ext.codec import Packed, clock
 from puffer_ext.device.launch import KernelError, triton_is_foreign
-from puffer_ext.device.uploads import Uploader
+from puffer_ext.device.uploads import Uploader, resolved
 from puffer_ext.device.work import Work, decode_into, decode_pixels, most_records
 from puffer_ext.errors import UsageError
 from puffer_ext.store.pool.packing import PackedPixels
@@ -33,7 +33,7 @@ def decoder_for(decode: str, device: torch.device) -> "Decoder | None":
     if device.type not in ("cuda", "cpu"):
         _give_up(device, "the kernels need a CUDA device")
         return None
-    return Decoder(torch.empty(0, device=device).device)  # "cuda" becomes the current one
+    return Decoder(resolved(device))
 
 
 def _give_up(device: torch.device, reason: str) -> None:

@@ -15,7 +15,7 @@ from puffer_ext.device.decoder import Decoder, decoder_for, parse_decode
 from puffer_ext.device.overlap import EarlyWriter
 from puffer_ext.device.resident import CodedCopy, DenseCopy
 from puffer_ext.device.tensor import StoredTensor
-from puffer_ext.device.uploads import torch_dtype
+from puffer_ext.device.uploads import resolved, torch_dtype
 from puffer_ext.store import SegmentStore, Stats
 from puffer_ext.store.array.copies import mark_assigned
 from puffer_ext.store.array.layout import position, positions
@@ -50,7 +50,7 @@ class TensorSegments(StoredTensor):
         agents: int | None = None,
     ) -> Self:
         parse_decode(decode)
-        device = torch.empty(0, device=device).device  # "cuda" becomes the current one
+        device = resolved(device)
         decoder = decoder_for(decode, device) if math.prod(shape) else None
         store = SegmentStore(segments, horizon, shape, dtype, method, packable=bool(decoder))
         # On a CPU the policy needs the cores, and may change the env's buffer in place.

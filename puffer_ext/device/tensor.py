@@ -21,7 +21,7 @@ from puffer_ext.store.array.selection import (
 )
 
 
-def _named(names: str) -> set[Any]:
+def named(names: str) -> set[Any]:
     """Those methods and properties of a tensor, and torch's functions of the same names."""
     found = {getattr(owner, name, None) for name in names.split() for owner in (Tensor, torch)}
     return {
@@ -34,19 +34,19 @@ def _is_property(member: Any) -> bool:
 
 
 # These look at no value. The tensor answers them itself.
-_DESCRIBING = _named(
+_DESCRIBING = named(
     "shape size dim ndim ndimension numel nelement __len__ dtype element_size itemsize nbytes "
     "device get_device is_cpu is_cuda is_meta is_sparse is_nested is_quantized layout stride "
     "is_mps is_xpu is_mkldnn is_conj is_neg is_signed "
     "is_contiguous is_floating_point is_complex requires_grad grad grad_fn is_leaf names"
 )
-_LIKE = _named(
+_LIKE = named(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
     "new_empty new_zeros new_ones new_full new_tensor"
 )
-_RESHAPING = _named("reshape reshape_as view view_as flatten unflatten squeeze unsqueeze detach")
-_TRANSPOSING = _named("transpose swapaxes swapdims permute movedim moveaxis")
-_INDEX_SELECT = _named("index_select")
+_RESHAPING = named("reshape reshape_as view view_as flatten unflatten squeeze unsqueeze detach")
+_TRANSPOSING = named("transpose swapaxes swapdims permute movedim moveaxis")
+_INDEX_SELECT = named("index_select")
 
 
 class StoredTensor(Tensor):

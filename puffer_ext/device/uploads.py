@@ -89,5 +89,10 @@ class Uploader:
 
 
 @cache
+def resolved(device: torch.device | str) -> torch.device:
+    """With its index: "cuda" becomes the current GPU."""
+    return torch.empty(0, device=device).device
+
+
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype

@@ -34,6 +34,7 @@ DTYPES = {
     **{f"I{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
     **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
 }
+DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 _DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 16

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks
 from puffer_ext.files.checks import Json
-from puffer_ext.files.container import DTYPES
+from puffer_ext.files.container import DTYPES_BY_NAME
 from puffer_ext.files.spaces import build_space, describe_space
 
 
@@ -40,7 +40,7 @@ class DictRows:
         row_bytes = math.prod(row_space.shape or ()) * np.dtype(row_space.dtype).itemsize
         for key, part in space.items():
             place = checks.field(checks.field(description, "places", dict), key, dict)
-            dtype = np.dtype(checks.choice(place, "dtype", [kind.name for kind in DTYPES.values()]))
+            dtype = np.dtype(checks.choice(place, "dtype", DTYPES_BY_NAME))
             size = math.prod(part.shape or ()) * dtype.itemsize
             start = checks.integer(place, "offset", 0, row_bytes - size)
             self._places[key] = dtype, slice(start, start + size)

@@ -11,9 +11,7 @@ import numpy as np
 
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks
-from puffer_ext.files.container import DTYPES
-
-_NUMPY_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
+from puffer_ext.files.container import DTYPES_BY_NAME
 
 
 def encode_infos(infos: list[Any]) -> bytes:
@@ -28,7 +26,7 @@ def decode_infos(text: bytes) -> Any:
 
 
 def _encode(value: Any, where: str) -> Any:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype in _NUMPY_DTYPES.values():
+    if isinstance(value, np.ndarray | np.generic) and value.dtype in DTYPES_BY_NAME.values():
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
         return {tag: [value.dtype.name, value.shape, base64.b64encode(value.tobytes()).decode()]}
     if value is None or isinstance(value, bool | int | float | str):
@@ -56,5 +54,5 @@ def _decode(value: Any) -> Any:
     if tag == "dict":
         return dict(_decode(body))
     dtype, shape, data = body
-    array = np.frombuffer(base64.b64decode(data), _NUMPY_DTYPES[dtype]).reshape(shape).copy()
+    array = np.frombuffer(base64.b64decode(data), DTYPES_BY_NAME[dtype]).reshape(shape).copy()
     return {"array": array, "scalar": array[()]}[tag]

@@ -1,5 +1,6 @@
 """Reads a folder of shards as batches of transitions."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -35,6 +36,7 @@ class Recording:
     """The shards that `directory` holds now. `len` is the number of true transitions."""
 
     def __init__(self, directory: StrPath) -> None:
+        directory = os.path.expanduser(directory)  # as when it was recorded
         shards = {path: read_info(path) for path in find_shards(directory)}
         first_path, first = next(iter(shards.items()))
         for path, info in shards.items():

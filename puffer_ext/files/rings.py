@@ -10,7 +10,7 @@ from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.checks import Arrays, Json
 from puffer_ext.store import FrameRing, Ring
-from puffer_ext.store.checks import Exported
+from puffer_ext.store.checks import Exported, under
 from puffer_ext.store.ring.base import holding
 from puffer_ext.store.ring.narrowed import NarrowedRing
 
@@ -45,22 +45,14 @@ def unpack_ring(
     for name, value in (expected | {"dtype": dtype.str}).items():
         if meta.get(name) != value:
             raise DamagedDataError(f"{prefix!r} has {name} {meta.get(name)!r:.60}, not {value!r}")
-    return FrameRing.from_state(meta, _under(prefix, arrays), folder)
-
-
-def _under(prefix: str, arrays: Arrays) -> Arrays:
-    return {
-        name.removeprefix(f"{prefix}/"): array
-        for name, array in arrays.items()
-        if name.startswith(f"{prefix}/")
-    }
+    return FrameRing.from_state(meta, under(prefix, arrays), folder)
 
 
 def _restored(meta: Any, arrays: Arrays, folder: Path | None) -> Ring:
     if not (isinstance(meta, dict) and "narrowed" in meta):
         return FrameRing.from_state(meta, arrays, folder)
     narrow, wide = (
-        FrameRing.from_state(checks.field(meta, name, dict), _under(name, arrays), folder)
+        FrameRing.from_state(checks.field(meta, name, dict), under(name, arrays), folder)
         for name in ("narrow", "wide")
     )
     return NarrowedRing.from_parts(meta, arrays, narrow, wide)
@@ -98,5 +90,5 @@ def read_rings(
     _, meta, arrays = container.verify(file, KIND, label)
     metas = checks.field(meta, "observations", list)
     return [
-        _restored(ring, _under(f"observations.{n}", arrays), folder) for n, ring in enumerate(metas)
+        _restored(ring, under(f"observations.{n}", arrays), folder) for n, ring in enumerate(metas)
     ], meta

@@ -10,9 +10,8 @@ from gymnasium import spaces
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks
 from puffer_ext.files.checks import Json
-from puffer_ext.files.container import DTYPES
+from puffer_ext.files.container import DTYPES_BY_NAME
 
-_DTYPE_NAMES = [dtype.name for dtype in DTYPES.values()]
 _ARRAY_SPACES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 
 
@@ -60,7 +59,7 @@ def rebuilt_space(space: Any) -> spaces.Space:
 def _describe_leaf(space: Any) -> Json:
     kind = next((c.__name__ for c in type(space).__mro__ if c.__name__ in _ARRAY_SPACES), None)
     dtype = np.dtype(space.dtype)  # some programs set it to a type, such as np.float32
-    if kind is None or dtype not in DTYPES.values():
+    if kind is None or dtype not in DTYPES_BY_NAME.values():
         raise UsageError(
             f"A file cannot describe the space {space}. Use {', '.join(_ARRAY_SPACES)} or a flat "
             "Dict of them, with booleans, integers or floats of up to 64 bits."
@@ -77,7 +76,7 @@ def _describe_leaf(space: Any) -> Json:
 
 
 def _nbytes(description: object) -> int:
-    dtype = np.dtype(checks.choice(description, "dtype", _DTYPE_NAMES))
+    dtype = np.dtype(checks.choice(description, "dtype", DTYPES_BY_NAME))
     return math.prod(checks.shape(description, checks.MAX_SPACE_BYTES)) * dtype.itemsize
 
 

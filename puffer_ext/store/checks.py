@@ -59,3 +59,9 @@ def read_codecs(
         kinds.append(known[codec])
     require(len(stages) <= 1, "a part has several second stages")
     return np.array(kinds, np.int64), next(iter(stages), None)
+
+
+def under(folder: str, arrays: Arrays) -> dict[str, Any]:
+    """The arrays whose names begin with `folder/`, without that prefix."""
+    prefix = f"{folder}/"
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}

@@ -65,9 +65,6 @@ class ReadWriteLock:
             finally:
                 self._refusal = ""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ReadWriteLock, ()
-
 
 def read_all(locks: Iterable[ReadWriteLock], work: Callable[[], T]) -> T:
     """`read` under any number of locks at once."""

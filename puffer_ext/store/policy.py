@@ -20,7 +20,7 @@ WIDE_FRAME = 1024
 _CALM_DELTA, _CALM_IMAGE_DELTA = 1 / 8, 1 / 32
 # An encoding is left only for a clear gain, so that borderline data does not go back and forth.
 _MARGIN = 0.85
-_MOST_KEPT = 0.75  # of the dense size. What saves less than the rest is not worth any time.
+_MOST_KEPT = 0.75  # of the dense size. An encoding that keeps more is not used.
 _SEALED_CHUNK = 0.7  # what a compressor leaves of calm deltas
 _POOLED_FRAME_BYTES = 60  # beside its record: its entry, its packet's header and its chain's root
 _CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
@@ -30,7 +30,7 @@ _COPIED_BYTE = 0.06
 _DELTA, _DELTA_BYTE, _GATHERED_ITEM = 10, 0.45, 1000
 _FOUND_FRAME = 30
 _DECODED_LINE = 12
-_ENCODED_LINE = 30  # half its time, as a step is read more often than it is written
+_ENCODED_LINE = 30  # half of what it takes, as a step is read more often than it is written
 _PACKET, _UNSEALED_BYTE, _SEALED_BYTE = 2000, 1, 3
 
 
@@ -56,8 +56,8 @@ class Access(NamedTuple):
     sampled: bool  # else whole segments are read
     columns: int
     step_bytes: int  # what a step holds beside observations
-    step_time: int  # what it takes whatever the encoding,
-    byte_time: float  # and as much again for each byte, which is copied on its way in and out
+    step_time: int  # what it takes whatever the encoding
+    byte_time: float  # the same for each byte, which is copied on its way in and out
 
 
 def streamed(size: int) -> Access:

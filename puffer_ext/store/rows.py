@@ -29,7 +29,9 @@ class RowType:
         if self.dtype.hasobject or not self.dtype.itemsize or self.dtype.shape:
             raise UsageError(f"Observations of dtype {self.dtype} cannot be stored. Use numbers.")
         self.size = math.prod(self.shape) * self.dtype.itemsize
-        if self.size > MAX_WIDTH or min(self.shape, default=0) < 0:
+        if min(self.shape, default=0) < 0:
+            raise UsageError(f"The shape {self.shape} has a negative size. Use sizes of 0 or more.")
+        if self.size > MAX_WIDTH:
             raise UsageError(
                 f"An observation of shape {self.shape} takes {self.size:,} bytes. "
                 f"Use observations of at most {MAX_WIDTH:,} bytes."

@@ -4,9 +4,11 @@ It is TorchRL's own `LazyTensorStorage` with compressed tensors for those leaves
 and writers see what they always do. A slice of such a tensor decodes nothing.
 """
 
+import copy
 import io
 import math
 import os
+import shutil
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -25,7 +27,7 @@ from puffer_ext.codec import parse_method
 from puffer_ext.errors import UsageError
 from puffer_ext.files import checks, container
 from puffer_ext.files.rings import read_rings, write_rings
-from puffer_ext.store import Stats, sum_stats
+from puffer_ext.store import Ring, Stats, sum_stats
 from puffer_ext.store.array.layout import Shape
 from puffer_ext.store.ring.scratch import checked_folder
 from puffer_ext.torchrl import leaves
@@ -33,13 +35,15 @@ from puffer_ext.torchrl.leaves import Key
 
 _LEAST_BYTES = 256  # of a key's step. Less would save little, and be slower to read.
 _VERSION = 1
-_SMALL, _LARGE, _STOCKS_DUMP = "small", "large.safetensors", "storage_metadata.json"
+_LARGE, _STOCKS_DUMP = "large.safetensors", "storage_metadata.json"
 
 
 class CompressedStorage(LazyTensorStorage):
     """Stands in for `LazyTensorStorage`, and gives the same batches."""
 
     _storage: Any
+    device: Any
+    initialized: bool
 
     def __init__(
         self,
@@ -110,16 +114,17 @@ class CompressedStorage(LazyTensorStorage):
     def state_dict(self) -> dict[str, Any]:
         """Plain tensors and numbers, which `torch.load` takes with `weights_only`."""
         file = io.BytesIO()
-        self._write_large(file)
+        self._write_large(file, {})
         large = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-        return {"small": self._small().state_dict(), "large": large}
+        # TorchRL's own would follow later writes, and so drift apart from the large keys.
+        return {"small": copy.deepcopy(self._small().state_dict()), "large": large}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It takes a `LazyTensorStorage`'s too."""
         if "large" in state_dict:
             with checks.naming("The storage's state"):
                 file = io.BytesIO(state_dict["large"].numpy(force=True))
-                self._load(file, lambda small: small.load_state_dict(state_dict["small"]))
+                self._load(file, lambda small, _: small.load_state_dict(state_dict["small"]))
         elif state_dict["initialized"]:
             if not self.initialized:
                 dense = state_dict["_storage"]
@@ -134,10 +139,16 @@ class CompressedStorage(LazyTensorStorage):
     def dumps(self, path: StrPath) -> None:
         if self.checkpointer._save_hooks:  # they rearrange the dense data
             return super().dumps(path)
-        Path(path).mkdir(parents=True, exist_ok=True)
-        self._small().dumps(Path(path, _SMALL))
+        # The file names its own folder of small keys, so an earlier dump lasts until this is whole.
+        number = int.from_bytes(os.urandom(4), "little")
+        _small_folder(path, number).mkdir(parents=True)
+        self._small().dumps(_small_folder(path, number))
         with atomic_write(Path(path, _LARGE)) as file:
-            self._write_large(file)
+            self._write_large(file, {"small": number})
+        for earlier in set(Path(path).glob("small-" + 8 * "[0-9a-f]")) - {
+            _small_folder(path, number)
+        }:
+            shutil.rmtree(earlier)
         Path(path, _STOCKS_DUMP).unlink(missing_ok=True)
 
     def loads(self, path: StrPath) -> None:
@@ -146,31 +157,56 @@ class CompressedStorage(LazyTensorStorage):
             with writing_pairs():
                 return super().loads(path)
         with container.opened(Path(path, _LARGE)) as file:
-            self._load(file, lambda small: small.loads(Path(path, _SMALL)))
+            self._load(file, lambda small, meta: small.loads(_small_folder(path, meta["small"])))
 
     def _small(self) -> LazyTensorStorage:
         """A stock storage that shares the small keys, and has stubs for the large ones."""
-        small = LazyTensorStorage(self.max_size, device=self.device, ndim=self.ndim)
+        small = LazyTensorStorage(self.max_size, ndim=self.ndim)
+        small.device = self.device  # which may be None, once "auto" has been resolved
         if self.initialized:
             large = [key for keys in self._groups().values() for key in keys]
             small._storage = leaves.stubbed(self._storage, large, self._axes(self._storage))
-            small.initialized, small._len = True, self._len
+            small.initialized, small._len, small._last_cursor = True, self._len, self._last_cursor
         return small
 
-    def _write_large(self, file: BinaryIO) -> None:
+    def _write_large(self, file: BinaryIO, meta: checks.Json) -> None:
         groups = self._groups()
-        meta = {"torchrl": _VERSION, "keys": [*groups.values()]}
+        dtypes = [str(rows.like.dtype) for rows in groups]  # a ring holds bfloat16 as integers
+        meta = meta | {"torchrl": _VERSION, "length": self._len}
+        meta |= {"keys": [*groups.values()], "dtypes": dtypes}
         write_rings(file, [rows.ring for rows in groups], meta)
 
-    def _load(self, file: BinaryIO, load_small: Callable[[LazyTensorStorage], None]) -> None:
+    def _require_alike(self, rings: list[Ring], meta: checks.Json) -> None:
+        """Loading into a storage that is in use keeps its structure."""
+        own = [(keys, str(rows.like.dtype), rows.ring) for rows, keys in self._groups().items()]
+        saved = zip(meta["keys"], meta["dtypes"], rings, strict=True)
+        has, needs = (
+            sorted(
+                f"{tuple(key)}: {ring.rows * ring.envs:,} steps of {dtype} {ring.shape}"
+                for keys, dtype, ring in groups
+                for key in keys
+            )
+            for groups in (saved, own)
+        )
+        if has != needs:
+            raise UsageError(
+                f"its large keys are {has}, and this storage's are {needs}. "
+                "Load it into a new storage with the same max_size and ndim."
+            )
+
+    def _load(
+        self, file: BinaryIO, load_small: Callable[[LazyTensorStorage, checks.Json], None]
+    ) -> None:
         rings, meta = read_rings(file, self._folder)
         if meta.get("torchrl") != _VERSION:
             raise UsageError(
                 f"its storage has format version {meta.get('torchrl')!r:.20}, and this puffer-ext "
                 f"reads version {_VERSION}. Upgrade puffer-ext."
             )
+        if self.initialized and meta["length"]:
+            self._require_alike(rings, meta)
         small = self._small()
-        load_small(small)
+        load_small(small, meta)
         if small.initialized and len(small):
             stubs, tensors = leaves.by_key(small._storage), dict[Key, Tensor]()
             for ring, keys in zip(rings, meta["keys"], strict=True):
@@ -185,6 +221,8 @@ class CompressedStorage(LazyTensorStorage):
                 for key, layout in zip(keys, layouts_of(ring, lead, inner_steps), strict=True):
                     tensors[tuple(key)] = RingTensor.of(rows, layout)
             self._storage, self.initialized = leaves.replaced(small._storage, tensors), True
+            if self.device == "auto":
+                self.device = next(iter(stubs.values())).device
         self.max_size, self._len = small.max_size, small._len
         if hasattr(self, "_bump_mutation_revision"):  # Samplers of recent TorchRLs cache by it.
             self._bump_mutation_revision()
@@ -209,6 +247,10 @@ class CompressedStorage(LazyTensorStorage):
         if large := state.pop("_large"):
             state["_storage"] = leaves.replaced(state["_storage"], large)
         super().__setstate__(state)
+
+
+def _small_folder(dump: StrPath, number: int) -> Path:
+    return Path(dump, f"small-{number:08x}")
 
 
 def _not_shared() -> UsageError:

@@ -23,7 +23,7 @@ from puffer_ext.trainer.config.sizes import checked_sizes
 from puffer_ext.trainer.config.values import OPTIONS
 from puffer_ext.trainer.distributed import Ranks, make_current, unwrapped
 from puffer_ext.trainer.policies import check_device, prepare_policy
-from puffer_ext.trainer.progress import Progress, pool, summarize
+from puffer_ext.trainer.progress import Progress, merge_summaries, summarize
 from puffer_ext.trainer.shutdown import (
     BackgroundUtilization,
     StopRequested,
@@ -226,7 +226,7 @@ class PuffeRL(stock.PuffeRL):
         )
         steps, summaries, memory, faults, signals = zip(*self._ranks.gather(own), strict=True)
         self.global_step = sum(steps) // len(steps)
-        pool(self.stats, earlier_counts, summaries)
+        merge_summaries(self.stats, earlier_counts, summaries)
         self._job_memory = sum_stats(memory)
         self._rollout_fault = next(filter(None, faults), None)
         return max(signals)

@@ -49,7 +49,7 @@ def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) 
         )
     if path is not None:
         _load_weights(policy, Path(path).expanduser())
-    _complete(policy)
+    _require_forward_methods(policy)
     return policy
 
 
@@ -72,7 +72,7 @@ def check_device(device: Any) -> None:
 
 def prepare_policy(policy: torch.nn.Module, vecenv: Any, use_rnn: bool) -> None:
     """Add a missing `forward_eval`, and refuse a policy that `use_rnn` does not suit."""
-    _complete(policy)
+    _require_forward_methods(policy)
     # Upstream's unpacking of Dict observations calls a torch function that is on its way out.
     warnings.filterwarnings("ignore", "_check_is_size", FutureWarning, r"pufferlib\.pytorch")
     name = type(policy).__name__
@@ -91,7 +91,7 @@ def prepare_policy(policy: torch.nn.Module, vecenv: Any, use_rnn: bool) -> None:
         )
 
 
-def _complete(policy: Any) -> None:
+def _require_forward_methods(policy: Any) -> None:
     if not hasattr(policy, "forward_eval"):  # upstream's own Convolutional has none
         policy.forward_eval = policy.forward
     for method in ("forward", "forward_eval"):

@@ -123,7 +123,7 @@ def summarize(stats: Mapping[str, list[Any]], since: Mapping[str, int]) -> Summa
     return {name: (mean, len(new[name])) for name, mean in means(new).items()}
 
 
-def pool(
+def merge_summaries(
     stats: defaultdict[str, list[Any]], since: Mapping[str, int], summaries: Iterable[Summary]
 ) -> None:
     """Replace those values by every rank's means, each with the weight of its count."""

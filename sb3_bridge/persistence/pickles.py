@@ -24,8 +24,8 @@ from puffer_ext.files.rings import dump_rings, load_rings
 from puffer_ext.store import StoredArray
 from puffer_ext.store.array.layout import Layout
 from puffer_ext.store.ring.base import Column
-from sb3_bridge.arrays import joined, parts_of, placed
 from sb3_bridge.base import Compression
+from sb3_bridge.observations import joined, parts_of, placed
 from sb3_bridge.options import Options
 from sb3_bridge.persistence.snapshots import (
     PICKLED_INFOS,
@@ -34,7 +34,7 @@ from sb3_bridge.persistence.snapshots import (
     snapshot,
     while_still,
 )
-from sb3_bridge.persistence.variants import arguments, compressed_class
+from sb3_bridge.persistence.variants import arguments, class_of_variant
 
 State = dict[str, Any]
 
@@ -140,7 +140,7 @@ def from_file(payload: payloads.Payload, added: State, dropped: list[str]) -> St
     with checks.naming("The pickled replay buffer"), payloads.opened(payload) as file:
         device = checks.field(container.read_header(file).meta, "device", str)
         saved = SavedBuffer.read(file, folder)
-        base = compressed_class(saved.variant)
+        base = class_of_variant(saved.variant)
         size = arguments(base, saved, saved.rows, saved.envs, None)
         settings = saved.settings | ({"storage": "host", "storage_dir": folder} if folder else {})
         buffer = base(**size, **settings, device=device)

@@ -15,7 +15,7 @@ from puffer_ext.files import Recording, Transitions
 from puffer_ext.files.checks import naming
 from puffer_ext.files.dict_rows import DictRows
 from puffer_ext.files.progress import progress
-from sb3_bridge.arrays import BATCH_BYTES, parts_of
+from sb3_bridge.observations import BATCH_BYTES, parts_of
 
 
 def import_recording(

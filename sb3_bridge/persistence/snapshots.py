@@ -16,11 +16,11 @@ from puffer_ext.files.spaces import rebuilt_space
 from puffer_ext.store import Ring
 from puffer_ext.store.pieces import row_blocks, whole
 from puffer_ext.store.ring.base import holding
-from sb3_bridge.arrays import ARRAY_NAMES, attach, common_ring, parts_of
+from sb3_bridge.observations import ARRAY_NAMES, attach, common_ring, parts_of
 from sb3_bridge.persistence.stock import columns_of, rings_like
 from sb3_bridge.persistence.variants import (
     arguments,
-    compressed_class,
+    class_of_variant,
     rows_in_use,
     stock_settings,
     variant_of,
@@ -106,7 +106,7 @@ def beyond_a_file(
     buffer: Any, saved: SavedBuffer, state: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """The attributes in `state` that a file would not bring back, and those that it would add."""
-    base = compressed_class(saved.variant)
+    base = class_of_variant(saved.variant)
     spaces: Any = {name: rebuilt_space(getattr(saved, name)) for name in _SPACE_NAMES}
     like = replace(saved, **spaces)
     on_host = saved.settings | {"storage": "host", "device": "cpu"}

@@ -12,8 +12,8 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files.buffer import row_array_names
 from puffer_ext.files.progress import progress
 from puffer_ext.store import FrameRing
-from sb3_bridge.arrays import ARRAY_NAMES, Key, attach, parts_of, row_batches
 from sb3_bridge.base import Compression
+from sb3_bridge.observations import ARRAY_NAMES, Key, attach, parts_of, row_batches
 from sb3_bridge.options import Options, folder_of, parse_options
 from sb3_bridge.persistence.variants import (
     STOCK_CLASSES,

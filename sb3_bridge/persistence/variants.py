@@ -38,7 +38,7 @@ def register(*classes: type) -> None:
     _CLASSES.update({variant_of(buffer_class): buffer_class for buffer_class in classes})
 
 
-def compressed_class(variant: str) -> Any:
+def class_of_variant(variant: str) -> Any:
     return _CLASSES[variant]
 
 
@@ -46,8 +46,8 @@ def class_to_build(called_on: type, variant: str) -> Any:
     """Choose the class for `called_on.load` or `.from_buffer`. The plain class takes any kind."""
     if variant_of(called_on) == variant:
         return called_on
-    fitting = compressed_class(variant)
-    if called_on is compressed_class("plain") or issubclass(fitting, called_on):
+    fitting = class_of_variant(variant)
+    if called_on is class_of_variant("plain") or issubclass(fitting, called_on):
         return fitting
     raise UsageError(
         f"{called_on.__name__} cannot take over a {variant} replay buffer. Use {fitting.__name__}."

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import (
 
 from puffer_ext.errors import UsageError
 from puffer_ext.files.progress import progress
-from sb3_bridge.arrays import joined, parts_of
+from sb3_bridge.observations import joined, parts_of
 
 __all__ = ["eval_model"]
 

@@ -2,10 +2,23 @@
 
 import numpy as np
 
+from puffer_ext.store.pieces import whole
+from puffer_ext.store.ring.base import holding
+
 METHODS = [
     "auto", "delta", "none", "zstd1", "zstd-3", "lz4-frame/1", "lz4-block/-2", "lz4-block/9",
     "gzip1", "igzip0", "rle", "rle-jit",
 ]  # fmt: skip
+
+
+def state_of(ring):
+    """What the ring exports, with its arrays in memory."""
+
+    def copy():
+        meta, arrays = ring.export()
+        return meta, {name: whole(array) for name, array in arrays.items()}
+
+    return holding([ring], copy)
 
 
 def bits(flags):

@@ -114,9 +114,9 @@ o[1].sum(); o[1].T.copy(); o[1][0, [1]]; o[1] * 2; np.stack([o[0], o[1]]); float
 """
 
 
-@pytest.mark.filterwarnings("ignore:Creating a tensor from a list")  # as torch 2.4 says
 @pytest.mark.parametrize("source", EXPRESSIONS.replace("\n", ";").split(";")[1:-1], ids=str.strip)
 def test_an_expression_gives_the_same(source):
+    warnings.filterwarnings("ignore", "Creating a tensor from a list")  # as torch 2.4 says
     names = {"collections": collections, "copy": copy, "pickle": pickle, "torch": torch}
     ours, expected = (eval(source.strip(), globals() | names, {"o": o}) for o in pair())
     assert_equal(ours, expected)

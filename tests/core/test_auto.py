@@ -22,7 +22,7 @@ from puffer_ext.store.policy import (
 )
 from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.ring.coded import CodedFrames
-from tests.core.reference import assert_same, coarse_noise, drifting
+from tests.core.reference import assert_same, coarse_noise, drifting, state_of
 from tests.core.test_ring import codecs, extend, reloaded, replay, stacked
 
 REPLAY, ROLLOUT = sampled(2), sampled(1)
@@ -172,6 +172,7 @@ def test_the_bound_that_the_manual_states(rows, envs, size, columns, spells):
 
 
 @pytest.mark.parametrize(("first", "then"), [(0.2, 1), (1, 0.001)], ids=["coded", "dense"])
+@pytest.mark.linux
 def test_a_part_gives_its_memory_back_as_its_rows_are_overwritten(first, then):
     def resident():
         return psutil.Process().memory_info().rss
@@ -196,7 +197,7 @@ def test_zstd_comes_and_goes_chunk_by_chunk():
     ring = replay(calm, rows=600)
     extend(ring, busy, 200)
     extend(ring, calm, 400)
-    meta, arrays = ring.state()
+    meta, arrays = state_of(ring)
     names = [meta["parts"][0]["codecs"][codec] for codec in arrays["0/chunks"][:, 0]]
     assert {"delta", "delta+zstd3"} <= set(names)
     assert ring.stats()["held_bytes"] < busy.nbytes / 2

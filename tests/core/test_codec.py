@@ -26,7 +26,7 @@ changes = st.sampled_from([0, 0.002, 0.05, 0.4, 0.85, 1])
 def packed(base, chunk, steps):
     data = np.frombuffer(base.tobytes() + chunk + bytes(PADDING), np.uint8)
     job = [0, len(base), len(base) + len(chunk), 0, steps, steps - 1]
-    return Packed(data, np.array([job]), len(base))
+    return Packed(data, np.array([job], np.int64), len(base))
 
 
 def decoded(batch, rows):
@@ -77,7 +77,7 @@ def test_a_scrambled_chunk_decodes_only_if_it_parses(seed, width, change, edits)
 @given(st.lists(st.integers(-3, 300) | st.integers(-(2**63), 2**63 - 1), min_size=6, max_size=6))
 def test_no_job_reaches_outside_its_arrays(job):
     fenced = np.full((6, 64), 0xAA, np.uint8)
-    batch = Packed(np.zeros(200 + PADDING, np.uint8), np.array([job]), 64)
+    batch = Packed(np.zeros(200 + PADDING, np.uint8), np.array([job], np.int64), 64)
     try:
         batch.decode(fenced[1:5].reshape(-1))
     except DamagedDataError as error:

@@ -45,8 +45,8 @@ class Restless(Parts):
     """Goes on to another part after every write."""
 
     def __init__(self, size):
-        super().__init__(ENVS, size, DenseRows(size))
-        self.turn = 0
+        super().__init__(ENVS, DenseRows(size))
+        self._size, self.turn = size, 0
 
     def write(self, slots, rows):
         super().write(slots, rows)

@@ -39,6 +39,7 @@ def test_compiling_is_announced_and_not_counted_and_loading_needs_no_compiler(tm
 
 
 @pytest.mark.parametrize("fault", ["*.nbi", "*.nbc", "full disk"])
+@pytest.mark.linux
 def test_a_broken_cache_costs_only_a_compilation(fault, tmp_path, monkeypatch):
     def compiled():
         kernel = jit.Kernel(doubled, (jit.INT,))

@@ -41,6 +41,7 @@ def test_a_writer_is_inside_alone(first, second):
 @pytest.mark.parametrize(
     ("outer", "inner"), [("read", "write"), ("write", "read"), ("write", "write")]
 )
+@pytest.mark.linux
 def test_a_signal_handler_is_refused_where_it_would_wait_for_ever(outer, inner):
     lock = ReadWriteLock()
     before = signal.signal(signal.SIGUSR1, lambda *_: getattr(lock, inner)(int))
@@ -60,6 +61,7 @@ def test_a_reader_may_read_again():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("held_for", ["read", "write"])
+@pytest.mark.linux
 def test_a_forked_child_does_not_wait_for_its_parents_threads(held_for):
     lock, inside, leave = ReadWriteLock(), Event(), Event()
 

@@ -16,7 +16,7 @@ from puffer_ext.store.pool import seen
 from puffer_ext.store.pool.pool import FramePool
 from puffer_ext.store.rows import RowType
 from puffer_ext.store.stacks import FLAT, Stack
-from tests.core.reference import assert_same, drifting, scrolling
+from tests.core.reference import assert_same, drifting, scrolling, state_of
 from tests.core.test_ring import extend, reloaded, replay, stacked
 
 RGB = 3, 40, 48
@@ -24,7 +24,9 @@ ENCODINGS = [FRAMES, PIXELS, PIXELS._replace(stage=STAGE)]
 
 
 def layouts(ring):
-    return [(part["layout"], len(part.get("codecs", ())) > 1) for part in ring.state()[0]["parts"]]
+    return [
+        (part["layout"], len(part.get("codecs", ())) > 1) for part in state_of(ring)[0]["parts"]
+    ]
 
 
 POOLED, CODED = [("frames", False)], [("frames", True)]
@@ -144,6 +146,7 @@ def test_ten_laps_hold_no_more_than_two(method):
     assert ten["held_bytes"] < 1.2 * two["held_bytes"]
 
 
+@pytest.mark.linux
 def test_a_pool_of_narrow_rows_gives_its_index_back_too():
     def resident():
         return psutil.Process().memory_info().rss
@@ -197,7 +200,7 @@ def states():
     rings = [replay(images, method) for method in ("auto", "zstd1")]
     rings.append(replay(drifting(0, 63, images.shape[1:], 1)))
     assert [layouts(ring) for ring in rings] == [CODED, CODED, POOLED]
-    return [ring.state() for ring in rings]
+    return [state_of(ring) for ring in rings]
 
 
 @settings(max_examples=5 * settings().max_examples)

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.store import FrameRing
-from tests.core.reference import METHODS, assert_same, coarse_noise, drifting, scrolling
+from tests.core.reference import METHODS, assert_same, coarse_noise, drifting, scrolling, state_of
 
 WRITES = ["columns", "pairs", "bulk"]
 
@@ -41,13 +41,13 @@ def extend(ring, series, start=0):
 
 
 def reloaded(ring):
-    meta, arrays = ring.state()
+    meta, arrays = state_of(ring)
     return FrameRing.from_state(json.loads(json.dumps(meta)), arrays)
 
 
 def codecs(ring):
     """What each part is: None for dense, or the frames in its stack."""
-    return [part.get("stack", [None])[0] for part in ring.state()[0]["parts"]]
+    return [part.get("stack", [None])[0] for part in state_of(ring)[0]["parts"]]
 
 
 class RingAgainstArray(RuleBasedStateMachine):
@@ -295,7 +295,7 @@ def test_small_writes_that_wait_are_seen_by_every_reader():
 
 
 def saved(method):
-    meta, arrays = replay(stacked(drifting(0, 151, (2, 1, 200), 0.02), 3, 2), method, 70).state()
+    meta, arrays = state_of(replay(stacked(drifting(0, 151, (2, 1, 200), 0.02), 3, 2), method, 70))
     return json.loads(json.dumps(meta)), arrays
 
 
@@ -304,7 +304,7 @@ def states():
     mixed = replay(stacked(drifting(0, 71, (2, 1, 200), 0.02), 3, 2))
     mixed.write_rows(0, *drifting(0, 120, (2, 3, 200), 1).reshape(2, 60, 2, 3, 200))
     assert len(codecs(mixed)) > 1
-    return [*map(saved, ("delta", "zstd1", "rle", "none")), mixed.state()]
+    return [*map(saved, ("delta", "zstd1", "rle", "none")), state_of(mixed)]
 
 
 @settings(max_examples=5 * settings().max_examples)

@@ -21,7 +21,7 @@ from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import Recording
 from puffer_ext.files.recording import shard_paths
 from puffer_ext.files.report import inspect_path
-from sb3_bridge.arrays import rings_of
+from sb3_bridge.observations import rings_of
 from tests.files.support import KINDS, load, make, read_contents, record_counter, write_contents
 
 METHODS = ("auto", "delta", "zstd1", "lz4-block", "rle", "none")

@@ -6,6 +6,7 @@ import tracemalloc
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 import torch
 from gymnasium import spaces
@@ -170,8 +171,7 @@ def test_odd_objects_in_infos_are_named_by_save_and_kept_by_pickle(tmp_path):
 
 
 def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * 4096
+    return psutil.Process().memory_info().rss
 
 
 @ROUTES

@@ -45,6 +45,7 @@ def kill_during(work, is_under_way, seed):
     assert process.exitcode == -signal.SIGKILL
 
 
+@pytest.mark.linux
 def test_a_kill_during_a_save_leaves_the_old_buffer_or_the_new(tmp_path):
     buffers = {
         steps: make("plain", steps, rows=400, compression_method="none") for steps in (9, 399)
@@ -64,6 +65,7 @@ def test_a_kill_during_a_save_leaves_the_old_buffer_or_the_new(tmp_path):
     assert list(tmp_path.glob(".*.partial")), "no kill landed inside a write"
 
 
+@pytest.mark.linux
 def test_a_kill_during_a_recording_leaves_whole_shards(tmp_path, short_shards):
     record_counter(tmp_path / "warm", 25)
     for seed in range(12):
@@ -81,6 +83,7 @@ def test_a_kill_during_a_recording_leaves_whole_shards(tmp_path, short_shards):
 
 
 @pytest.mark.parametrize("limit", [0, 100, 5000])
+@pytest.mark.linux
 def test_a_full_disk_leaves_the_earlier_file_and_says_so(limit, tmp_path):
     path, larger = tmp_path / "buffer", make("plain", 30, compression_method="none")
     make("plain", 5).save(path)
@@ -103,6 +106,7 @@ def test_a_disk_that_turns_out_full_only_at_the_sync(tmp_path, monkeypatch):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.linux
 def test_a_recording_survives_a_full_disk_and_can_go_on(tmp_path, short_shards):
     vecenv = record(Counter(), tmp_path)
     vecenv.reset()
@@ -151,6 +155,7 @@ def test_a_fault_inside_a_write_leaves_no_false_shard(
     assert_counter_rows(rows)
 
 
+@pytest.mark.linux
 def test_writing_keeps_links_and_modes_and_makes_folders(tmp_path):
     target, link = tmp_path / "new" / ("x" * 250), tmp_path / "link"
     with atomic_write(target) as file:

@@ -12,7 +12,7 @@ from puffer_ext.store import FrameRing
 from puffer_ext.store.ring.writer import GROUP_BYTES
 from sb3_bridge import with_compression
 from tests.core import reference
-from tests.core.reference import drifting
+from tests.core.reference import drifting, state_of
 from tests.files.make_fixtures import FIXTURES, STEPS, Weighted, changing, pictures, read_rollout
 from tests.files.support import (
     KINDS,
@@ -100,7 +100,7 @@ def test_what_was_written_under_other_tuning_loads():
     ring = FrameRing(250, 1, (64,), np.uint8, "delta")
     series = drifting(0, 250, (64,), 0.3)
     ring.write_rows(0, series[:, None])
-    meta, arrays = ring.state()
+    meta, arrays = state_of(ring)
     chunk = np.frombuffer(reference.chunk(series), np.uint8)
     raw, tail = (meta["parts"][0]["codecs"].index(name) for name in ("raw", "delta-tail"))
     arrays["0/chunks"] = np.int32([[0] * 5, [tail, 250, 0, 2, len(chunk)], [raw, 1, 0, 0, 64]])

@@ -16,6 +16,7 @@ def inspect_json(path, capsys):
     return status, json.loads(output.out), output.err
 
 
+@pytest.mark.linux
 def test_a_buffer_as_json_and_as_text(tmp_path, capsys):
     path = tmp_path / "[red]\x1b[2J.buffer"
     make("plain", 30).save(path)

@@ -38,7 +38,7 @@ TRUE_STEPS = [step for step in range(50) if step % 12 != 11]
 
 @pytest.fixture
 def folder(tmp_path, short_shards):
-    return record_counter(tmp_path / "run [1]*", 50)
+    return record_counter(tmp_path / "run [1]", 50)
 
 
 def pairs(agents, steps):
@@ -141,6 +141,12 @@ def test_a_shard_that_denies_its_transitions_is_not_passed_over(folder):
     write_contents(path, contents)
     with pytest.raises(DamagedDataError, match="claims 0 transitions but holds 54"):
         list(Recording(folder).batches())
+
+
+def test_a_folder_may_begin_with_a_tilde_as_when_it_was_recorded(folder, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(folder.parent))
+    assert len(Recording(f"~/{folder.name}")) == len(Recording(folder)) > 0
 
 
 def test_wrong_paths_and_arguments_are_named(folder, tmp_path):

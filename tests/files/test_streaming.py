@@ -87,6 +87,7 @@ def test_copies_and_rollouts_come_through_pieces(tiny_pieces):
     assert np.array_equal(pickle.loads(pickle.dumps(rollout)).observations, buffer.observations)
 
 
+@pytest.mark.linux
 def test_with_no_room_for_a_temporary_file_a_pickle_passes_through_memory(tiny_pieces):
     tiny_pieces()
     buffer = make("plain", 100)
@@ -144,6 +145,7 @@ def test_saving_and_loading_hold_no_second_copy(data, tmp_path):
             assert np.array_equal(loaded.observations[::97], buffer.observations[::97])
 
 
+@pytest.mark.linux
 def test_a_pickle_that_fits_neither_a_disk_nor_memory_is_refused(tiny_pieces, monkeypatch):
     tiny_pieces()
     buffer = make("plain", 100)

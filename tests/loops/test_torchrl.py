@@ -3,8 +3,10 @@
 import copy
 import io
 import multiprocessing
+import os
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -241,6 +243,53 @@ def test_damage_is_refused_before_anything_changes(tmp_path):
     assert_same_samples(ours, stock)
 
 
+def test_a_state_dict_does_not_follow_later_writes():
+    ours, stock = buffers()
+    for buffer in (ours, stock):
+        buffer.extend(steps(0, SIZE))
+    state = ours.state_dict()
+    ours.extend(steps(500, 50))
+    ours.load_state_dict(state)
+    assert_same_samples(ours, stock)
+
+
+def test_a_dump_that_fails_leaves_the_earlier_one(tmp_path, monkeypatch):
+    ours, stock = buffers()
+    for buffer in (ours, stock):
+        buffer.extend(steps(0, SIZE))
+    ours.storage.dumps(tmp_path)
+    ours.extend(steps(500, 50))
+    with monkeypatch.context() as patched, pytest.raises(OSError):
+        patched.setattr(os, "replace", mock.Mock(side_effect=OSError("No space left")))
+        ours.storage.dumps(tmp_path)
+    ours.storage.loads(tmp_path)
+    assert_same_samples(ours, stock)
+    ours.storage.dumps(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "other", [lambda data: data.apply(torch.Tensor.int), lambda data: data.exclude("hidden")]
+)
+def test_a_state_with_other_large_keys_is_refused_before_anything_changes(other):
+    (ours, stock), (saved, _) = buffers(), buffers()
+    for buffer in (ours, stock):
+        buffer.extend(steps(0, 30))
+    saved.extend(other(steps(50, 30)))
+    with pytest.raises(UsageError, match=r"large keys are.*new storage"):
+        ours.storage.load_state_dict(saved.storage.state_dict())
+    assert_same_samples(ours, stock)
+
+
+@pytest.mark.parametrize("route", [by_state_dict, by_folder])
+def test_the_device_may_be_auto(route, tmp_path):
+    (ours, stock), (loaded, _) = buffers(device="auto"), buffers(device="auto")
+    for buffer in (ours, stock):
+        buffer.extend(steps(0, 30))
+    route(copy.deepcopy(ours), loaded, tmp_path)
+    assert_same_samples(loaded, stock)
+
+
 def test_a_checkpointer_of_the_users_choice_is_used(tmp_path):
     ours, stock = buffers()
     ours.storage.checkpointer = FlatStorageCheckpointer(done_keys=["done"])
@@ -251,6 +300,7 @@ def test_a_checkpointer_of_the_users_choice_is_used(tmp_path):
     assert_same_samples(ours, stock)
 
 
+@pytest.mark.linux
 def test_other_processes_are_refused_since_their_writes_would_be_lost():
     ours, _ = buffers()
     ours.extend(steps(0, 10))

@@ -99,7 +99,8 @@ def test_a_step_of_a_tensor_is_a_true_view(lead):
         obs[2].copy_(obs[1])
         seen = step.clone()
         step.mul_(2)
-        obs[torch.tensor(3)].fill_(0.25)
+        obs[torch.tensor(3, dtype=torch.int32)].fill_(0.25)
+        obs.unbind()[3].add_(obs.narrow(0, 1, 2).split(1)[1].select(0, 0))
         obs[4][..., 0] = 9
         obs[0].copy_(obs[-1])
         obs[1:2].zero_()
@@ -117,6 +118,55 @@ def test_a_view_feeds_a_network_with_the_same_gradients():
     for batch in (obs[7], torch.from_numpy(dense[7])):
         gradients.append(torch.autograd.grad(layer(batch).square().sum(), layer.weight)[0])
     assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("lead", [(4,), (4, 4)])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_cuts_along_any_axis(lead, axis):
+    dense = torch.rand(*lead, 4, 4, 4)
+    obs = puffer_ext.zeros(lead, (4, 4, 4), torch.float32).copy_(dense)
+    for cut in (
+        lambda x: x.unbind(axis),
+        lambda x: torch.chunk(x[1:], 2, dim=axis),
+        lambda x: x.split([1, 3], axis),
+        lambda x: [x.select(axis, -1), x.narrow(axis, 1, 0)],
+    ):
+        torch.testing.assert_close([part.clone() for part in cut(obs)], cut(dense), rtol=0, atol=0)
+
+
+def test_what_changes_nothing_decodes_nothing():
+    obs = puffer_ext.zeros((10**7, 4), (4, 84, 84), torch.float32)
+    assert obs.to("cpu").float().contiguous().cpu().type_as(obs) is obs
+    assert torch.ones(1).double().to(obs).dtype == torch.float32
+    assert obs[0].to(torch.uint8).dtype == torch.uint8
+    assert type(obs[0].to(copy=True)) is torch.Tensor
+
+
+def test_no_change_to_a_view_is_lost_in_silence():
+    (obs, _), _ = filled_pair(torch, dtype="float32")
+    leaf = obs[3].requires_grad_()
+    assert torch.autograd.grad(leaf.sum(), leaf)[0].all()
+    with pytest.warns(UserWarning, match="only a copy"):
+        obs[3].numpy()[:] = 1
+    with pytest.raises(UsageError, match="requires_grad"):
+        obs[3].requires_grad = True
+    with pytest.raises(UsageError, match="between processes"):
+        obs.share_memory_()
+
+
+@pytest.mark.slow
+def test_compiled_code_takes_a_view_and_reads_a_batch():
+    (obs, _), (dense, _) = filled_pair(torch, dtype="float32")
+    rows = torch.tensor([5, 2])
+    compiled = torch.compile(lambda step, array: 2 * step + array[rows], backend="aot_eager")
+    assert_same(compiled(obs[3], obs).numpy(), 2 * dense[3] + dense[[5, 2]])
+
+
+def test_the_filled_part_of_a_tensor_is_saved_compressed():
+    (obs, _), (dense, _) = filled_pair(torch, (600,))
+    saved = pickle.dumps(obs[:500])
+    assert len(saved) < dense.nbytes / 4 and len(pickle.dumps(obs[3])) < 2 * dense[3].nbytes
+    assert_same(as_numpy(pickle.loads(saved)), dense[:500])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.bool, torch.complex64])
@@ -200,6 +250,7 @@ def test_a_huge_array_takes_no_memory_until_it_is_written():
         (((), (3,), np.uint8), {}, r"leading is \(\)"),
         (((0, 2), (3,), np.uint8), {}, "each at least 1"),
         (((1e6,), (3,), np.uint8), {}, "whole numbers"),
+        (((4,), (-3,), np.uint8), {}, "negative size"),
         (((4,), (3,), object), {}, "dtype object"),
         (((4,), (3,), np.uint8), {"device": "cuda"}, "needs a torch dtype"),
         (((4,), (3,), torch.uint8), {"compression": "ztsd"}, "Did you mean 'zstd'"),

@@ -141,6 +141,8 @@ def test_buffer_kwargs_choose_the_method_unless_the_wrapper_does(algorithm, name
     kwargs = {"compression_method": "zstd", "compression_kwargs": {"compresslevel": 19}}
     plain = build(with_compression(algorithm), "vector", **{name: kwargs})
     assert buffer_of(plain).options["compression_method"] == "zstd19"
+    with pytest.raises(UsageError, match="decode is 'gpu'"):
+        with_compression(algorithm, decode="gpu")
     twice = with_compression(with_compression(algorithm, compression_method="gzip1"), decode="host")
     options = buffer_of(build(twice, "vector", **{name: kwargs})).options
     assert (options["compression_method"], options["decode"]) == ("gzip1", "host")

@@ -69,6 +69,7 @@ def machine_with(monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["auto", "none"])
+@pytest.mark.linux
 def test_under_a_real_limit_it_warns_once_refuses_and_saves(method, tmp_path):
     warm = CompressedReplayBuffer(600, SPACE, ACTIONS, "cpu", compression_method=method)
     fill([warm], noisy, range(700))
@@ -108,6 +109,7 @@ def test_under_a_real_limit_it_warns_once_refuses_and_saves(method, tmp_path):
         assert_samples_are_whole(buffer, noisy)
 
 
+@pytest.mark.linux
 def test_keys_that_fit_one_by_one_count_together(machine_with):
     def warnings_for(keys):
         machine_with(limits.RESERVE + 120 * 10**6)
@@ -124,6 +126,7 @@ def test_keys_that_fit_one_by_one_count_together(machine_with):
 
 
 @pytest.mark.parametrize("keys", ["", "ab"])
+@pytest.mark.linux
 def test_a_refusal_in_a_full_replay_leaves_every_row_whole_and_passes(keys, machine_with):
     pair = ours, stock = replay_pair(
         spaces.Dict(dict.fromkeys(keys, SPACE)) if keys else SPACE, 2000
@@ -159,6 +162,7 @@ def test_memory_comes_back_within_two_quiet_laps(method, on_disk, tmp_path):
     assert_samples_are_whole(used, quiet)
 
 
+@pytest.mark.linux
 def test_a_loaded_replay_that_does_not_grow_is_not_refused(machine_with, tmp_path):
     buffer = CompressedReplayBuffer(1200, SPACE, ACTIONS, "cpu")
     fill([buffer], noisy, range(1300))
@@ -169,6 +173,7 @@ def test_a_loaded_replay_that_does_not_grow_is_not_refused(machine_with, tmp_pat
     assert_samples_are_whole(loaded, noisy)
 
 
+@pytest.mark.linux
 def test_dense_rows_far_into_a_replay_cost_only_their_own_memory(machine_with, tmp_path):
     buffer = CompressedReplayBuffer(10**7, SPACE, ACTIONS, "cpu", compression_method="none")
     machine_with(2 * limits.RESERVE)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN, PPO
 
 from sb3_bridge import with_compression
-from tests.core.reference import scrolling
+from tests.core.reference import scrolling, state_of
 from tests.sb3.envs import SIDE
 from tests.sb3.support import Drift, add, assert_same_rows, assert_same_samples, play, replay_pair
 
@@ -43,7 +43,7 @@ def test_training_on_scrolling_pixels_gives_stocks_weights(algorithm, buffer, se
         for build in (with_compression(algorithm, compression_method=method), algorithm)
     )
     assert all(map(torch.equal, ours.policy.parameters(), stock.policy.parameters()))
-    meta, _ = getattr(ours, buffer).observations.store.state()
+    meta, _ = state_of(getattr(ours, buffer).observations.store)
     (part,) = meta.get("narrow", meta)["parts"]  # an older SB3's rollouts are float32
     assert "pixels" in part["codecs"]
 

@@ -59,6 +59,7 @@ def test_every_kind_samples_saves_and_loads_as_in_memory(kind, method, folder, t
 
 
 @pytest.mark.parametrize("method", ["auto", "none"])
+@pytest.mark.linux
 def test_the_bytes_are_in_a_nameless_file_and_not_in_private_memory(method, folder):
     def private():
         memory = psutil.Process().memory_info()
@@ -80,6 +81,7 @@ def test_the_bytes_are_in_a_nameless_file_and_not_in_private_memory(method, fold
     assert not open_files(folder)
 
 
+@pytest.mark.linux
 def test_rows_that_were_skipped_take_no_disk_space(folder):
     ring = FrameRing(10**5, 1, (SIZE + 1,), np.uint8, "none", folder=folder)
     for row in (90_000, 5, 50_000):
@@ -111,6 +113,8 @@ def test_models_learn_stocks_weights_and_are_saved_without_the_folder(
     name = "replay_buffer" if algorithm is DQN else "rollout_buffer"
     assert getattr(ours, name).stats()["disk_bytes"] > 0
     ours.save(tmp_path / "model")
+    del ours  # Windows keeps a folder whose files are open
+    gc.collect()
     shutil.rmtree(folder)
     algorithm.load(tmp_path / "model")
     assert (
@@ -153,6 +157,7 @@ def test_a_pickle_forgets_the_folder_and_a_model_or_a_copy_has_its_own(folder, t
         assert twin.stats()["disk_bytes"] > 0
 
 
+@pytest.mark.linux
 def test_an_array_takes_the_option_too(folder):
     array = CompressedArray(20, np.uint8, SIZE, storage_dir=folder)
     array[3] = noisy(3)
@@ -175,6 +180,7 @@ def test_what_is_no_folder_is_refused_at_once(given, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("keys", ["", "ab"])
 @pytest.mark.parametrize("method", ["auto", "delta", "zstd1"])
+@pytest.mark.linux
 def test_a_full_disk_is_named_and_costs_no_row(method, keys, folder, tmp_path):
     space = spaces.Dict(dict.fromkeys(keys, SPACE)) if keys else SPACE
     pair = ours, stock = disk_pair(folder, 800, method, space)
@@ -191,7 +197,7 @@ def test_a_full_disk_is_named_and_costs_no_row(method, keys, folder, tmp_path):
 
 
 def test_without_fallocate_the_space_is_taken_by_writing(folder, monkeypatch):
-    monkeypatch.delattr(os, "posix_fallocate")
+    monkeypatch.delattr(os, "posix_fallocate", raising=False)
     pair = disk_pair(folder, 300)
     fill(pair, quiet, range(400))
     fill(pair, noisy, range(400))
@@ -206,6 +212,7 @@ def test_a_disk_that_is_too_small_is_warned_of(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["auto", "none", "delta", "zstd1"])
+@pytest.mark.linux
 def test_a_forked_reader_gets_right_rows_until_they_are_overwritten(method, folder, tmp_path):
     buffer = disk_pair(folder, 800, method)[0]
     fill([buffer], noisy, range(700))
@@ -241,6 +248,7 @@ def test_a_forked_reader_gets_right_rows_until_they_are_overwritten(method, fold
     assert_samples_are_whole(buffer, noisy)
 
 
+@pytest.mark.linux
 def test_a_forked_writer_goes_on_in_files_of_its_own(folder):
     pair = disk_pair(folder, 200)
     fill(pair, noisy, range(150))

@@ -194,6 +194,7 @@ def test_samplers_decode_side_by_side(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("keep", [lambda buffer: buffer.save("buffer"), pickle.dumps])
+@pytest.mark.linux
 def test_a_signal_handler_in_the_middle_of_add_is_refused_and_nothing_is_lost(keep):
     class Signalling(dict):
         def get(self, *_):

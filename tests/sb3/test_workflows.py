@@ -47,6 +47,7 @@ def test_a_custom_env_that_passes_check_env():
 @pytest.mark.parametrize(
     ("cls", "kwargs"), [(DummyVecEnv, {}), (SubprocVecEnv, {"start_method": "fork"})]
 )
+@pytest.mark.linux
 def test_vectorised_envs_with_a_gradient_step_for_each_transition(cls, kwargs):
     def env():
         return make_vec_env(Chase, 2, seed=0, vec_env_cls=cls, vec_env_kwargs=kwargs)

@@ -1,4 +1,4 @@
-"""Single frames and records, for those who are not kernels."""
+"""Encoding and checking pixel records from Python."""
 
 import numpy as np
 from numba import types

@@ -1,4 +1,4 @@
-"""Raw pointers and vector instructions, as LLVM IR. Only `image_simd` has any others.
+"""Raw pointers and vector instructions, as LLVM IR. The only others are in `image_simd`.
 
 Memory is named by a contiguous array and an offset in bytes. The precondition of each function is
 that the bytes it touches, given in its docstring, lie inside the array. NUMBA_BOUNDSCHECK=1 checks

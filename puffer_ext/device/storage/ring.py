@@ -13,7 +13,7 @@ from puffer_ext.device.storage import self_test
 from puffer_ext.device.storage.arrays import DeviceColumn
 from puffer_ext.device.storage.log import TileLog
 from puffer_ext.device.storage.rows import MOVED_AT_ONCE_BYTES, DeviceRows, DeviceStorage
-from puffer_ext.device.uploads import torch_dtype
+from puffer_ext.device.uploads import resolved, torch_dtype
 from puffer_ext.errors import UsageError
 from puffer_ext.store import FrameRing, Stats
 from puffer_ext.store.array.layout import position
@@ -90,11 +90,7 @@ class TensorRing(Ring):
     def _rows(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self.as_rows(value, self.batch_shape)
-        return self.row_type.rows(value, self.envs)
-
-    def write(self, row: int, column: int, value: Any) -> None:
-        start = (row * self.columns + column) * self.envs
-        self.assign(range(start, start + self.envs), self._rows(value))
+        return super()._rows(value)
 
 
 class DeviceRing(TensorRing):
@@ -103,7 +99,7 @@ class DeviceRing(TensorRing):
     def __init__(self, like: Ring, device: torch.device, stack: Stack = FLAT) -> None:
         """An empty ring with the sizes and method of another."""
         super().__init__(like.rows, like.envs, like.shape, like.dtype, like.method, like.columns)
-        self.device = torch.empty(0, device=device).device  # "cuda" becomes the current one
+        self.device = resolved(device)
         self._stack, self._storage = stack, self._new_storage(stack)
         self._filled_slots = self._batches = self._peak = 0
         stackable = _is_coded(self) and possible_stacks(self.shape, self.row_type.size)
@@ -139,7 +135,6 @@ class DeviceRing(TensorRing):
 
     def _assign(self, slots: Slots, rows: Any) -> None:
         began, storage = clock(), self._storage
-        self.changes += 1
         self._filled_slots = max(self._filled_slots, int(slots[-1]) + 1)
         for run, part in consecutive(slots, rows):
             (storage.scatter if isinstance(part, torch.Tensor) else storage.write)(run, part)
@@ -165,7 +160,7 @@ class DeviceRing(TensorRing):
             self._stack, self._storage, self._next_look = stack, new, math.inf
 
     def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
-        """It does not wait for the device."""
+        """`read` as a tensor, without waiting for the device."""
         began = clock()
         rows = self._lock.read(self._gather, slots, paired)
         self._seconds += clock() - began
@@ -191,7 +186,7 @@ class DeviceRing(TensorRing):
         self._lock.read(lambda: self._storage.check())
 
     def export(self) -> tuple[Json, Exported]:
-        """That of a copy on the host, so that it opens anywhere."""
+        """Export a copy made on the host, so that it loads on any machine."""
         host = FrameRing(self.rows, self.envs, self.shape, self.dtype, self.method, self.columns)
         self._lock.read(_copy, self, host)
         return holding([host], host.export)  # nobody else can write to it

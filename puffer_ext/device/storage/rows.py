@@ -8,6 +8,7 @@ import torch
 
 from puffer_ext.codec.delta.workspace import aligned_empty
 from puffer_ext.device.uploads import Uploader
+from puffer_ext.store.pieces import blocks
 from puffer_ext.store.protocol import Slots, consecutive, slots_of
 
 MOVED_AT_ONCE_BYTES = 1 << 24
@@ -44,7 +45,7 @@ class DeviceStorage(ABC):
     def pieces(self, count: int) -> list[slice]:
         """That many rows, cut so that no piece is a large temporary."""
         step = math.ceil(MOVED_AT_ONCE_BYTES / max(1, self.size))
-        return [slice(at, min(at + step, count)) for at in range(0, count, step)]
+        return list(blocks(count, step))
 
     def write(self, slots: Slots, rows: np.ndarray) -> None:
         for run, part in consecutive(slots, rows):

@@ -15,11 +15,12 @@ from puffer_ext.store.array.copies import as_copy, map_nested, mark_assigned, un
 from puffer_ext.store.array.layout import Layout, Shape
 from puffer_ext.store.array.selection import Store, read_block, select, write_block
 
-# These look at no value, and these only call the array's own methods.
+# These look at no value.
 _SHAPE_FUNCTIONS = {
     *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj),
     *(np.empty_like, np.zeros_like, np.ones_like, np.full_like),
 }
+# These only call the array's own methods.
 _METHOD_FUNCTIONS = {np.reshape, np.swapaxes, np.transpose, np.moveaxis, np.take}
 
 
@@ -164,7 +165,7 @@ def _numbered_axes(count: int) -> np.ndarray:
 
 def _on_dense(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call it with each stored array decoded, and store those that it changed."""
-    from xxhash import xxh3_128_digest  # the GPU check runs without it
+    from xxhash import xxh3_128_digest  # benchmarks/gpu runs without this package
 
     def digest(array: np.ndarray) -> bytes:
         return xxh3_128_digest(array.reshape(-1).view(np.uint8).data)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from puffer_ext.store.array.layout import Layout, position, positions
+from puffer_ext.store.array.layout import Layout, is_everything, position, positions
 from puffer_ext.store.array.notices import Notices
 from puffer_ext.store.memory.limits import require_memory, size_text
 from puffer_ext.store.protocol import Slots
@@ -53,7 +53,7 @@ def select(layout: Layout, index: Any, row_bytes: int = _NUMBERING_BYTES) -> Sel
     # Moved axes, new axes and parts of rows need the library's own rules.
     picking = [n for n, part in enumerate(within) if isinstance(part, np.ndarray | int)]
     whole_rows = all(
-        isinstance(part, slice) and part == _ALL
+        is_everything(part)
         if axis is not None and axis >= len(lead)
         else axis is not None or (part is Ellipsis and n == len(within) - 1)
         for n, (part, axis) in enumerate(zip(within, axes, strict=True))

@@ -23,7 +23,7 @@ class Headroom(NamedTuple):
 
 def headroom() -> Headroom:
     """The tightest of the limits. Swap counts, and so do cached files, which the system drops."""
-    if not find_spec("psutil"):  # the GPU check runs without it
+    if not find_spec("psutil"):  # benchmarks/gpu runs without this package
         return Headroom(sys.maxsize, "as far as is known")
     import psutil
 
@@ -99,7 +99,7 @@ def require_memory(size: int) -> None:
 
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
+        if size < 999.95:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"

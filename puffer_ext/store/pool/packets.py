@@ -59,6 +59,6 @@ class Packets:
         return np.frombuffer(b"".join(opened), np.uint8), edges
 
 
-def pieces(data: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
+def split_by_sizes(data: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
     ends, view = np.cumsum(sizes, dtype=np.int64).tolist(), data.data
     return [view[end - size : end] for end, size in zip(ends, sizes.tolist(), strict=True)]

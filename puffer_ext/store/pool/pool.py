@@ -19,7 +19,7 @@ from puffer_ext.store.policy import Codec, Encoding
 from puffer_ext.store.pool import reader, seen, writer
 from puffer_ext.store.pool import tables as t
 from puffer_ext.store.pool.chains import Coder
-from puffer_ext.store.pool.packets import Packets, pieces
+from puffer_ext.store.pool.packets import Packets, split_by_sizes
 from puffer_ext.store.protocol import Slots, consecutive, slots_of
 from puffer_ext.store.rows import NO_BYTES
 from puffer_ext.store.tally import new_tally
@@ -49,7 +49,7 @@ class FramePool(InExtents):
         super().__init__(folder)
         self.framing, self.stack, self.encoding = framing, framing.stack, encoding
         self.stage, self.width = encoding.stage, framing.geometry.width
-        self.size, self._run = self.stack.frames * self.width, run
+        self.size = self.stack.frames * self.width
         self._canvas = canvas_for(framing.geometry) if encoding.codec is Codec.PIXELS else None
         self._packets = Packets(self.stage, framing.geometry) if self.stage else None
         require_memory(streams * self.size)
@@ -148,7 +148,7 @@ class FramePool(InExtents):
             return Coder(self._canvas, space, _NO_IDS, _NO_IDS, _NO_PACKETS)
         ids = t.with_bases(self.entries, needed)
         ids = ids[t.kinds_of(self.entries, ids) >= t.PIXELS_PACKET]
-        packets = pieces(*self.read_entries(ids))
+        packets = split_by_sizes(*self.read_entries(ids))
         opened, edges = self._packets.open(t.kinds_of(self.entries, ids), packets)
         return Coder(self._canvas, space, ids, edges, opened)
 
@@ -156,7 +156,7 @@ class FramePool(InExtents):
         if not len(ids):
             return
         forms = self.entries[ids, t.FORM].tolist()
-        kept = list(map(packets.seal, forms, pieces(*self.read_entries(ids)), frames))
+        kept = list(map(packets.seal, forms, split_by_sizes(*self.read_entries(ids)), frames))
         sizes = np.array([len(data) for _, data in kept], np.int64)
         sealed = np.frombuffer(b"".join(data for _, data in kept), np.uint8)
         new_forms = np.array([form for form, _ in kept], np.int64)

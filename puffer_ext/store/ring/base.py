@@ -15,7 +15,6 @@ from puffer_ext.store.array.ndarray import StoredArray
 from puffer_ext.store.array.notices import Notices
 from puffer_ext.store.checks import Exported, Json
 from puffer_ext.store.locks import ReadWriteLock, read_all
-from puffer_ext.store.pieces import whole
 from puffer_ext.store.protocol import Slots
 from puffer_ext.store.rows import RowType, require_positive
 from puffer_ext.store.stats import Stats
@@ -54,7 +53,6 @@ class Ring(ABC):
         self.shape, self.dtype = self.row_type.shape, self.row_type.dtype
         self.batch_shape = (self.envs, *self.shape)
         self.notices = Notices()
-        self.changes = 0  # grows with every write, so a copy can tell that it is stale
         self._lock = ReadWriteLock()
         self._seconds = 0.0
 
@@ -67,8 +65,12 @@ class Ring(ABC):
     def filled(self) -> int:
         """One more than the highest row that has been written."""
 
-    @abstractmethod
-    def write(self, row: int, column: int, value: Any) -> None: ...
+    def write(self, row: int, column: int, value: Any) -> None:
+        start = (row * self.columns + column) * self.envs
+        self.assign(range(start, start + self.envs), self._rows(value))
+
+    def _rows(self, value: Any) -> Any:
+        return self.row_type.rows(value, self.envs)
 
     @abstractmethod
     def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
@@ -97,15 +99,6 @@ class Ring(ABC):
         """A description that fits in JSON, and arrays of the filled rows. Call it and read those
         within `holding`, as they may be made while they are read.
         """
-
-    def state(self) -> tuple[Json, dict[str, np.ndarray]]:
-        """The same with the arrays in memory."""
-
-        def copy() -> tuple[Json, dict[str, np.ndarray]]:
-            meta, arrays = self.export()
-            return meta, {name: whole(array) for name, array in arrays.items()}
-
-        return holding([self], copy)
 
     def prepare(self, row: int) -> None:
         """Run out of room now, if at all, and not between the writes to that row's columns."""

@@ -62,10 +62,6 @@ class NarrowedRing(Ring):
     def filled(self) -> int:
         return max(self.narrow.filled, self.wide.filled)
 
-    def write(self, row: int, column: int, value: Any) -> None:
-        start = (row * self.columns + column) * self.envs
-        self.assign(range(start, start + self.envs), self._rows(value))
-
     def write_pair(self, row: int, obs: Any, next_obs: Any) -> None:
         self.write(row, 0, obs)
         self.write(row, 1, next_obs)
@@ -74,14 +70,10 @@ class NarrowedRing(Ring):
         if len(slots):
             self._lock.write(self._assign, slots, rows, self._narrowed(rows))
 
-    def _rows(self, value: Any) -> Any:
-        return self.row_type.rows(value, self.envs)
-
     def _narrowed(self, rows: Any) -> Any:
         return as_bytes(rows.view(FLOAT))
 
     def _assign(self, slots: Slots, rows: Any, small: Any) -> None:
-        self.changes += 1
         fits, numbers = small is not None, as_array(slots)
         if self.is_wide is None and not fits:
             self.is_wide = np.zeros(self.rows * self.columns * self.envs, bool)

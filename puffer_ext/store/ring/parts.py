@@ -22,8 +22,8 @@ Part = CodedFrames | FramePool | DenseRows
 class Parts:
     """The `Storage` that sends each slot to the part that owns its batch."""
 
-    def __init__(self, envs: int, size: int, first: Part) -> None:
-        self._envs, self._size = envs, size
+    def __init__(self, envs: int, first: Part) -> None:
+        self._envs = envs
         self.current = first
         self.by_number = {0: first}
         self.filled = 0  # one more than the highest batch that has been written

@@ -57,6 +57,7 @@ class FrameRing(Ring):
         folder: StrPath | None = None,
     ) -> None:
         super().__init__(rows, envs, shape, dtype, method, columns)
+        self.changes = 0  # grows with every write, so a copy can tell that it is stale
         self._lap, self._batch_bytes = self.rows * self.columns, self.envs * self.row_type.size
         self._scratch = None if folder is None else Scratch(folder, self._lap)
         self.folder = self._scratch.folder if self._scratch else None
@@ -178,7 +179,7 @@ class FrameRing(Ring):
             self._scratch.overwriting(first, min(stop, self._watcher.parts.filled))
 
     def _review(self, batch: int, incoming: int) -> None:
-        # Twice what was written since the last review, so that no backlog of free pages builds up.
+        # Twice what was written since the last review, so that free pages do not pile up.
         self._watcher.tidy(16 + 2 * (MOST_CREDIT + incoming) // PAGE, batch * self.envs)
         parts = self._watcher.parts
         host = parts.held_bytes - (disk := parts.disk_bytes)
@@ -240,8 +241,7 @@ class FrameRing(Ring):
         return self._lock.read(work)
 
     def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
-        if self._backlog.count:
-            self._lock.write(self._store_backlog)
+        self._settle()
         began = clock()
         data = self._lock.read(self._read, slots if paired else slots.ravel())
         self._seconds += clock() - began
@@ -303,7 +303,7 @@ class FrameRing(Ring):
 
     @classmethod
     def from_state(cls, meta: Json, arrays: Arrays, folder: StrPath | None = None) -> "FrameRing":
-        """The inverse of `state`, for every version. Nothing in the arguments is trusted."""
+        """The inverse of `export`, for every version. Nothing in the arguments is trusted."""
         folder = None if folder is None else checked_folder(folder)  # or it would pass for damage
         with state.reading(meta):
             dtype = np.lib.format.descr_to_dtype(meta["dtype"])
@@ -320,7 +320,7 @@ class FrameRing(Ring):
                 parts = state.restore(meta, arrays, ring.row_type, (ring._lap, ring.envs), folder)
             except MemoryError as error:
                 raise MemoryError(
-                    f"The observations do not fit in memory: {error or 'allocation failed'}. "
+                    f"The observations do not fit in memory: {str(error) or 'allocation failed'}. "
                     "Load them with storage_dir=FOLDER to keep them on a disk."
                 ) from None
         ring._watcher.resume(parts)

@@ -11,7 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from puffer_ext.errors import DamagedDataError
-from puffer_ext.store.checks import Arrays, Exported, Json, NewerDataError, checked_array, require
+from puffer_ext.store.checks import (
+    Arrays,
+    Exported,
+    Json,
+    NewerDataError,
+    checked_array,
+    require,
+    under,
+)
 from puffer_ext.store.dense import DenseRows
 from puffer_ext.store.memory.limits import require_memory
 from puffer_ext.store.owned import Owned
@@ -95,10 +103,7 @@ def restore(
 
     found: list[Part] = []
     for number, description in enumerate(described):
-        prefix, owned = f"{number}/", Owned(owners, number, envs)
-        own = {
-            name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)
-        }
+        own, owned = under(str(number), arrays), Owned(owners, number, envs)
         if description["layout"] == "dense":
             found.append(_restore_dense(own, row.size, owned, folder))
             continue
@@ -113,7 +118,7 @@ def restore(
         else:
             sizes = most_batches * envs, envs, row.size
             found.append(pool_state.restore(description, own, stack, sizes, owned, folder))
-    parts = Parts(envs, row.size, found[0])
+    parts = Parts(envs, found[0])
     parts.adopt(found, owners)
     return parts
 

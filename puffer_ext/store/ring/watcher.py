@@ -38,7 +38,7 @@ _SURVEYED_BATCHES, _SURVEYED_ENVS, _SURVEYED_BYTES = 64, 8, 1 << 19
 _COUNTED_ROWS = 8  # the rows before them only show which frames are known
 _CHANGED = 2  # times the bytes that an observation took at the last survey
 _MOST_FOLLOWED = 1.3  # new frames a row, beyond which a pool may find more of them
-# What coding costs an env whatever the data would outweigh any gain in a smaller ring.
+# In a smaller ring, the fixed memory that coding takes for each env outweighs any saving.
 _LEAST_ROWS, _LEAST_ENV_BYTES = 16, 24 << 10
 
 
@@ -74,7 +74,7 @@ class Watcher:
         if self._adapts or (method.name not in ("auto", "none") and row.size > 0):
             habit = habit or Habit(Encoding(Codec.DELTA, method.stage), FLAT, 0, 1)
         habit = habit or Habit(policy.DENSE, FLAT, 0, _NEVER)
-        self.parts = Parts(self._envs, row.size, self._new_part(habit.encoding, habit.stack))
+        self.parts = Parts(self._envs, self._new_part(habit.encoding, habit.stack))
         self.peak_bytes = 0
         self.batches, self.next_look, self._next_survey, self._surveyed_bytes = habit[2:]
         self._proposed: Encoding | None = None  # by the last survey, and not yet taken up

@@ -189,6 +189,7 @@ class CodedSegments:
         return Packed(whole.data, jobs, self._width)
 
     def _pack_segments(self, ids: np.ndarray) -> Packed:
+        ids = ids.astype(np.int64, copy=False)
         width, horizon, count = self._width, self._horizon, len(ids)
         steps = self.steps.array[ids].astype(np.int64)
         sizes = self._pages.sizes(self._chains[ids])

@@ -7,9 +7,15 @@ from difflib import get_close_matches
 from puffer_ext.errors import UsageError, suggestion
 from puffer_ext.trainer.config.files import Entry
 from puffer_ext.trainer.config.flags import flag
-from puffer_ext.trainer.config.values import KEYWORD_SECTIONS, RANGE_KEYS, Settings, parse_value
+from puffer_ext.trainer.config.values import (
+    KEYWORD_SECTIONS,
+    RANGE_KEYS,
+    RUN_SECTIONS,
+    Settings,
+    parse_value,
+)
 
-_SECTIONS = ("base", "vec", *KEYWORD_SECTIONS, "train", "sweep")
+_SECTIONS = ("base", *RUN_SECTIONS, "sweep")
 
 
 def fold(name: str) -> str:

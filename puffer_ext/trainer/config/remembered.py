@@ -12,7 +12,7 @@ import torch
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.config.code import code_folders
-from puffer_ext.trainer.config.values import KEYWORD_SECTIONS, AtMost, Settings
+from puffer_ext.trainer.config.values import RUN_SECTIONS, AtMost, Settings
 from puffer_ext.trainer.vec.sizes import cores
 
 _CODE = ("env_factory", "policy_class", "trainer_class", "policy_name", "rnn_name")
@@ -95,7 +95,7 @@ class Remembered(NamedTuple):
 def _flat(args: Mapping[str, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for key, value in args.items():
-        is_section = key in ("vec", *KEYWORD_SECTIONS, "train", "sweep") and not prefix
+        is_section = key in (*RUN_SECTIONS, "sweep") and not prefix
         if isinstance(value, Mapping) and (is_section or prefix.startswith("sweep.")):
             settings |= _flat(value, f"{prefix}{key}.")
         else:

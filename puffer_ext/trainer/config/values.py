@@ -50,6 +50,7 @@ OPTIONS: dict[str, tuple[Any, str]] = {
 
 # Keyword arguments of the env and the policy, whose signatures decide what is valid.
 KEYWORD_SECTIONS = ("env", "policy", "rnn")
+RUN_SECTIONS = ("vec", *KEYWORD_SECTIONS, "train")
 
 RANGE_KEYS = ("distribution", "min", "max", "mean", "scale")
 

@@ -18,7 +18,7 @@ from puffer_ext.trainer.config.remembered import Remembered
 from puffer_ext.trainer.envs import MAX_SEED, seed_everything
 from puffer_ext.trainer.policies import check_device
 from puffer_ext.trainer.run import Logs, find_trainer_class, with_trainer_class
-from puffer_ext.trainer.sweep import results as files
+from puffer_ext.trainer.sweep import results as sweep_files
 from puffer_ext.trainer.sweep.results import Result
 from puffer_ext.trainer.sweep.search import Search, Values
 from puffer_ext.trainer.sweep.trial import TrialError, run_trial
@@ -50,8 +50,8 @@ def sweep(
     try:
         while len(results) < args["max_runs"] and not _is_hopeless(results, earlier):
             number = max((result["trial"] for result in results), default=0) + 1
-            trial = {"version": files.VERSION, "env": env_name, "trial": number}
-            result = trial | _try(env_name, args, search, files.trial_folder(path, number))
+            trial = {"version": sweep_files.VERSION, "env": env_name, "trial": number}
+            result = trial | _try(env_name, args, search, sweep_files.trial_folder(path, number))
             jsonl.append(path, result)
             results.append(result)
             _observe(search, result)
@@ -71,11 +71,11 @@ def _open(env_name: str, args: dict[str, Any], search: Search) -> tuple[Path, li
     """Return the results file and the trials in it, which the search is told of."""
     data_dir = args["train"]["data_dir"]
     if not args.get("resume"):
-        path, results = files.new_path(data_dir), []
+        path, results = sweep_files.new_path(data_dir), []
     else:
-        path = files.find(args["resume"], data_dir, env_name)
-        results = files.read(path)
-        if (swept := files.recall(path).env) != env_name:
+        path = sweep_files.find(args["resume"], data_dir, env_name)
+        results = sweep_files.read(path)
+        if (swept := sweep_files.recall(path).env) != env_name:
             raise UsageError(f"{path} is a sweep of {swept}, not {env_name}. Name that env.")
     for result in results:
         if new := sorted(search.ranges.keys() - result["values"].keys()):
@@ -86,7 +86,7 @@ def _open(env_name: str, args: dict[str, Any], search: Search) -> tuple[Path, li
         _observe(search, result)
     if results:  # the same seed would suggest the first trials again
         seed_everything((args["train"]["seed"] + len(results) * 100_003) % MAX_SEED)
-    files.begin(path, env_name, args)
+    sweep_files.begin(path, env_name, args)
     return path, results
 
 

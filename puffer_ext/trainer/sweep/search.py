@@ -6,12 +6,15 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from puffer_ext.errors import UsageError, suggestion
-from puffer_ext.trainer.config.values import CHOICES, KEYWORD_SECTIONS, RANGE_KEYS, listed_names
+from puffer_ext.trainer.config.values import (
+    CHOICES,
+    RANGE_KEYS,
+    RUN_SECTIONS,
+    listed_names,
+)
 from puffer_ext.trainer.upstream.library import pufferlib
 
 Values = dict[str, Any]  # by dotted name, as in "train.gamma"
-
-_SWEEPABLE = ("vec", *KEYWORD_SECTIONS, "train")
 
 
 class Search:
@@ -21,7 +24,7 @@ class Search:
         config = args["sweep"]
         self.ranges = {
             f"{section}.{key}": _checked_range(f"{section}.{key}", bounds)
-            for section in _SWEEPABLE
+            for section in RUN_SECTIONS
             for key, bounds in config.get(section, {}).items()
             if isinstance(bounds, dict)
         }

@@ -110,36 +110,31 @@ def _check_actions(actions: Any) -> None:
         raise UsageError(f"PufferLib numbers actions from 0, but {actions} starts elsewhere.")
 
 
-class _GymnasiumEnv(CheckedOnce, _emulation.GymnasiumPufferEnv):  # type: ignore[name-defined]
-    """Adds each episode's return and length to its last info, so that a run has a score to show."""
+class _ReportsEpisodes:
+    """Adds each episode's return and length to its last info, so that a run has a score to show.
 
-    def reset(self, seed: int | None = None) -> Any:
+    With several agents, the return is their mean.
+    """
+
+    def reset(self: Any, seed: int | None = None) -> Any:
         self._return, self._length = 0.0, 0
-        return super().reset(seed)
+        return super().reset(seed)  # type: ignore[misc]
 
-    def step(self, action: Any) -> Any:
-        *outputs, info = super().step(action)
-        self._return += float(self.rewards[0])
+    def step(self: Any, action: Any) -> Any:
+        *outputs, info = super().step(action)  # type: ignore[misc]
+        self._return += sum(self.rewards.tolist()) / len(self.rewards)
         self._length += 1
         if self.done:
             info = {"episode_return": self._return, "episode_length": self._length, **info}
         return *outputs, info
 
 
-class _PettingZooEnv(CheckedOnce, _emulation.PettingZooPufferEnv):  # type: ignore[name-defined]
-    """The same for PettingZoo, where an episode's return is the mean over its agents."""
+class _GymnasiumEnv(_ReportsEpisodes, CheckedOnce, _emulation.GymnasiumPufferEnv):  # type: ignore[name-defined]
+    pass
 
-    def reset(self, seed: int | None = None) -> Any:
-        self._return, self._length = 0.0, 0
-        return super().reset(seed)
 
-    def step(self, actions: Any) -> Any:
-        *outputs, infos = super().step(actions)
-        self._return += float(self.rewards.mean())
-        self._length += 1
-        if self.done:
-            infos = {"episode_return": self._return, "episode_length": self._length, **infos}
-        return *outputs, infos
+class _PettingZooEnv(_ReportsEpisodes, CheckedOnce, _emulation.PettingZooPufferEnv):  # type: ignore[name-defined]
+    pass
 
 
 class _CopyingEnv(pufferlib.PufferEnv):  # type: ignore[name-defined]

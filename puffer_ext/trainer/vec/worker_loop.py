@@ -27,7 +27,8 @@ class _YieldingClock:
     """Stands in for `time` in a worker, so that it offers its core to others while it is idle.
 
     Upstream's loop spins until `time()` says that it has idled a while, and then calls `sleep`.
-    With as many workers as cores, the spinning takes the trainer's core. Here it is always late.
+    With as many workers as cores, the spinning takes the trainer's core. This clock gains a second
+    at each reading, so the loop sleeps at once.
     """
 
     def __init__(self) -> None:

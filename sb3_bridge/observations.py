@@ -11,6 +11,7 @@ from gymnasium import spaces
 from puffer_ext.device import on_device
 from puffer_ext.store import FrameRing, Ring, StoredArray
 from puffer_ext.store.array.notices import warn_caller
+from puffer_ext.store.pieces import blocks
 from puffer_ext.store.ring.base import Column
 from sb3_bridge.options import Options
 
@@ -68,7 +69,7 @@ def common_ring(columns: list[Any]) -> Ring | None:
 def row_batches(array: Any, rows: int) -> Iterator[slice]:
     """Its first rows, a few megabytes at a time."""
     step = max(BATCH_BYTES // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+    return blocks(rows, step)
 
 
 class ObservationArrays:
