@@ -1,4 +1,4 @@
-"""`python -m benchmarks`: every figure in docs/performance.md. It needs Linux."""
+"""`python -m benchmarks`: the figures in docs/performance.md. It needs Linux."""
 
 import argparse
 import json

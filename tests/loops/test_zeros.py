@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 import puffer_ext
 from puffer_ext.errors import UsageError
+from puffer_ext.store.array.copies import map_nested
 from tests.core.indices import REARRANGEMENTS, indices
 from tests.core.reference import assert_same, drifting
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:You are using `torch.load`")  # torch 2.4
 
 IMAGE = 3, 24, 24
 FROZEN = Path(__file__).parents[1] / "fixtures/files/v2"
@@ -44,6 +45,11 @@ def filled_pair(framework, lead=(60, 2), dtype="uint8", gap=1, **options):
     return (obs, next_obs), (frames[:-gap], frames[gap:])
 
 
+def mask_as_tensor(part):
+    """torch 2.4 miscounts the axes of a NumPy mask."""
+    return torch.from_numpy(part) if getattr(part, "dtype", None) == np.dtype(bool) else part
+
+
 @settings(max_examples=5 * settings().max_examples)
 @given(
     st.sampled_from([(), (20,), (2, 16, 16)]),
@@ -56,7 +62,7 @@ def test_any_index_of_a_tensor_reads_and_writes_alike(item, method, rearrange, d
     dense_whole = (torch.arange(whole.numel()) % 251).float().view(whole.shape)
     whole[:] = dense_whole
     stored, dense = rearrange(whole), rearrange(dense_whole.clone())
-    index = data.draw(indices(tuple(dense.shape)))
+    index = map_nested(mask_as_tensor, data.draw(indices(tuple(dense.shape))))
     try:
         expected = dense[index].clone()
     except (IndexError, ValueError, RuntimeError):

@@ -33,8 +33,8 @@ _PUFFERLIB_NEEDS = (
     "setuptools",
     "wandb",
 )
-# Kept working, if it is installed. Later releases need gymnasium 1, and Python 3.13 has no other.
-_ATARI = "ale-py==0.9.0; python_version < '3.13'"
+# Kept working, if it is installed. Recent releases register no game with this gymnasium.
+_ATARI = "ale-py>=0.9.0,<0.11"
 BUILT_AGAINST = ("torch", "numpy")
 
 
