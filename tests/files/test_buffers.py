@@ -20,7 +20,7 @@ from sb3_bridge import (
     CompressedDictReplayBuffer,
     CompressedReplayBuffer,
     CompressedRolloutBuffer,
-    arrays,
+    observations,
     with_compression,
 )
 from sb3_bridge.versions import NStepReplayBuffer
@@ -96,7 +96,7 @@ def test_other_spaces_for_observations_and_actions(space, tmp_path):
 @FILLS
 @pytest.mark.parametrize("kind", STOCK_KINDS)
 def test_from_and_to_stock_keep_the_samples_and_go_on(kind, steps, monkeypatch):
-    monkeypatch.setattr(arrays, "BATCH_BYTES", 4000)
+    monkeypatch.setattr(observations, "BATCH_BYTES", 4000)
     stock = make(kind, steps, stock=True)
     compressed = CompressedReplayBuffer.from_buffer(stock)
     back = compressed.to_stock()
