@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import platform
 from importlib.metadata import version
 from pathlib import Path
@@ -47,6 +48,9 @@ def main() -> None:
     args = parser.parse_args()
     size = QUICK if args.quick else FULL
     torch.set_num_threads(args.threads)
+    # Importing TorchRL changed both, which the other libraries' users would not have.
+    multiprocessing.set_start_method(None, force=True)
+    torch.distributions.Distribution.set_default_validate_args(True)
     args.out.mkdir(parents=True, exist_ok=True)
 
     machine = {

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 from hypothesis import HealthCheck, settings
@@ -22,3 +23,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("project")
+
+
+def pytest_collection_finish():
+    """Undo what importing TorchRL does to the whole process, and so to every other test."""
+    from torch.distributions import Distribution
+
+    multiprocessing.set_start_method(None, force=True)
+    Distribution.set_default_validate_args(True)

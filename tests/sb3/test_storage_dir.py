@@ -138,9 +138,10 @@ def test_a_stock_model_loads_where_its_buffers_folder_is_gone(folder, tmp_path):
 
 def test_a_pickle_forgets_the_folder_and_a_model_or_a_copy_has_its_own(folder, tmp_path):
     def model(**options):
-        return with_compression(DQN, **options)("CnnPolicy", Chase("image"), buffer_size=64)
+        algorithm = with_compression(DQN, **options)
+        return algorithm("CnnPolicy", Chase("image"), buffer_size=128, seed=0)
 
-    first = model(storage_dir=folder).learn(40)
+    first = model(storage_dir=folder).learn(100)  # the newest few frames wait in memory
     first.save_replay_buffer(tmp_path / "replay.pkl")
     first.replay_buffer.save(tmp_path / "replay")
     for name in ("replay.pkl", "replay"):

@@ -58,7 +58,7 @@ def test_a_run_logs_and_its_resume_joins_it(command):
     assert run_dirs() == [run_dir]
     assert 5 in [row["epoch"] for row in wandb_history(run_dir.name)]
     assert command("eval", run_dir, "--episodes", 1)[0] == 0
-    assert {path.name.rpartition("-")[2] for path in Path("wandb").glob("off*")} == {run_dir.name}
+    assert {path.stem for path in Path("wandb").glob("off*/*.wandb")} == {f"run-{run_dir.name}"}
 
 
 def test_the_exported_logger_serves_a_loop_of_ones_own():

@@ -133,7 +133,6 @@ def test_the_manuals_sweep_varies_what_it_says(quick_trials, command):
     trials = [result["values"] for result in saved_results()]
     assert {name: len({trial[name] for trial in trials}) > 5 for name in trials[0]} == {
         "train.learning_rate": True,
-        "train.ent_coef": True,
         "train.gamma": True,
     }
 
