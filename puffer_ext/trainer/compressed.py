@@ -197,7 +197,7 @@ class PuffeRL(stock.PuffeRL):
             ):
                 if not isinstance(error, StopRequested):
                     self._phase = _Phase.APART
-                divergence.explain(self, error, None)
+                    divergence.explain(self, error, None)
                 raise
         if self._rollouts_ended == ended:
             self._rollouts_ended += 1

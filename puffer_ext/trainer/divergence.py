@@ -9,6 +9,7 @@ from puffer_ext.errors import DivergedError
 from puffer_ext.trainer.checkpoint.folders import STATE_NAME
 
 _BAD_OBSERVATION = "the env gave an observation that is NaN or infinite"
+_TORCHS_REFUSALS = "to satisfy the constraint", "all elements of std"
 
 
 def rollout_fault(trainer: Any) -> str | None:
@@ -32,8 +33,15 @@ def require_finite(trainer: Any, fault: str | None) -> None:
 
 
 def explain(trainer: Any, error: BaseException, fault: str | None) -> None:
-    """Raise DivergedError in place of a torch distribution's refusal of the policy's output."""
-    if isinstance(error, ValueError) and "to satisfy the constraint" in str(error):
+    """Raise DivergedError in place of whatever a broken policy's output made torch or an env raise.
+
+    `torch.compile` and TorchRL turn off the checks of torch's distributions. The output then goes
+    on until it is sampled from, or until the env sees the actions.
+    """
+    if isinstance(error, DivergedError) or not isinstance(error, Exception):
+        return
+    refused = any(words in str(error) for words in _TORCHS_REFUSALS)
+    if refused or not _is_finite(trainer.actions):
         shared = getattr(trainer.vecenv, "buf", None)  # where worker processes write
         latest = shared["observations"] if shared else getattr(trainer.vecenv, "observations", 0)
         fault = fault or (None if np.isfinite(latest).all() else _BAD_OBSERVATION)

@@ -99,7 +99,9 @@ def test_a_logger_needs_no_run_id_until_a_checkpoint():
 
 
 @pytest.mark.parametrize(("rate", "cause"), [(1000, "learning_rate"), (0.01, "observation")])
-def test_a_continuous_policy_that_breaks_is_explained_too(rate, cause):
+@pytest.mark.parametrize("validates", [True, False], ids=["checked", "as after torch.compile"])
+def test_a_continuous_policy_that_breaks_is_explained_too(rate, cause, validates, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", validates)
     args = toy_args({"train.learning-rate": rate})
     args |= {"env_factory": "gymnasium:make", "env": {"id": "Pendulum-v1"}, "policy_class": None}
     args["vec"].update(num_envs=8, batch_size=8)
