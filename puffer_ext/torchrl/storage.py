@@ -79,25 +79,30 @@ class CompressedStorage(LazyTensorStorage):
 
     def _init(self, data: Any) -> None:
         """`data` is one step."""
-        data = data.contiguous() if is_tensor_collection(data) else data
+        data = leaves.joined(data)
         axes = len(data.shape) if is_tensor_collection(data) else self.ndim - 1
-        large = {
-            key: leaf
+        items = {
+            key: leaf[(0,) * leaves.leading_axes(data, key, axes)]
             for key, leaf in leaves.by_key(data).items()
-            if leaf.shape[axes:].numel() * leaf.element_size() >= _LEAST_BYTES
+            if leaf.numel()
         }
+        large = {key: item for key, item in items.items() if item.nbytes >= _LEAST_BYTES}
         super()._init(leaves.stubbed(data, large, axes))
         stubs, tensors = leaves.by_key(self._storage), dict[Key, Tensor]()
         for keys in leaves.with_twins(large):
-            stub, item = stubs[keys[0]], tuple(large[keys[0]].shape[axes:])
-            lead, inner_steps = self._lead(stub, axes + 1)
+            stub, item = stubs[keys[0]], tuple(large[keys[0]].shape)
+            lead, inner_steps = self._lead(self._storage, keys[0])
             settings = stub.dtype, stub.device, self._method, self._folder, inner_steps
             tensors |= zip(keys, new_tensors(len(keys), lead, item, *settings), strict=True)
         self._storage = leaves.replaced(self._storage, tensors)
 
-    def _lead(self, leaf: Tensor, axes: int) -> tuple[Shape, Shape]:
-        """The storage's own axes, and those of the items, which are taken for steps in time."""
-        return tuple(leaf.shape[: self.ndim]), tuple(leaf.shape[self.ndim : axes])
+    def _lead(self, contents: Any, key: Key) -> tuple[Shape, Shape]:
+        """A leaf's axes that are the storage's own, and those of the items, taken for time."""
+        shape = tuple(leaves.by_key(contents)[key].shape)
+        own, batch = (
+            leaves.leading_axes(contents, key, axes) for axes in (self.ndim, self._axes(contents))
+        )
+        return shape[:own], shape[own:batch]
 
     def _axes(self, contents: Any) -> int:
         return len(contents.shape) if is_tensor_collection(contents) else self.ndim
@@ -211,7 +216,7 @@ class CompressedStorage(LazyTensorStorage):
             stubs, tensors = leaves.by_key(small._storage), dict[Key, Tensor]()
             for ring, keys in zip(rings, meta["keys"], strict=True):
                 stub = stubs[tuple(keys[0])]
-                lead, inner_steps = self._lead(stub, self._axes(small._storage))
+                lead, inner_steps = self._lead(small._storage, tuple(keys[0]))
                 if math.prod(lead + inner_steps) != ring.rows * ring.envs:
                     raise UsageError(
                         f"it has {ring.rows * ring.envs:,} steps, and this storage has room for "

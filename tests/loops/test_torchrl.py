@@ -151,6 +151,50 @@ def test_other_forms_of_data(form, tmp_path):
     assert_same_samples(*pair)
 
 
+def agents(start, forms, stack_dim=1):
+    """Each form maps one agent's keys to their sizes."""
+    time = torch.arange(start, start + 10.0)[:, None]
+    members = [
+        TensorDict({key: (time + n).expand(-1, size).clone() for key, size in form.items()}, [10])
+        for n, form in enumerate(forms)
+    ]
+    return LazyStackedTensorDict(*members, stack_dim=stack_dim)
+
+
+UNLIKE_AGENTS = {
+    "a key of its own": [{"obs": 3, "lidar": 100}, {"obs": 3}],
+    "small sizes": [{"obs": 3, "map": 70}, {"obs": 5, "map": 70}],
+    "large sizes": [{"obs": 300}, {"obs": 500}],
+}
+
+
+@pytest.mark.parametrize("place", ["nested", "whole", "envs"])
+@pytest.mark.parametrize("forms", UNLIKE_AGENTS.values(), ids=UNLIKE_AGENTS)
+def test_agents_that_differ_keep_all_their_keys(forms, place):
+    def members(batch):
+        stack = batch["agents"] if place == "nested" else batch
+        return [member.contiguous() for member in stack.unbind(stack.stack_dim)]
+
+    def data(start):
+        if place != "nested":
+            return agents(start, forms, int(place == "whole"))
+        team = {"agents": agents(start, forms), ("next", "agents"): agents(start + 1, forms)}
+        return TensorDict(team, [10])
+
+    ours, stock = (
+        ReplayBuffer(storage=storage(50, ndim=1 + (place == "envs")))
+        for storage in (CompressedStorage, LazyTensorStorage)
+    )
+    for start in range(0, 70, 10):
+        for buffer in (ours, stock):
+            buffer.extend(data(start))
+    assert ours.storage.stats()["raw_bytes"] > 0
+    for storage in (ours.storage, pickle.loads(pickle.dumps(ours.storage))):
+        for index in (torch.tensor([3, 0, 17]), slice(None)):
+            for pair in zip(members(storage[index]), members(stock.storage[index]), strict=True):
+                assert_same(*pair)
+
+
 @pytest.mark.parametrize("at_once", [1, 50])
 def test_twins_share_their_frames(at_once):
     noise = torch.from_numpy(drifting(0, 601, IMAGE, 1))
