@@ -24,7 +24,7 @@ from sb3_bridge.observations import parts_of
 from sb3_bridge.options import OVERRIDES, Options, overridden, parse_options, take_options
 from sb3_bridge.persistence import reading_pickle
 from sb3_bridge.persistence.mixin import read_buffer
-from sb3_bridge.persistence.stock import compressed_as
+from sb3_bridge.persistence.stock import change_options, compressed_as
 from sb3_bridge.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, ReplayMixin
 from sb3_bridge.versions import DUMP_LOGS, HAS_N_STEPS
 
@@ -245,6 +245,8 @@ def _adopted(
                 "Use the env, and the wrappers, that filled that buffer."
             )
     if isinstance(loaded, CompressedBuffer):
+        saved = loaded._compression.options | ({"storage": "host"} if folder else {})
+        change_options(loaded, parse_options(overridden(saved, model._buffer_options)))
         return loaded
     return compressed_as(compressed_class(type(loaded)), loaded, options, folder)
 

@@ -49,12 +49,28 @@ def compressed_as(buffer_class: Any, source: Any, options: Options, folder: Path
     target = buffer_class.__new__(buffer_class)
     vars(target).update({"options": options, "n_steps": 1, "gamma": 0.99} | vars(source))
     target._compression = Compression(options, resident=False, folder=folder)
+    _store_anew(source, target)
+    return target
+
+
+def change_options(buffer: Any, options: Options) -> None:
+    """Give a loaded buffer other options. Another method or storage applies to its rows too."""
+    old = buffer._compression
+    buffer._compression = Compression(options, False, old.multi_step, old.folder)
+    if vars(buffer).get("options") == old.options:  # else it is a subclass's own attribute
+        buffer.options = options
+    kept = "compression_method", "storage"
+    if any(dict(options)[name] != old.options[name] for name in kept):
+        _store_anew(buffer, buffer)
+
+
+def _store_anew(source: Any, target: Any) -> None:
+    own = target._compression
     try:
-        attach(target, rings_like(source, options["compression_method"], folder))
+        attach(target, rings_like(source, own.options["compression_method"], own.folder))
     except UsageError:  # they are not laid out as stock's, so each is taken as if it were assigned
         for name in vars(source).keys() & ARRAY_NAMES:
             setattr(target, name, getattr(source, name))
-    return target
 
 
 def rings_like(buffer: Any, method: str, folder: Path | None) -> dict[Key, FrameRing]:

@@ -139,3 +139,19 @@ def test_a_deleted_buffer_is_loaded_again_from_either_kind_of_file(cls, saved_by
     assert type(model.replay_buffer) is type(before)
     assert_same_rows(model.replay_buffer, before)
     assert model.learn(8, reset_num_timesteps=False).num_timesteps == 40
+
+
+@pytest.mark.parametrize("saved_by", ["pickle", "save"])
+def test_the_wrappers_options_beat_those_of_a_loaded_buffer(saved_by):
+    saved = build(with_compression(DQN, compression_method="none", output_dtype="float"), "image")
+    before = saved.learn(64).replay_buffer
+    (saved.save_replay_buffer if saved_by == "pickle" else before.save)("buffer.bin")
+    own = {"compression_method": "zstd1", "normalize_images": True}
+    model = build(with_compression(DQN, **own), "image")
+    model.load_replay_buffer("buffer.bin")
+    loaded = model.replay_buffer
+    assert loaded.options == before.options | own
+    assert_same_rows(loaded, before)
+    assert 0 < loaded.sample(8).observations.max() <= 1
+    assert loaded.stats()["held_bytes"] < before.stats()["held_bytes"] / 2
+    assert pickle.loads(pickle.dumps(loaded)).options == loaded.options
