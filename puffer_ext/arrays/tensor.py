@@ -143,8 +143,6 @@ class RingTensor(StoredTensor):
     def _cut(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The views that a function such as `split` makes, or None if it cuts within the rows."""
         layout, inner = self._layout, (0,) * len(self._layout.item)
-        if layout.earlier:
-            return None
         # In a stand-in whose strides count slots, each result shows where its rows are.
         slots = torch.empty_strided(layout.shape, layout.strides + inner, device="meta")
         found, blanks = (function(tensor, *args, **kwargs) for tensor in (slots, self._blank))
@@ -153,10 +151,8 @@ class RingTensor(StoredTensor):
             shape, strides, lead = tuple(part.shape), part.stride(), part.ndim - len(inner)
             if lead < 0 or (shape[lead:], strides[lead:]) != (layout.item, inner):
                 return None
-            offset = layout.offset + part.storage_offset()
-            views.append(
-                self._view(Layout(shape[:lead], layout.item, strides[:lead], offset), blank)
-            )
+            own = layout.part(shape[:lead], strides[:lead], int(part.storage_offset()))
+            views.append(self._view(own, blank))
         return views[0] if is_one else tuple(views)
 
     def _sliced(self, index: Any) -> Layout | None:

@@ -118,6 +118,27 @@ def test_a_step_of_a_tensor_is_a_true_view(lead):
         assert_same(found.numpy(), expected.numpy())
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "f[5].copy_(x)",
+        "f[3:7][1:].fill_(9)",
+        "f[1:7].reshape(3, 2, 3).swapaxes(0, 1)[1].copy_(x)",
+        "f[2:].reshape(2, 3, 3)[:, 1:][1, 0].add_(x)",
+        "f.split(3)[2].copy_(x)",
+        "f.unbind()[6].copy_(x)",
+    ],
+)
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_part_of_a_reshaped_pair_is_a_true_view(source, turned):
+    pair, dense = puffer_ext.zeros_pair((4, 2), (3,), torch.uint8), torch.zeros(8, 3).byte()
+    flat = (pair[1].swapaxes(0, 1) if turned else pair[1]).reshape(-1, 3)
+    for f in (flat, dense):
+        exec(source, {"f": f, "x": torch.tensor([1, 2, 3], dtype=torch.uint8)})
+    assert torch.equal(flat, dense) and dense.any() and not pair[0].any()
+    assert torch.equal(pickle.loads(pickle.dumps(flat[1:])), dense[1:])
+
+
 def test_a_view_feeds_a_network_with_the_same_gradients():
     (obs, _), (dense, _) = filled_pair(torch, dtype="float32")
     layer, gradients = torch.nn.Conv2d(3, 2, 3), []

@@ -19,8 +19,10 @@ class Layout(NamedTuple):
     item: Shape  # the axes within a row
     strides: Shape  # of `lead`, in slots, or in places of the first of `earlier`
     offset: int = 0
-    # The (lead, strides) of layouts that strides alone could not reshape, the latest first.
-    earlier: tuple[tuple[Shape, Shape], ...] = ()
+    # The (lead, strides, start) of layouts that strides alone could not reshape, the latest first.
+    # The first pickles have no start there.
+    earlier: tuple[tuple[Any, ...], ...] = ()
+    start: int = 0  # the first row's place in the first of `earlier`
 
     @property
     def shape(self) -> Shape:
@@ -33,8 +35,9 @@ class Layout(NamedTuple):
     def places(self, coordinates: Sequence[Any]) -> Any:
         """The same in the coordinates' own kind of array."""
         places = _dot(coordinates, self.strides)
-        for lead, strides in self.earlier:
-            places = _dot(_unravel(places, lead), strides)
+        start = self.start
+        for lead, strides, *own_start in self.earlier:
+            places, start = _dot(_unravel(places + start, lead), strides), sum(own_start)
         return places + self.offset if self.offset else places
 
     def sliced(self, parts: tuple[Any, ...]) -> "Layout | None":
@@ -54,11 +57,15 @@ class Layout(NamedTuple):
             lead.append(len(picked))
             strides.append(stride * picked.step)
             moved += picked.start * stride
-        if moved and self.earlier:  # the offset counts slots, and these strides do not
-            return None
         rest = len(parts)
-        lead_now, strides_now = (*lead, *self.lead[rest:]), (*strides, *self.strides[rest:])
-        return Layout(lead_now, self.item, strides_now, self.offset + moved, self.earlier)
+        picks = (*lead, *self.lead[rest:]), (*strides, *self.strides[rest:])
+        return self.part(*picks, moved)
+
+    def part(self, lead: Shape, strides: Shape, start: int) -> "Layout":
+        """The rows at those strides from `start` on, all counted as `self.strides` count."""
+        if self.earlier:
+            return Layout(lead, self.item, strides, self.offset, self.earlier, self.start + start)
+        return Layout(lead, self.item, strides, self.offset + start)
 
     def reshaped(self, shape: Shape) -> "Layout | None":
         """None unless some leading axes of `shape`, which has as many items, hold whole rows."""
@@ -69,12 +76,12 @@ class Layout(NamedTuple):
         # Axes of one item pick rows or lie within them as they did before, where that is possible.
         if shape[split:] != self.item and shape[len(shape) - len(self.item) :] == self.item:
             split = max(split, len(shape) - len(self.item))
-        lead, earlier = shape[:split], self.earlier
+        lead, earlier, start = shape[:split], self.earlier, self.start
         if lead == self.lead:
             return self._replace(item=shape[split:])
         if self.strides != dense_strides(self.lead):
-            earlier = ((self.lead, self.strides), *earlier)
-        return Layout(lead, shape[split:], dense_strides(lead), self.offset, earlier)
+            earlier, start = ((self.lead, self.strides, start), *earlier), 0
+        return Layout(lead, shape[split:], dense_strides(lead), self.offset, earlier, start)
 
     def transposed(self, axes: Sequence[int]) -> "Layout | None":
         """None if an axis within the rows would move. The axes count from 0."""
