@@ -175,6 +175,7 @@ SOURCES = {
     "half-cheetah": Source(VECTORS, partial(mujoco, "HalfCheetah")),
     "half-cheetah-history": Source(VECTORS, partial(mujoco, "HalfCheetah", 8), 8),
     "humanoid": Source(VECTORS, partial(mujoco, "Humanoid")),
+    "ant": Source(VECTORS, partial(mujoco, "Ant")),
     # Others of the same kinds, which show whether the codec fits more than the sets above.
     "coinrun": Source(MORE_PIXELS, partial(procgen, "coinrun")),
     "fruitbot": Source(MORE_PIXELS, partial(procgen, "fruitbot")),
