@@ -31,7 +31,7 @@ from benchmarks.measure import (
     speedup,
 )
 from benchmarks.replay import fill
-from puffer_ext.store.memory.mappings import FileMapping
+from puffer_ext.memory.mappings import FileMapping
 from sb3_bridge import CompressedReplayBuffer
 
 CAP_BYTES = 10**9

@@ -61,7 +61,7 @@ def _is_exact(buffer: Any, stacks: tuple[np.ndarray, np.ndarray]) -> bool:
 def _time_replay(
     builders: dict[str, Callable[[int], Any]], play: Play, size: Size, transposed: bool
 ) -> dict[str, Row]:
-    """Timed on the second lap of the ring, when every page has been touched."""
+    """Timed on the second lap of the store, when every page has been touched."""
     capacity = min(_CAPACITY, len(play.frames) // 3)
     played = _first(play, capacity + (size.rounds + 1) * _TIMED_ADDS)
     stacks = played.stacks()

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import datasets
 from benchmarks.measure import Row, Size, Tables, interleaved, resident_growth, seconds, speedup
-from puffer_ext.device import TensorSegments
+from puffer_ext.arrays.segments import segments_tensor
 from puffer_ext.store import SegmentStore
 
 TYPICAL = ("breakout", "tetris", "pacman", "nmmo3", "moba", "go")
@@ -49,11 +49,11 @@ def data_sets(size: Size) -> list[str]:
 
 
 def _store(data: np.ndarray, method: str) -> Any:
-    return TensorSegments(data.shape[1], len(data), data.shape[2:], data.dtype, method)
+    return segments_tensor(data.shape[1], len(data), data.shape[2:], data.dtype, method)
 
 
 def _write(store: Any, steps: list[torch.Tensor]) -> Any:
-    if isinstance(store, TensorSegments):
+    if hasattr(store, "clear"):
         store.clear()
     rows = slice(0, len(steps[0]))
     for t, batch in enumerate(steps):
@@ -101,8 +101,8 @@ def _compare(data: np.ndarray, size: Size) -> Row:
     resident = resident_growth(lambda: _write(_store(data, "auto"), steps))
     plain = SegmentStore(data.shape[1], len(data), data.shape[2:], data.dtype)
     for t, batch in enumerate(data):
-        plain.write(0, len(batch), t, batch)
-    packed = plain.pack(np.arange(plain.segments))
+        plain.write(plain.batch(t), batch)
+    packed = plain.pack_segments(np.arange(plain.envs))
     return {
         "bytes an obs": data[0, 0].nbytes,
         "memory": _peak_ratio(stores["auto"]),

@@ -180,8 +180,8 @@ import time, numpy
 from puffer_ext.trainer.upstream.library import stock
 began = time.perf_counter()
 from puffer_ext import pufferl
-from puffer_ext.device import TensorSegments
-store = TensorSegments(4, 64, (118,), numpy.float32)
+from puffer_ext.arrays.segments import segments_tensor
+store = segments_tensor(4, 64, (118,), numpy.float32)
 store[:, 0] = store[:, 1] = 1
 store[0]
 print(time.perf_counter() - began)

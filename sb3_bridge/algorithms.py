@@ -13,10 +13,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.her import HerReplayBuffer
 
-from puffer_ext.errors import UsageError
+from puffer_ext.errors import UsageError, warn_caller
 from puffer_ext.files import checks, container
 from puffer_ext.files.payloads import unpickling_into
-from puffer_ext.store.array.notices import warn_caller
 from sb3_bridge.base import CompressedBuffer
 from sb3_bridge.callbacks import buffer_of, record_stats
 from sb3_bridge.derived import as_requested, compressed_class, derive

@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.files import payloads
-from puffer_ext.files.rings import dump_rings, load_rings
-from puffer_ext.store import FrameRing, Stats
+from puffer_ext.files.stores import dump_stores, load_stores
+from puffer_ext.store import HostStore, Stats
 from sb3_bridge.options import method_name
 
 
@@ -45,27 +45,27 @@ class CompressedArray:
         self.dtype = np.dtype(dtype)
         self.size = prod(self.shape)
         method = method_name(compression_method, compression_kwargs)
-        ring = FrameRing(self.size, 1, self.obs_shape, self.dtype, method, folder=storage_dir)
-        self._attach(ring, np.zeros(self.size, dtype=bool))
+        store = HostStore(self.size, 1, self.obs_shape, self.dtype, method, folder=storage_dir)
+        self._attach(store, np.zeros(self.size, dtype=bool))
 
-    def _attach(self, ring: FrameRing, written: np.ndarray) -> None:
-        self._ring, self._written = ring, written
+    def _attach(self, store: HostStore, written: np.ndarray) -> None:
+        self._store, self._written = store, written
         # Indexing this table leaves every index form to NumPy.
         self._rows = np.arange(self.size).reshape(self.shape)
 
     def __getstate__(self) -> dict[str, Any]:
         """The public attributes, and the observations as a file's bytes."""
-        own = ("_ring", "_written", "_rows")
+        own = ("_store", "_written", "_rows")
         state = {name: value for name, value in vars(self).items() if name not in own}
         return {
             "attributes": state,
             "written": self._written,
-            "ring": dump_rings([self._ring], self._ring.folder),
+            "ring": dump_stores([self._store], self._store.folder),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
-        self._attach(load_rings(state["ring"], payloads.FOLDER.get())[0], state["written"].copy())
+        self._attach(load_stores(state["ring"], payloads.FOLDER.get())[0], state["written"].copy())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self._twin(copy.deepcopy(self.__getstate__(), memo))
@@ -76,7 +76,7 @@ class CompressedArray:
     def _twin(self, state: dict[str, Any]) -> Any:
         """A copy keeps the `storage_dir`, which a pickle leaves out."""
         twin = object.__new__(type(self))
-        with payloads.unpickling_into(self._ring.folder):
+        with payloads.unpickling_into(self._store.folder):
             twin.__setstate__(state)
         return twin
 
@@ -98,7 +98,7 @@ class CompressedArray:
             )
         batches = value.reshape(-1, 1, *self.obs_shape)
         for number, row in enumerate(rows.tolist()):
-            self._ring.write(row, 0, batches[number % len(batches)])
+            self._store.write(range(row, row + 1), batches[number % len(batches)])
             self._written[row] = True
 
     def __getitem__(self, index: Any) -> Any:
@@ -109,12 +109,12 @@ class CompressedArray:
 
     def stats(self) -> Stats:
         """Return the sizes of the observations."""
-        return self._ring.stats()
+        return self._store.stats()
 
     def _read(self, rows: np.ndarray) -> Any:
         if rows.ndim == 0:
             return self._read(rows[None])[0]
         if rows.ndim > 1:
             return [self._read(line) for line in rows]
-        batch = self._ring.read(rows.astype(np.int64))
+        batch = self._store.read(rows.astype(np.int64))
         return [obs if self._written[row] else None for row, obs in zip(rows, batch, strict=True)]

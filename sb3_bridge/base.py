@@ -1,4 +1,4 @@
-"""What replay and rollout buffers share: rings in place of the observation arrays.
+"""What replay and rollout buffers share: stores in place of the observation arrays.
 
 Users' classes may have attributes and methods of any name, so a buffer keeps its private state in
 one attribute, `_compression`, and its helpers are functions.
@@ -16,11 +16,12 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBu
 from stable_baselines3.common.preprocessing import is_image_space
 from typing_extensions import Self
 
+from puffer_ext.arrays.ndarray import StoredArray
 from puffer_ext.device import TensorReader
 from puffer_ext.errors import UsageError
-from puffer_ext.store import FrameRing, Ring, Stats, StoredArray, sum_stats
+from puffer_ext.store import HostStore, Stats, Store, sum_stats
 from puffer_ext.store.locks import ReadWriteLock
-from puffer_ext.store.ring.narrowed import new_ring
+from puffer_ext.store.narrowed import new_store
 from puffer_ext.store.stats import make_stats
 from puffer_ext.subclassing import put_users_first
 from sb3_bridge.observations import (
@@ -29,7 +30,7 @@ from sb3_bridge.observations import (
     ObservationArrays,
     arrays_of,
     parts_of,
-    rings_of,
+    stores_of,
 )
 from sb3_bridge.options import OPTION_NAMES, Options, parse_options, take_options
 from sb3_bridge.versions import ROLLOUTS_ARE_FLOAT32
@@ -45,7 +46,7 @@ class Compression:
         self.options, self.folder, self._resident = options, folder, resident
         self.multi_step = multi_step  # whether our constructor was asked for n-step returns
         self.reader = TensorReader(options["decode"], resident)
-        self.lock = ReadWriteLock()  # keeps each transition whole; a ring's own keeps it sound
+        self.lock = ReadWriteLock()  # keeps each transition whole; a store's own keeps it sound
         self.timeouts_lock = ReadWriteLock()  # stock's n-step sampling changes a row for a moment
         self.held_back: dict[str, Any] = {}  # arguments that `TakesOptions` kept for us
         self.said_dense = self.said_unsaved = False  # each of the two warnings comes once
@@ -102,7 +103,7 @@ class CompressedBuffer(BaseBuffer):
         arrays = (array for array in arrays_of(self) if not isinstance(array, StoredArray))
         dense = sum(getattr(array, "nbytes", 0) for array in arrays)
         others = self._compression.reader.stats(), make_stats(dense, dense, 0, 0.0)
-        return sum_stats([*(ring.stats() for ring in rings_of(self)), *others])
+        return sum_stats([*(store.stats() for store in stores_of(self)), *others])
 
 
 class StandIn:
@@ -135,22 +136,25 @@ def configure(buffer: Any, space: spaces.Space, takes_dict: bool, kwargs: dict[s
     vars(buffer).setdefault("options", options)
 
 
-def new_rings(buffer: Any, columns: int) -> dict[Key, Ring]:
-    """Empty rings for the arrays that stock would allocate now. Each goes on from the ring before
+def new_stores(buffer: Any, columns: int) -> dict[Key, Store]:
+    """Empty stores for the arrays that stock would allocate now. Each goes on from the store before
     it, where that had the same sizes.
     """
     method, folder = buffer._compression.options["compression_method"], buffer._compression.folder
     before, parts = parts_of(vars(buffer).get("observations")), parts_of(buffer.observation_space)
     widens = ROLLOUTS_ARE_FLOAT32 and isinstance(buffer, RolloutBuffer)
-    make: Any = new_ring if widens else FrameRing
-    rings: dict[Key, Ring] = {}
+    make: Any = new_store if widens else HostStore
+    stores: dict[Key, Store] = {}
     for key, shape in parts_of(buffer.obs_shape).items():
         dtype = np.dtype(np.float32 if widens else parts[key].dtype)
         sizes = buffer.buffer_size, buffer.n_envs, tuple(shape), dtype
         old: Any = before[key].store if isinstance(before.get(key), StoredArray) else None
-        alike = old and (old.rows, old.envs, old.shape, old.dtype, old.columns) == (*sizes, columns)
-        rings[key] = old.successor() if alike else make(*sizes, method, columns, folder=folder)
-    return rings
+        alike = old and (old.steps, old.envs, old.shape, old.dtype, old.columns) == (
+            *sizes,
+            columns,
+        )
+        stores[key] = old.successor() if alike else make(*sizes, method, columns, folder=folder)
+    return stores
 
 
 def check_batch(buffer: Any, name: str, batch: Any, arrays: Any) -> None:

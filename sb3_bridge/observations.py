@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from puffer_ext.arrays.ndarray import StoredArray, column_of
 from puffer_ext.device import on_device
-from puffer_ext.store import FrameRing, Ring, StoredArray
-from puffer_ext.store.array.notices import warn_caller
-from puffer_ext.store.pieces import blocks
-from puffer_ext.store.ring.base import Column
+from puffer_ext.engines.pieces import blocks
+from puffer_ext.errors import warn_caller
+from puffer_ext.store import HostStore, Store
 from sb3_bridge.options import Options
 
 Key = Any
@@ -38,32 +38,37 @@ def arrays_of(buffer: Any) -> list[Any]:
     return [array for value in found for array in parts_of(value).values() if array is not None]
 
 
-def rings_of(buffer: Any) -> list[Any]:
+def stores_of(buffer: Any) -> list[Any]:
     return [*{array.store: 0 for array in arrays_of(buffer) if isinstance(array, StoredArray)}]
 
 
-def placed(ring: Ring, options: Options, device: Any) -> Ring:
-    """The ring, or its copy on the device if the options ask for that."""
-    return on_device(ring, torch.device(device)) if options["storage"] == "device" else ring
+def placed(store: Store, options: Options, device: Any) -> Store:
+    """The store, or its copy on the device if the options ask for that."""
+    return on_device(store, torch.device(device)) if options["storage"] == "device" else store
 
 
-def attach(buffer: Any, rings: Mapping[Key, Ring]) -> None:
-    """Put the rings' columns where stock keeps its arrays."""
+def attach(buffer: Any, stores: Mapping[Key, Store]) -> None:
+    """Put the stores' columns where stock keeps its arrays."""
     options = buffer._compression.options
-    rings = {key: placed(ring, options, buffer.device) for key, ring in rings.items()}
-    for number, name in enumerate(ARRAY_NAMES[: max(ring.columns for ring in rings.values())]):
-        setattr(buffer, name, joined({key: ring.column(number) for key, ring in rings.items()}))
+    stores = {key: placed(store, options, buffer.device) for key, store in stores.items()}
+    for number, name in enumerate(ARRAY_NAMES[: max(store.columns for store in stores.values())]):
+        setattr(
+            buffer, name, joined({key: column_of(store, number) for key, store in stores.items()})
+        )
 
 
-def common_ring(columns: list[Any]) -> Ring | None:
-    """The ring whose columns these arrays are, all of them and in order."""
-    ring = columns[0].store if isinstance(columns[0], Column) else None
-    if ring is None or ring.columns != len(columns):
+def common_store(columns: list[Any]) -> Store | None:
+    """The store whose columns these arrays are, all of them and in order."""
+    if not all(is_column(array) for array in columns):
         return None
-    own = (
-        isinstance(c, Column) and c.store is ring and c.number == n for n, c in enumerate(columns)
-    )
-    return ring if all(own) else None
+    store = columns[0].store
+    own = [(store, number) for number in range(store.columns)]
+    return store if [(array.store, array.column) for array in columns] == own else None
+
+
+def is_column(array: Any) -> bool:
+    """Whether it is a store's whole column, as `attach` made it."""
+    return type(array) is StoredArray and array.column is not None
 
 
 def row_batches(array: Any, rows: int) -> Iterator[slice]:
@@ -75,7 +80,7 @@ def row_batches(array: Any, rows: int) -> Iterator[slice]:
 class ObservationArrays:
     """The descriptor that compresses a NumPy array which is assigned to the attribute.
 
-    That gets a ring of its own, since whoever holds the old array expects it to stay as it was.
+    That gets a store of its own, since whoever holds the old array expects it to stay as it was.
     """
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -114,12 +119,12 @@ class ObservationArrays:
                 )
             return array
         options, sizes = buffer._compression.options, (len(array), buffer.n_envs, array.shape[2:])
-        empty = FrameRing(
+        empty = HostStore(
             *sizes, array.dtype, options["compression_method"], folder=buffer._compression.folder
         )
-        ring = placed(empty, options, buffer.device)
+        store = placed(empty, options, buffer.device)
         for rows in row_batches(array, len(array)):
             batch = np.ascontiguousarray(array[rows])
-            if batch.view(np.uint8).any():  # a ring starts as zeros
-                ring.write_rows(rows.start, batch)
-        return ring.column(0)
+            if batch.view(np.uint8).any():  # a store starts as zeros
+                store.write_steps(rows.start, batch)
+        return column_of(store, 0)

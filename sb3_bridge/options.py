@@ -10,9 +10,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from puffer_ext.codec import parse_method
 from puffer_ext.device.decoder import parse_decode
-from puffer_ext.errors import UsageError, suggestion
-from puffer_ext.store.array.notices import warn_caller
-from puffer_ext.store.ring.scratch import checked_folder
+from puffer_ext.errors import UsageError, suggestion, warn_caller
+from puffer_ext.memory.scratch import checked_folder
 
 _DEFAULTS: dict[str, Any] = {
     "compression_method": "auto",

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from stable_baselines3.common.buffers import BaseBuffer
 
-from puffer_ext.store import StoredArray
-from puffer_ext.store.array.selection import batch_slots
-from puffer_ext.store.ring.base import Column
-from sb3_bridge.observations import ARRAY_NAMES
+from puffer_ext.arrays.ndarray import StoredArray
+from puffer_ext.arrays.selection import batch_slots
+from sb3_bridge.observations import ARRAY_NAMES, is_column
 
 _STOCK_TO_TORCH, _STOCK_NORMALIZE = BaseBuffer.to_torch, BaseBuffer._normalize_obs
 _HOST = torch.device("cpu")
@@ -110,21 +109,21 @@ def _tensors(buffer: Any, picks: list[_Pick]) -> Sequence[Any]:
 
 
 def _pair_slots(first: _Pick, second: _Pick) -> np.ndarray | None:
-    """The slots for stock's usual index, of rows, envs and whole observations, in one ring."""
+    """The slots for stock's usual index, of rows, envs and whole observations, in one store."""
     one, other = first.array, second.array
-    if not (isinstance(one, Column) and isinstance(other, Column) and one.store is other.store):
+    if not (is_column(one) and is_column(other) and one.store is other.store):
         return None
-    ring = one.store
+    store = one.store
     rows, envs, later = first.index[0], first.index[1], second.index[0]
     if not (type(rows) is np.ndarray and rows.dtype.kind == "i" and rows.ndim == 1):
         return None
     if envs is not second.index[1]:
         return None
     # Stock's code has already refused an env that is out of range, in its other arrays.
-    sizes = ring.rows, ring.columns * ring.envs
+    sizes = store.steps, store.columns * store.envs
     try:
         starts = np.ravel_multi_index((rows if later is rows else (rows, later), envs), sizes)
-        return starts + _column_starts(one.number, other.number, ring.envs)
+        return starts + _column_starts(one.column, other.column, store.envs)
     except ValueError:  # negative or out of range, which the general way sorts out
         return None
 

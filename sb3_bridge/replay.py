@@ -13,8 +13,9 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
+from puffer_ext.arrays.ndarray import StoredArray
 from puffer_ext.errors import UsageError
-from puffer_ext.store.ring.base import Column, Ring
+from puffer_ext.store import Store
 from sb3_bridge.base import (
     CompressedBuffer,
     StandIn,
@@ -22,9 +23,9 @@ from sb3_bridge.base import (
     check_batch,
     configure,
     converted,
-    new_rings,
+    new_stores,
 )
-from sb3_bridge.observations import ObservationArrays, attach, rings_of
+from sb3_bridge.observations import ObservationArrays, attach, stores_of
 from sb3_bridge.persistence import Persistent, register
 from sb3_bridge.persistence.variants import n_steps_of
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
@@ -42,7 +43,7 @@ def _without_size(space: spaces.Space) -> spaces.Space:
 
 
 class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
-    """Compresses a stock replay class. `obs` and `next_obs` are two columns of the same ring."""
+    """Compresses a stock replay class. `obs` and `next_obs` are two columns of the same store."""
 
     next_observations: Any = ObservationArrays()
     n_steps: int
@@ -97,7 +98,7 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
             if name in returns or not hasattr(self, name):  # a subclass may have its own
                 setattr(self, name, returns.get(name, default))
         self._compression.multi_step = n_steps != 1
-        attach(self, new_rings(self, 1 if one_array else 2))
+        attach(self, new_stores(self, 1 if one_array else 2))
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         step = obs, next_obs, action, reward, done, infos
@@ -119,25 +120,25 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
     own, (obs, next_obs, action, reward, done, infos) = buffer.__dict__, step
     first, second = own["observations"], own.get("next_observations")
     stock = getattr(stock_add, "__func__", None)
-    ring = _shared_ring(first, second, obs, next_obs)
-    if ring is None or stock is not _STOCK_ADD or buffer.optimize_memory_usage:
+    store = _shared_store(first, second, obs, next_obs)
+    if store is None or stock is not _STOCK_ADD or buffer.optimize_memory_usage:
         if stock is _STOCK_DICT_ADD and {*map(type, (first, second, obs, next_obs))} == {dict}:
             _add_by_key(buffer, *step)
             return
         check_batch(buffer, "obs", obs, first)
         check_batch(buffer, "next_obs", next_obs, first if second is None else second)
         if buffer.full:
-            _prepare(rings_of(buffer), buffer.pos)
+            _prepare(stores_of(buffer), buffer.pos)
         stock_add(as_numpy(obs), as_numpy(next_obs), *step[2:])
         return
     # Stock's `add`, less its copy of each observation, which costs as much as coding it.
     action, row = action.reshape((buffer.n_envs, buffer.action_dim)), buffer.pos
-    ring.write_pair(row, obs, next_obs)
+    store.write(store.batch(row), obs, next_obs)
     buffer.actions[row] = action
     buffer.rewards[row] = np.asarray(reward)
     buffer.dones[row] = np.asarray(done)
     if buffer.handle_timeout_termination:
-        if len(infos) == ring.envs == 1:  # NumPy is slow to read a list
+        if len(infos) == store.envs == 1:  # NumPy is slow to read a list
             buffer.timeouts[row, 0] = infos[0].get("TimeLimit.truncated", False)
         else:
             buffer.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
@@ -146,45 +147,44 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
     buffer.pos = row + 1
 
 
-def _prepare(rings: Iterable[Ring], row: int) -> None:
+def _prepare(stores: Iterable[Store], row: int) -> None:
     """A row that can be sampled must not be left half overwritten when room runs out."""
-    for ring in rings:
-        ring.prepare(row % ring.rows)
+    for store in stores:
+        store.prepare(row % store.steps)
 
 
-def _shared_ring(first: Any, second: Any, obs: Any, next_obs: Any) -> Ring | None:
-    """The ring behind both arrays, if both batches can go into it as they are."""
-    if isinstance(first, Column) and isinstance(second, Column):
-        ring = first.store
-        in_order = ring is second.store and first.number < second.number
-        if type(obs) is type(next_obs) is np.ndarray:  # the usual case, without two more calls
-            fits = obs.shape == next_obs.shape == ring.batch_shape
-        else:
-            fits = ring.takes(obs) and ring.takes(next_obs)
-        if in_order and fits:
-            return ring
+def _shared_store(first: Any, second: Any, obs: Any, next_obs: Any) -> Store | None:
+    """The store behind both arrays, if both batches can go into it as they are."""
+    if type(first) is type(second) is StoredArray and (first.column, second.column) == (0, 1):
+        store = first.store
+        # The usual types are checked first, without two more calls.
+        if type(obs) is type(next_obs) is np.ndarray or (
+            store.takes(obs) and store.takes(next_obs)
+        ):
+            fits = obs.shape == next_obs.shape == store.batch_shape
+            return store if fits and store is second.store else None
     return None
 
 
 def _add_by_key(buffer: Any, obs: dict[str, Any], next_obs: dict[str, Any], *step: Any) -> None:
-    """Write the keys that can go straight into their rings, and leave the others to stock."""
+    """Write the keys that can go straight into their stores, and leave the others to stock."""
     firsts, seconds, row = buffer.observations, buffer.next_observations, buffer.pos
-    rings = {
-        key: ring
+    stores = {
+        key: store
         for key, first in firsts.items()
-        if (ring := _shared_ring(first, seconds.get(key), obs.get(key), next_obs.get(key)))
+        if (store := _shared_store(first, seconds.get(key), obs.get(key), next_obs.get(key)))
     }
     rest: Any = StandIn(buffer)
-    rest.observations = {key: firsts[key] for key in firsts if key not in rings}
-    rest.next_observations = {key: seconds[key] for key in seconds if key not in rings}
+    rest.observations = {key: firsts[key] for key in firsts if key not in stores}
+    rest.next_observations = {key: seconds[key] for key in seconds if key not in stores}
     if rest.observations or rest.next_observations:
         check_batch(buffer, "obs", obs, firsts)
         check_batch(buffer, "next_obs", next_obs, seconds)
     if buffer.full:
-        _prepare(rings_of(buffer) if rest.observations else rings.values(), row)
-    for key, ring in rings.items():
-        ring.write_pair(row, obs[key], next_obs[key])
-    _STOCK_DICT_ADD(rest, as_numpy(obs, rings), as_numpy(next_obs, rings), *step)
+        _prepare(stores_of(buffer) if rest.observations else stores.values(), row)
+    for key, store in stores.items():
+        store.write(store.batch(row), obs[key], next_obs[key])
+    _STOCK_DICT_ADD(rest, as_numpy(obs, stores), as_numpy(next_obs, stores), *step)
 
 
 def _samples(buffer: Any, stock: Any, batch_inds: np.ndarray, env: VecNormalize | None) -> Any:

@@ -6,8 +6,7 @@ from typing import Any, ClassVar, SupportsIndex
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
-from puffer_ext.store.ring.base import Column
-from puffer_ext.store.rows import NO_BYTES
+from puffer_ext.engines.rows import NO_BYTES
 from sb3_bridge.base import (
     CompressedBuffer,
     StandIn,
@@ -15,9 +14,9 @@ from sb3_bridge.base import (
     check_batch,
     configure,
     converted,
-    new_rings,
+    new_stores,
 )
-from sb3_bridge.observations import attach, joined
+from sb3_bridge.observations import attach, is_column, joined
 from sb3_bridge.persistence import pickles
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
 
@@ -84,18 +83,19 @@ def _add(buffer: Any, stock_add: Any, obs: Any, args: Any, kwargs: dict[str, Any
 
 
 def _takes(array: Any, batch: Any, space: spaces.Space | None) -> bool:
-    return isinstance(array, Column) and array.store.takes(batch) and type(space) is spaces.Box
+    is_taken = is_column(array) and array.store.takes(batch)
+    return is_taken and batch.shape == array.store.batch_shape and type(space) is spaces.Box
 
 
 def _reset(buffer: Any, stock_reset: Callable[[], None]) -> None:
-    rings, shape = new_rings(buffer, 1), buffer.obs_shape
+    stores, shape = new_stores(buffer, 1), buffer.obs_shape
     # Stock allocates here. With an empty shape it allocates everything but observations.
-    buffer.obs_shape = joined(dict.fromkeys(rings, (0,)))
+    buffer.obs_shape = joined(dict.fromkeys(stores, (0,)))
     try:
         stock_reset()
     finally:
         buffer.obs_shape = shape
-    attach(buffer, rings)
+    attach(buffer, stores)
 
 
 class CompressedRolloutBuffer(RolloutMixin):

@@ -12,9 +12,11 @@ import torch
 from benchmarks import capture
 from benchmarks.gpu.measure import Setup, race, require_equal
 from benchmarks.measure import Row, Tables
-from puffer_ext.device import TensorSegments, on_device
+from puffer_ext.arrays.ndarray import column_of
+from puffer_ext.arrays.segments import segments_tensor
+from puffer_ext.device import on_device
 from puffer_ext.device.decoder import CHECKED_BATCHES
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 
 OCEAN = ("breakout", "tetris", "pacman", "nmmo3", "moba", "go")
 ATARI = ("MsPacman", "Pong")
@@ -36,11 +38,13 @@ def _measure(steps: np.ndarray, setup: Setup) -> Row:
     ways = {"device": ("device", False), "offload": ("device", True), "host": ("host", False)}
     for name, (decode, offload) in ways.items():
         sizes = agents, horizon, shape, steps.dtype
-        stores[name] = TensorSegments(*sizes, "delta", device, offload, decode)
+        stores[name] = segments_tensor(*sizes, "delta", device, offload, decode)
         for step, observations in enumerate(steps):
             stores[name][0:agents, step] = observations
 
-    stored = on_device(FrameRing(horizon, agents, shape, steps.dtype, "delta"), device).column(0)
+    stored = column_of(
+        on_device(HostStore(horizon, agents, shape, steps.dtype, "delta"), device), 0
+    )
 
     def encode() -> None:
         for step, observations in enumerate(dense):

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from puffer_ext.arrays.ndarray import RingArray
-from puffer_ext.arrays.shared import SharedRing, empty_ring, layouts_of
+from puffer_ext.arrays.ndarray import StoredArray
+from puffer_ext.arrays.shared import Shared, empty_store, layouts_of
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 
@@ -64,8 +64,8 @@ def _columns(
             f"device={device!r} needs a torch dtype, and {dtype!r} makes a NumPy array. "
             "Pass one such as torch.uint8, or leave device out."
         )
-    shared = SharedRing(*empty_ring(count, lead, item, dtype, compression, folder))
-    return [RingArray(shared, layout) for layout in layouts_of(shared.ring, lead)]
+    shared = Shared(empty_store(count, lead, item, dtype, compression, folder))
+    return [StoredArray(shared.store, layout, shared) for layout in layouts_of(shared.store, lead)]
 
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:

@@ -1,45 +1,259 @@
-"""What `zeros` gives for a NumPy dtype.
+"""A store's rows as a NumPy array.
 
+It is no subclass of `ndarray`: compiled code would take that for real memory, and read nonsense.
 Saved pickles call `restore` by module and name, so neither may change.
 """
 
 import copy
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from puffer_ext.arrays.shared import SharedRing
-from puffer_ext.store import Stats, StoredArray
-from puffer_ext.store.array.layout import Layout, position
+from puffer_ext.arrays.copies import ArrayCopy, as_copy, map_nested, mark_assigned, undispatched
+from puffer_ext.arrays.layout import Layout, Shape
+from puffer_ext.arrays.selection import read_block, select, short_run, write_block
+from puffer_ext.arrays.shared import Shared, layouts_of
+from puffer_ext.store import Stats, Store
+
+# These look at no value.
+_SHAPE_FUNCTIONS = {
+    *(np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj),
+    *(np.empty_like, np.zeros_like, np.ones_like, np.full_like),
+}
+# These only call the array's own methods.
+_METHOD_FUNCTIONS = {np.reshape, np.swapaxes, np.transpose, np.moveaxis, np.take}
 
 
-class RingArray(StoredArray):
-    def __init__(self, shared: SharedRing, layout: Layout) -> None:
-        super().__init__(shared.ring, layout)
-        self._shared, self._column = shared, shared.column_of(layout)
+class StoredArray(NDArrayOperatorsMixin):
+    """An index decodes the rows that it names, and the leading axes are rearranged lazily.
+    Everything else runs on the decoded array, and what it changes there is stored.
+    """
+
+    def __init__(
+        self, store: Store, layout: Layout, shared: Shared | None = None, column: int | None = None
+    ) -> None:
+        """With `shared`, it is pickled compressed. `column` says that it is all of that column."""
+        self.store, self.layout, self._shared, self.column = store, layout, shared, column
 
     def stats(self) -> Stats:
         """What is held. The two arrays of a pair give the same figures, which cover both."""
-        return self._shared.stats()
+        return self.store.stats()
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.store.row_type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """What the dense array takes. `stats` says what is held."""
+        return self.size * self.itemsize
+
+    @property
+    def flat(self) -> Any:
+        return self.reshape(-1)  # NumPy's iterator would write to a copy without a word
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<compressed array of shape {self.shape} and dtype {self.dtype}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        store, layout = self.store, self.layout
+        if store.device and (helper := _on_device()).is_there(store, index):
+            return helper.read(self, index)
+        run = short_run(store, layout, index)
+        if run and (shape := run[1] + layout.item) and len(run[0]) < store.steps * store.envs:
+            block = store.read(np.arange(run[0].start, run[0].stop, dtype=np.int64))
+            return ArrayCopy.of(
+                block if block.shape == shape else block.reshape(shape), store.notices
+            )
+        selection = select(layout, index, store.row_type.size)
+        block = read_block(store, layout, selection)
+        if selection.within is not None:
+            result = block[selection.within]
+        else:
+            result = block if block.ndim else block[()]
+        return as_copy(result, block, self.store.notices) if selection.is_view else result
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        is_step = type(index) is int or isinstance(index, np.integer)
-        if is_step and self._column is not None and type(value) is np.ndarray:
-            ring, step = self._shared.ring, self.shape[1:]
-            if value.shape in (step, (1, *step)):
-                row = position(index, ring.rows)
-                return ring.write(row, self._column, value.reshape(ring.batch_shape))
-        super().__setitem__(index, value)
+        store = self.store
+        if type(value) is not np.ndarray:
+            mark_assigned(value)
+        if store.takes(value) and (run := short_run(store, self.layout, index)):
+            shape = run[1] + self.layout.item
+            if value.shape == shape or value.shape == (1, *shape):
+                return store.write(run[0], value.reshape(len(run[0]), *store.shape))
+        if store.device:
+            helper = _on_device()
+            index = helper.on_host(index)
+            if helper.write(store, self.layout, index, value):
+                return None
+            value = helper.on_host(value)
+        slots, within, _ = selection = select(self.layout, index)
+        if within is None and slots.size > 1:
+            block = self._broadcast(value, slots.shape + self.layout.item)
+        else:
+            block = read_block(self.store, self.layout, selection._replace(is_view=False))
+            block[... if within is None else within] = value
+        write_block(self.store, slots, block)
 
-    def rearranged(self, layout: Layout) -> "RingArray":
-        return RingArray(self._shared, layout)
+    def _broadcast(self, value: Any, shape: Shape) -> np.ndarray:
+        """The value as NumPy would assign it, but never spread out or cast in one piece."""
+        if not (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+            given, value = value, np.empty(np.shape(value), self.dtype)
+            value[...] = given
+        extra = max(0, value.ndim - len(shape))
+        try:
+            return np.broadcast_to(np.squeeze(np.asarray(value), tuple(range(extra))), shape)
+        except ValueError:
+            raise ValueError(
+                f"Could not broadcast a value of shape {value.shape} into shape {shape}."
+            ) from None
+
+    def reshape(self, *shape: Any, order: str = "C", **options: Any) -> Any:
+        layout = None
+        if order == "C" and not options.get("copy"):
+            layout = self.layout.reshaped(self._blank().reshape(*shape).shape)
+        return self._lazily(layout, "reshape", *shape, order=order, **options)
+
+    def transpose(self, *axes: Any) -> Any:
+        order = _numbered_axes(self.ndim).transpose(*axes).strides
+        return self._lazily(self.layout.transposed(order), "transpose", *axes)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Any:
+        return self.transpose(_numbered_axes(self.ndim).swapaxes(axis1, axis2).strides)
+
+    def view(self, *args: Any, **kwargs: Any) -> Any:
+        return self._lazily(None if args or kwargs else self.layout, "view", *args, **kwargs)
+
+    def take(self, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
+        if axis is None or out is not None:
+            return self._lazily(None, "take", indices, axis, out, mode)
+        axis = _numbered_axes(self.ndim).swapaxes(0, axis).strides[0]
+        picked = np.arange(self.shape[axis], dtype=np.int64).take(indices, mode=mode)
+        return self[(*[slice(None)] * axis, np.reshape(picked, (1, *picked.shape)))].squeeze(axis)
+
+    def _lazily(self, layout: Layout | None, method: str, *args: Any, **kwargs: Any) -> Any:
+        if layout is None:
+            return _on_dense(getattr(np.ndarray, method), self, *args, **kwargs)
+        return self.rearranged(layout)
+
+    def rearranged(self, layout: Layout) -> "StoredArray":
+        return StoredArray(self.store, layout, self._shared)
+
+    def _blank(self) -> np.ndarray:
+        """An array of the same shape and dtype that takes no memory."""
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        everything = select(self.layout, (), self.store.row_type.size)
+        return np.asarray(read_block(self.store, self.layout, everything), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        result = _on_dense(getattr(ufunc, method), *args, **kwargs)
+        out = kwargs.get("out", ())
+        return out[0] if len(out) == 1 else result
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in _SHAPE_FUNCTIONS and args and args[0] is self:
+            return function(self._blank(), *args[1:], **kwargs)
+        if function in _METHOD_FUNCTIONS and args and args[0] is self:
+            return undispatched(function)(*args, **kwargs)
+        return _on_dense(undispatched(function), *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        """A buffer's array, apart from its buffer, is pickled and copied as the dense array."""
+        if self._shared is None:
+            return np.asarray(self).__reduce_ex__(protocol)
         return restore, (self._shared, tuple(self.layout))
 
-    def __copy__(self) -> "RingArray":
-        return copy.deepcopy(self)  # NumPy's own has values of its own too
+    def __copy__(self) -> Any:
+        """NumPy's own has values of its own too."""
+        return copy.deepcopy(self) if self._shared else np.asarray(self)
 
 
-def restore(shared: SharedRing, layout: tuple[Any, ...]) -> RingArray:
-    return RingArray(shared, Layout(*layout))
+def restore(shared: Shared, layout: tuple[Any, ...]) -> StoredArray:
+    return StoredArray(shared.store, Layout(*layout), shared)
+
+
+def column_of(store: Store, number: int) -> StoredArray:
+    """One of its (steps, envs, *obs) arrays, as a buffer has them."""
+    layout = layouts_of(store, (store.steps, store.envs))[number]
+    return StoredArray(store, layout, column=number)
+
+
+def _on_device() -> Any:
+    from puffer_ext.arrays import on_device  # which imports torch
+
+    return on_device
+
+
+def _numbered_axes(count: int) -> np.ndarray:
+    """An array whose strides are its axes' numbers, so NumPy shows where it moves each."""
+    return np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), (1,) * count, range(count))
+
+
+def _on_dense(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call it with each stored array decoded, and store those that it changed."""
+    from xxhash import xxh3_128_digest  # benchmarks/gpu runs without this package
+
+    def digest(array: np.ndarray) -> bytes:
+        return xxh3_128_digest(array.reshape(-1).view(np.uint8).data)
+
+    decoded: dict[int, tuple[StoredArray, np.ndarray, bytes]] = {}
+
+    def dense(value: Any) -> Any:
+        if isinstance(value, StoredArray) and id(value) not in decoded:
+            array = np.asarray(value)
+            decoded[id(value)] = value, array, digest(array)
+        return decoded[id(value)][1] if isinstance(value, StoredArray) else value
+
+    result = function(*map_nested(dense, args), **map_nested(dense, kwargs))
+    for stored, array, before in decoded.values():
+        if digest(array) != before:
+            stored[...] = array
+        result = map_nested(partial(as_copy, source=array, notices=stored.store.notices), result)
+    return result
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _on_dense(getattr(np.ndarray, name), *args, **kwargs)
+
+
+def _attribute(name: str) -> property:
+    return property(lambda array: _on_dense(getattr, array, name))
+
+
+for _name in ("bool", "int", "float", "complex", "contains", "dlpack"):
+    setattr(StoredArray, f"__{_name}__", _forwarding(f"__{_name}__"))
+# Not by `__getattr__`, which would slow down every other attribute.
+for _name in {name for name in dir(np.ndarray) if name[0] != "_"} - {*dir(StoredArray)}:
+    if callable(getattr(np.ndarray, _name, None)):
+        setattr(StoredArray, _name, _forwarding(_name))
+    else:
+        setattr(StoredArray, _name, _attribute(_name))
+StoredArray.__dlpack_device__ = lambda _: np.empty(0).__dlpack_device__()  # type: ignore[attr-defined]

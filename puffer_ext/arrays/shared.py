@@ -1,4 +1,4 @@
-"""The ring behind an array, its twin and their views. Arrays pickled together still share it.
+"""What the arrays of one `zeros` or `zeros_pair` share. Pickled together, they still share it.
 
 Saved pickles call `restore` by module and name, so neither may change.
 """
@@ -9,54 +9,41 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from puffer_ext.arrays.layout import Layout, Shape, dense_strides
 from puffer_ext.atomic import StrPath
-from puffer_ext.files.rings import dump_rings, load_rings
-from puffer_ext.store import Ring, Stats
-from puffer_ext.store.array.layout import Layout, Shape, dense_strides
-from puffer_ext.store.ring.narrowed import new_ring
-from puffer_ext.store.ring.scratch import checked_folder
+from puffer_ext.store import Store
+from puffer_ext.store.narrowed import new_store
 
 
-class SharedRing:
-    def __init__(self, ring: Ring, folder: Path | None = None) -> None:
-        self.ring, self.folder = ring, folder
-
-    def step_of(self, layout: Layout) -> tuple[int, int] | None:
-        """The row and the column, if that view is one step of all envs."""
-        ring, lead = self.ring, layout.lead
-        batch, env = divmod(layout.offset, ring.envs)
-        if env or layout.earlier or math.prod(lead) != ring.envs:
-            return None
-        return divmod(batch, ring.columns) if layout.strides == dense_strides(lead) else None
-
-    def column_of(self, layout: Layout) -> int | None:
-        """The column, if that view's first axis is all the ring's rows in their order."""
-        ring = self.ring
-        if not layout.lead or layout.lead[0] != ring.rows or not self.is_whole(layout):
-            return None
-        columns = [whole._replace(item=layout.item) for whole in layouts_of(ring, layout.lead)]
-        return columns.index(layout) if layout in columns else None
-
-    def is_whole(self, layout: Layout) -> bool:
-        return math.prod(layout.lead) == self.ring.rows * self.ring.envs
-
-    def stats(self) -> Stats:
-        return self.ring.stats()
+class Shared:
+    def __init__(self, store: Store) -> None:
+        self.store = store
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (dump_rings([self.ring], self.folder),)
+        return restore, (self._payload(),)
+
+    def _payload(self) -> Any:
+        from puffer_ext.files.stores import dump_stores  # as in `loaded`
+
+        return dump_stores([self.store], self.store.folder)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy stays in the original's folder, which a pickle leaves out."""
         function, arguments = self.__reduce__()
-        return function(*arguments, self.folder)
+        return function(*arguments, self.store.folder)
 
 
-def restore(payload: Any, folder: Path | None = None) -> SharedRing:
-    return SharedRing(load_rings(payload, folder)[0], folder)
+def restore(payload: Any, folder: Path | None = None) -> Shared:
+    return Shared(loaded(payload, folder))
 
 
-def empty_ring(
+def loaded(payload: Any, folder: Path | None) -> Store:
+    from puffer_ext.files.stores import load_stores  # which needs packages that arrays do not
+
+    return load_stores(payload, folder)[0]
+
+
+def empty_store(
     columns: int,
     lead: Shape,
     item: Shape,
@@ -64,19 +51,18 @@ def empty_ring(
     method: str,
     folder: StrPath | None,
     inner_steps: Shape = (),
-) -> tuple[Ring, Path | None]:
-    """One for arrays of shape (steps, *envs, *inner_steps, *item), and its folder."""
-    folder = None if folder is None else checked_folder(folder)
-    rows, envs = lead[0] * math.prod(inner_steps), math.prod(lead[1:])
-    return new_ring(rows, envs, item, dtype, method, columns, folder), folder
+) -> Store:
+    """One for arrays of shape (steps, *envs, *inner_steps, *item)."""
+    steps, envs = lead[0] * math.prod(inner_steps), math.prod(lead[1:])
+    return new_store(steps, envs, item, dtype, method, columns, folder)
 
 
-def layouts_of(ring: Ring, lead: Shape, inner_steps: Shape = ()) -> list[Layout]:
+def layouts_of(store: Store, lead: Shape, inner_steps: Shape = ()) -> list[Layout]:
     """Those arrays' layouts, one for each column."""
-    step = ring.columns * ring.envs
+    step = store.columns * store.envs
     outer, *inner = (step * stride for stride in dense_strides((lead[0], *inner_steps)))
     strides = outer, *dense_strides(lead[1:]), *inner
     return [
-        Layout(lead + inner_steps, ring.shape, strides, column * ring.envs)
-        for column in range(ring.columns)
+        Layout(lead + inner_steps, store.shape, strides, column * store.envs)
+        for column in range(store.columns)
     ]

@@ -1,48 +1,55 @@
-"""What `zeros` gives for a torch dtype.
+"""A store's rows as a torch tensor.
 
 Saved pickles call `restore` by module and name, so neither may change.
 """
 
 import copy
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from puffer_ext.arrays.shared import empty_ring, layouts_of
-from puffer_ext.arrays.transfer import TensorRows, held_as
+from puffer_ext.arrays import torch_functions as known
+from puffer_ext.arrays.copies import as_copy, map_nested, mark_assigned
+from puffer_ext.arrays.layout import Layout, Shape
+from puffer_ext.arrays.selection import Selection, require_room, select, short_run
+from puffer_ext.arrays.shared import empty_store, layouts_of
+from puffer_ext.arrays.tensor_copies import Mark, as_copies
+from puffer_ext.arrays.transfer import TensorRows, held_as, placed
 from puffer_ext.atomic import StrPath
-from puffer_ext.device.tensor import StoredTensor, dense_of, named
 from puffer_ext.errors import UsageError
 from puffer_ext.store import Stats
-from puffer_ext.store.array.copies import as_copy, map_nested, mark_assigned
-from puffer_ext.store.array.layout import Layout, Shape
-from puffer_ext.store.array.selection import Selection, require_room
-
-_CONVERTING = named("to type_as cpu cuda float double half bfloat16 byte int long bool")
-_CUTTING = named("narrow select unbind split chunk tensor_split")
-_UNSUPPORTED = {
-    Tensor.share_memory_: "be shared between processes",
-    Tensor.requires_grad.__set__: "have requires_grad set",  # type: ignore[attr-defined]
-    Tensor.data.__set__: "have its data replaced",  # type: ignore[attr-defined]
-}
 
 
-class RingTensor(StoredTensor):
-    """Integers and slices on its leading axes give true views, which decode nothing until they are
-    used, and which write through.
+class StoredTensor(Tensor):
+    """A tensor with no memory of its own. An index decodes the rows that it names, and the leading
+    axes are rearranged lazily. Everything else runs on the decoded tensor, and what it changes
+    there is stored.
+
+    If its rows have views, integers and slices on the leading axes decode nothing until the result
+    is used, and that writes through.
     """
 
     _rows: TensorRows
+    _layout: Layout
+    _blank: Tensor  # on the meta device, with the shape and strides that stock's would have
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        raise TypeError("Use StoredTensor.of.")
 
     @classmethod
-    def of(cls, rows: TensorRows, layout: Layout, blank: Tensor | None = None) -> "RingTensor":
+    def of(cls, rows: TensorRows, layout: Layout, blank: Tensor | None = None) -> Self:
         if blank is None:
-            blank = torch.empty(layout.shape, dtype=rows.like.dtype, device="meta")
-        tensor = cls.over(rows.ring, layout, blank, rows.like.device, _nothing_waits)
-        tensor._rows = rows
+            blank = torch.empty(layout.shape, dtype=rows.dtype, device="meta")
+        tensor: Any = Tensor._make_wrapper_subclass(
+            cls, layout.shape, blank.stride(), dtype=rows.dtype, device=rows.device
+        )
+        tensor._rows, tensor._layout, tensor._blank = rows, layout, blank
         return tensor
 
     def stats(self) -> Stats:
@@ -51,94 +58,200 @@ class RingTensor(StoredTensor):
 
     @torch.compiler.disable
     def __getitem__(self, index: Any) -> Tensor:
-        view = self._sliced(index)
-        return super().__getitem__(index) if view is None else self._view(view, self._blank[index])
+        rows = self._rows
+        if rows.has_views and (view := self._sliced(index)):
+            return StoredTensor.of(rows, view, self._blank[index])
+        if (segments := rows.read_segments(self._layout, index)) is not None:
+            return segments
+        selection = self._select(index)
+        block = self._read(selection)
+        result = block if selection.within is None else block[_in_torch(selection.within)]
+        return as_copies(result, block, rows.store.notices) if selection.is_view else result
 
     @torch.compiler.disable
     def __setitem__(self, index: Any, value: Any) -> None:
-        mark_assigned(value)
-        view = self._sliced(index)
-        if isinstance(value, RingTensor) and (value._rows, value._layout) == (self._rows, view):
-            return None  # the end of `rows[i] += 1`, which has been stored
-        value, rows = dense_of(value), self._rows
-        if type(value) in (int, float, bool):
-            number, value = value, rows.like.new_empty(())
-            value[...] = number
-        elif view is not None and isinstance(value, Tensor):  # torch casts only into a view
-            value = value.to(rows.like.dtype)
-        if isinstance(value, Tensor) and value.dtype == rows.like.dtype:
-            if view is not None and value.shape == view.shape and (step := rows.step_of(view)):
-                return rows.write_step(*step, value.reshape(rows.ring.batch_shape))
-            slots, within, _ = self._select(index)
-            block = None
-            with suppress(RuntimeError):  # the general way takes it, or raises torch's own error
-                block = value.expand(slots.shape + self._layout.item) if within is None else None
-            if block is not None:
-                return rows.write(slots, block)
-        super().__setitem__(index, value)
+        rows, layout = self._rows, self._layout
+        if type(value) is not Tensor:
+            mark_assigned(value)
+            is_own = isinstance(value, StoredTensor) and value._rows is rows
+            if is_own and value._layout == self._sliced(index):
+                return None  # the end of `rows[i] += 1`, which has been stored
+            value = self._as_tensor(value)
+        if isinstance(value, Tensor):
+            run = short_run(rows.store, layout, index)
+            if run or self._sliced(index):  # torch casts only into a view
+                value = value if value.dtype is rows.dtype else value.to(rows.dtype)
+            if run and value.shape == run[1] + layout.item:
+                return rows.write(run[0], value)
+        self._assign(self._select(index), value)
 
-    def copy_(self, other: Any, non_blocking: bool = False) -> "RingTensor":
+    def _as_tensor(self, value: Any) -> Any:
+        if type(value) in (int, float, bool):
+            number, value = value, self._rows.like.new_empty(())
+            value[...] = number
+        elif type(value) is np.ndarray and not self._rows.has_views:
+            return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        return dense_of(value)
+
+    def _assign(self, selection: Selection, value: Any) -> None:
+        rows, (slots, within, is_view) = self._rows, selection
+        shape, block = slots.shape + self._layout.item, None
+        if within is not None:
+            block = self._read(selection._replace(is_view=False))
+            block[_in_torch(within)] = value
+        elif isinstance(value, Tensor) and value.dtype is rows.dtype:
+            with suppress(RuntimeError):  # the general way takes it, or raises torch's own error
+                block = value.expand(shape)
+        if block is None:
+            require_room(rows.store, self._layout, slots.size)
+            block = rows.like.new_empty(shape)
+            if is_view:
+                block[...] = value
+            else:  # where torch does not cast
+                block[None][torch.zeros(1, dtype=torch.int64, device=rows.device)] = value
+        rows.write(slots, block)
+
+    def copy_(self, other: Any, non_blocking: bool = False) -> Self:
         self[...] = other
         return self
 
-    def fill_(self, value: Any) -> "RingTensor":
+    def fill_(self, value: Any) -> Self:
         return self.copy_(value)
 
-    def zero_(self) -> "RingTensor":
+    def zero_(self) -> Self:
         return self.copy_(0)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        is_step = len(self._layout.lead) < 2 and self._blank.numel() < 1 << 24
+        if is_step and self._rows.has_views:
+            return repr(self._dense())
+        return f"<compressed tensor of shape {self._layout.shape} and dtype {self._blank.dtype}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._is_copied_dense():
+            return self._dense().__reduce_ex__(protocol)
+        return restore, (self._rows, tuple(self._layout), self._blank.stride())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if self._is_copied_dense():
+            return self._dense()
+        return StoredTensor.of(copy.deepcopy(self._rows, memo), self._layout, self._blank)
+
+    def _is_copied_dense(self) -> bool:
+        """A trainer's tensor is, and so is a view that takes less than all the compressed rows."""
+        store = self._rows.store
+        is_part = math.prod(self._layout.lead) != store.steps * store.envs
+        is_small = is_part and self._blank.nbytes < self.stats()["held_bytes"]
+        return is_small or not self._rows.has_views
+
+    def _sliced(self, index: Any) -> Layout | None:
+        if type(index) is Tensor and index.ndim:  # a batch
+            return None
+        parts = index if type(index) is tuple else (index,)
+        return self._layout.sliced(tuple(map(_as_number, parts)))
+
+    def _select(self, index: Any) -> Selection:
+        parts = index if isinstance(index, tuple) else (index,)
+        for part in parts:
+            if isinstance(part, slice) and part.step is not None and part.step < 1:
+                raise ValueError(f"The step of {part} must be greater than zero.")
+        return select(self._layout, tuple(map(_in_numpy, parts)), self._rows.store.row_type.size)
+
+    def _read(self, selection: Selection) -> Tensor:
+        slots, rows = selection.slots, self._rows
+        require_room(rows.store, self._layout, slots.size, selection.is_view and slots.size > 1)
+        with torch.inference_mode(False):  # where tensors keep no count of their changes
+            return rows.read(slots).view(slots.shape + self._layout.item)
+
+    def _dense(self) -> Tensor:
+        if run := short_run(self._rows.store, self._layout, ...):
+            slots = np.arange(run[0].start, run[0].stop, dtype=np.int64).reshape(run[1])
+            dense = self._read(Selection(slots, None, True))
+        else:
+            dense = self._read(self._select(()))
+        if dense.stride() == self._blank.stride() or self._blank.is_contiguous():
+            return dense
+        with torch.inference_mode(False):  # sums are rounded in the order of memory
+            return torch.empty_like(self._blank, device=self._rows.device).copy_(dense)
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
+        if function in known.DESCRIBING:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
         if function is torch._foreach_copy_:  # as TensorDict copies. It need not decode the target.
             return [target.copy_(source) for target, source in zip(*args[:2], strict=True)]
-        kwargs = kwargs or {}
-        if function in _CONVERTING:  # an empty tensor shows whether there is anything to do
-            first, *rest = map_nested(_like_of, args)
-            if not isinstance(args[0], RingTensor):
-                return function(first, *rest, **kwargs)
-            if "memory_format" not in kwargs and function(first, *rest, **kwargs) is first:
-                return args[0]
-        elif args and isinstance(first := args[0], RingTensor):
-            if function in _UNSUPPORTED:
-                raise UsageError(
-                    f"A compressed tensor cannot {_UNSUPPORTED[function]}. Use its `clone()`, "
-                    "which is an ordinary tensor."
-                )
-            if function is Tensor.contiguous and first._blank.is_contiguous(*args[1:], **kwargs):
+        first = args[0] if args else None
+        if function in known.CONVERTING:  # an empty tensor shows whether there is anything to do
+            like, *rest = map_nested(_like_of, args)
+            if not isinstance(first, StoredTensor):
+                return function(like, *rest, **kwargs)
+            if "memory_format" not in kwargs and function(like, *rest, **kwargs) is like:
                 return first
-            if function is Tensor.requires_grad_:
-                return first._dense().requires_grad_(*args[1:], **kwargs)
-            if function is Tensor.numpy:
-                array = first._dense().numpy(**kwargs)
-                return as_copy(array, array, first._store.notices)
-            if (
-                function in _CUTTING
-                and (views := first._cut(function, args[1:], kwargs)) is not None
-            ):
-                return views
-        return super().__torch_function__(function, types, args, kwargs)
+        elif isinstance(first, StoredTensor) and "out" not in kwargs:
+            result = first._lazily(function, args[1:], kwargs)
+            if result is not None:
+                return result
+        return _on_dense(function, args, kwargs)
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        is_step = len(self._layout.lead) < 2 and self._blank.numel() < 1 << 24
-        return repr(self._dense()) if is_step else super().__repr__()
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        """For what torch does not offer to `__torch_function__`, such as `torch.tensor`."""
+        return function(*map_nested(dense_of, args), **map_nested(dense_of, kwargs or {}))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._is_small_view():
-            return super().__reduce_ex__(protocol)
-        return restore, (self._rows, tuple(self._layout), self._blank.stride())
+    def _lazily(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """The function's result, or None if it takes the decoded tensor."""
+        rows = self._rows
+        if function in known.LIKE:
+            return function(self._blank, *args, **{"device": rows.device} | kwargs)
+        if function is Tensor.is_shared:
+            return rows.device.type == "cuda"  # as torch answers
+        if function is Tensor.contiguous and self._blank.is_contiguous(*args, **kwargs):
+            return self
+        if function in known.INDEX_SELECT:
+            return self._index_select(*args, **kwargs)
+        if function in known.RESHAPING or function in known.TRANSPOSING:
+            return self._rearranged(function, args, kwargs)
+        if not rows.has_views:
+            return None
+        if function in known.UNSUPPORTED:
+            raise UsageError(
+                f"A compressed tensor cannot {known.UNSUPPORTED[function]}. Use its `clone()`, "
+                "which is an ordinary tensor."
+            )
+        if function is Tensor.requires_grad_:
+            return self._dense().requires_grad_(*args, **kwargs)
+        if function is Tensor.numpy:
+            array = self._dense().numpy(**kwargs)
+            return as_copy(array, array, rows.store.notices)
+        return self._cut(function, args, kwargs) if function in known.CUTTING else None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if self._is_small_view():
-            return self._dense()
-        return RingTensor.of(copy.deepcopy(self._rows, memo), self._layout, self._blank)
+    def _index_select(self, dim: int, index: Tensor) -> Tensor:
+        picked = torch.arange(self._blank.shape[dim], device=index.device).index_select(0, index)
+        return self[(*[slice(None)] * (dim % self._blank.ndim), picked)]
 
-    def _is_small_view(self) -> bool:
-        """Whether a dense copy of it takes less than all the compressed rows."""
-        is_whole = self._rows.is_whole(self._layout)
-        return not is_whole and self._blank.nbytes < self.stats()["held_bytes"]
+    def _rearranged(self, function: Any, args: Any, kwargs: Any) -> "StoredTensor | None":
+        """The result of a function that only moves axes, if those are leading ones."""
+        args, kwargs = map_nested(_blank_of, (args, kwargs))
+        blank = function(self._blank, *args, **kwargs)
+        if blank.dtype != self._blank.dtype:
+            return None
+        if function in known.RESHAPING:
+            layout = self._layout.reshaped(tuple(blank.shape))
+        else:
+            count = blank.ndim  # strides that are the axes' numbers show where each goes
+            numbered = torch.empty_strided([1] * count, [*range(count)], device="meta")
+            layout = self._layout.transposed(function(numbered, *args, **kwargs).stride())
+        return layout and StoredTensor.of(self._rows, layout, blank)
 
     def _cut(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The views that a function such as `split` makes, or None if it cuts within the rows."""
@@ -152,39 +265,8 @@ class RingTensor(StoredTensor):
             if lead < 0 or (shape[lead:], strides[lead:]) != (layout.item, inner):
                 return None
             own = layout.part(shape[:lead], strides[:lead], int(part.storage_offset()))
-            views.append(self._view(own, blank))
+            views.append(StoredTensor.of(self._rows, own, blank))
         return views[0] if is_one else tuple(views)
-
-    def _sliced(self, index: Any) -> Layout | None:
-        if type(index) is Tensor and index.ndim:  # a batch
-            return None
-        parts = index if type(index) is tuple else (index,)
-        return self._layout.sliced(tuple(map(_as_number, parts)))
-
-    def _view(self, layout: Layout, blank: Tensor) -> "RingTensor":
-        return RingTensor.of(self._rows, layout, blank)
-
-    def _read(self, selection: Selection) -> Tensor:
-        slots = selection.slots
-        require_room(self._store, self._layout, slots.size, selection.is_view and slots.size > 1)
-        with torch.inference_mode(False):  # where tensors keep no count of their changes
-            return self._rows.read(slots.ravel()).view(slots.shape + self._layout.item)
-
-    def _write(self, slots: np.ndarray, block: Tensor) -> None:
-        self._rows.write(slots, block)
-
-
-def _as_number(part: Any) -> Any:
-    is_number = isinstance(part, Tensor | np.ndarray) and not part.ndim
-    return part.item() if is_number and str(part.dtype).endswith(("int32", "int64")) else part
-
-
-def _like_of(value: Any) -> Any:
-    return value._rows.like if isinstance(value, RingTensor) else value
-
-
-def _nothing_waits() -> None:
-    pass
 
 
 def new_tensors(
@@ -195,15 +277,70 @@ def new_tensors(
     device: Any,
     method: str,
     folder: StrPath | None,
-    inner_steps: Shape = (),
-) -> list[RingTensor]:
+) -> list[StoredTensor]:
     like = torch.empty(0, dtype=dtype, device=device)
-    ring, folder = empty_ring(columns, lead, item, held_as(dtype), method, folder, inner_steps)
-    rows = TensorRows(ring, like, folder)
-    return [RingTensor.of(rows, layout) for layout in layouts_of(ring, lead, inner_steps)]
+    store = placed(empty_store(columns, lead, item, held_as(dtype), method, folder), like.device)
+    rows = TensorRows(store, like)
+    return [StoredTensor.of(rows, layout) for layout in layouts_of(store, lead)]
 
 
-def restore(rows: TensorRows, layout: tuple[Any, ...], strides: Shape) -> RingTensor:
+def restore(rows: TensorRows, layout: tuple[Any, ...], strides: Shape) -> StoredTensor:
     view = Layout(*layout)
-    blank = torch.empty_strided(view.shape, strides, dtype=rows.like.dtype, device="meta")
-    return RingTensor.of(rows, view, blank)
+    blank = torch.empty_strided(view.shape, strides, dtype=rows.dtype, device="meta")
+    return StoredTensor.of(rows, view, blank)
+
+
+def _as_number(part: Any) -> Any:
+    is_number = isinstance(part, Tensor | np.ndarray) and not part.ndim
+    return part.item() if is_number and str(part.dtype).endswith(("int32", "int64")) else part
+
+
+def _like_of(value: Any) -> Any:
+    return value._rows.like if isinstance(value, StoredTensor) else value
+
+
+def _blank_of(value: Any) -> Any:
+    return value._blank if isinstance(value, StoredTensor) else value
+
+
+def dense_of(value: Any) -> Any:
+    return value._dense() if isinstance(value, StoredTensor) else value
+
+
+def _in_numpy(part: Any) -> Any:
+    if not isinstance(part, Tensor):
+        return part
+    return (part.bool() if part.dtype == torch.uint8 else part).numpy(force=True)
+
+
+def _in_torch(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(
+        torch.from_numpy(part.astype(np.int64)) if isinstance(part, np.ndarray) else part
+        for part in index
+    )
+
+
+def _on_dense(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call it with each stored tensor decoded, and store those that it changed."""
+    decoded: dict[int, tuple[StoredTensor, Tensor, Mark]] = {}
+
+    def dense(value: Any) -> Any:
+        if isinstance(value, StoredTensor) and id(value) not in decoded:
+            tensor = value._dense()
+            decoded[id(value)] = value, tensor, Mark(tensor)
+        return decoded[id(value)][1] if isinstance(value, StoredTensor) else value
+
+    result = function(*map_nested(dense, args), **map_nested(dense, kwargs))
+    for stored, tensor, mark in decoded.values():
+        if tensor.shape != stored._blank.shape:
+            raise RuntimeError(
+                "Compressed observations cannot change their shape in place. Use the method of the "
+                "same name without the underscore, and keep its result."
+            )
+        if mark.values_changed():
+            stored[...] = tensor
+        # As with `contiguous` or `zero_`, stock's result would be the tensor itself.
+        result = (
+            stored if result is tensor else as_copies(result, tensor, stored._rows.store.notices)
+        )
+    return result

@@ -1,11 +1,8 @@
-"""Moving a ring's rows to and from tensors on one device.
+"""Moving a store's rows to and from tensors on one device.
 
 Saved pickles call `restore` by module and name, so neither may change.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,126 +10,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from puffer_ext.arrays.shared import SharedRing
+from puffer_ext.arrays.layout import Layout
+from puffer_ext.arrays.selection import write_block
+from puffer_ext.arrays.shared import Shared, loaded
 from puffer_ext.device import TensorReader, on_device
-from puffer_ext.device.storage.ring import TensorRing
 from puffer_ext.device.uploads import torch_dtype
-from puffer_ext.files.rings import dump_rings, load_rings
-from puffer_ext.store import Ring, Stats, sum_stats
-from puffer_ext.store.array.selection import last_writes
+from puffer_ext.store import Stats, Store, sum_stats
 
-_AT_ONCE_BYTES = 1 << 22
 _STORING_DEVICES = ("cuda",)
 
-_Waiting = dict["TensorRows", tuple[np.ndarray, Tensor]]
-_unwritten: ContextVar[_Waiting | None] = ContextVar("unwritten", default=None)
-_read_ahead: ContextVar[_Waiting | None] = ContextVar("read_ahead", default=None)
 
-
-@contextmanager
-def writing_pairs() -> Iterator[None]:
-    """A write to a pair waits for its twin's, as frames are shared only in the order of time."""
-    waiting: _Waiting = {}
-    token = _unwritten.set(waiting)
-    try:
-        yield
-    finally:
-        _unwritten.reset(token)
-        for rows, (slots, block) in waiting.items():
-            rows.write(slots, block)
-
-
-@contextmanager
-def reading_pairs() -> Iterator[None]:
-    """A read of a pair decodes its twin's rows too, which takes less than doing so apart."""
-    token = _read_ahead.set({})
-    try:
-        yield
-    finally:
-        _read_ahead.reset(token)
-
-
-class TensorRows(SharedRing):
+class TensorRows(Shared):
     """`like` is an empty tensor of the dtype and device, so `torch.load` can map that device."""
 
-    def __init__(self, ring: Ring, like: Tensor, folder: Path | None = None) -> None:
-        stays_on_host = folder or ring.method.stage or like.device.type not in _STORING_DEVICES
-        super().__init__(ring if stays_on_host else on_device(ring, like.device))
-        self.like, self.folder, self._reader = like, folder, TensorReader()
-        self._held_as, self._device = torch_dtype(ring.dtype), like.device
+    has_views = True  # whether integers and slices give true views, and not copies
+
+    def __init__(self, store: Store, like: Tensor) -> None:
+        super().__init__(store)
+        self.like, self.dtype, self.device = like, like.dtype, like.device
+        self._held_as, self._reader = torch_dtype(store.dtype), TensorReader()
 
     def read(self, slots: np.ndarray) -> Tensor:
-        """(len(slots), *obs), for slots of one column."""
-        ring, ahead = self.ring, _read_ahead.get()
-        if ahead is None or ring.columns == 1 or not len(slots):
-            return self._reader.read(ring, slots, self._device).view(self.like.dtype)
-        if (kept := ahead.pop(self, None)) and np.array_equal(kept[0], slots):
-            return kept[1].view(self.like.dtype)
-        column = slots.item(0) // ring.envs % 2
-        both = np.add.outer([-column * ring.envs, (1 - column) * ring.envs], slots)
-        blocks = self._reader.read_pair(ring, both, self._device)
-        ahead[self] = both[1 - column], blocks[1 - column]
-        return blocks[column].view(self.like.dtype)
+        """(*slots.shape, *obs)"""
+        return self._typed(self._reader.read(self.store, slots, self.device))
 
-    def write_step(self, row: int, column: int, block: Tensor) -> None:
-        """`block` is (envs, *obs), of the right dtype."""
-        ring = self.ring
-        if _unwritten.get() is None or ring.columns == 1:
-            ring.write(row, column, self._for_ring(block))
+    def read_pair(self, slots: np.ndarray) -> list[Tensor]:
+        """The batches in (2, count) slots, obs above next_obs."""
+        return [*map(self._typed, self._reader.read_pair(self.store, slots, self.device))]
+
+    def read_segments(self, layout: Layout, index: Any) -> Tensor | None:
+        """The whole segments that an index picks, for rows that have any."""
+        return None
+
+    def write(self, slots: range | np.ndarray, *blocks: Tensor) -> None:
+        """Blocks of the right dtype, with the shape of `slots` in front, one a column."""
+        if isinstance(slots, range):
+            shape = len(slots), *self.store.shape
+            self.store.write(slots, *[self._for_store(block).reshape(shape) for block in blocks])
         else:
-            start = (row * ring.columns + column) * ring.envs
-            self.write(np.arange(start, start + ring.envs, dtype=np.int64), block)
+            write_block(self.store, slots, *map(self._for_store, blocks))
 
-    def write(self, slots: np.ndarray, block: Tensor) -> None:
-        """`block` has the shape of `slots` in front, and the right dtype. A slot's last wins."""
-        waiting = _unwritten.get() if self.ring.columns == 2 else None
-        if waiting is None:
-            self._write(slots[None], [block[None]])
-        elif (first := waiting.pop(self, None)) is None:
-            waiting[self] = slots, block
-        elif first[0].shape == slots.shape and (abs(first[0] - slots) == self.ring.envs).all():
-            self._write(np.stack([first[0], slots]), [first[1][None], block[None]])
-        else:
-            self._write(first[0][None], [first[1][None]])
-            waiting[self] = slots, block
+    def _typed(self, batch: Tensor) -> Tensor:
+        return batch if self.dtype is self._held_as else batch.view(self.dtype)
 
-    def _write(self, slots: np.ndarray, blocks: list[Tensor]) -> None:
-        """One block for each of `slots`, all of them in ascending order and a part at a time."""
-        ring, (distinct, last) = self.ring, last_writes(slots)
-        batches = max(1, _AT_ONCE_BYTES // max(1, 2 * ring.envs * ring.row_type.size))
-        step, sources = 2 * ring.envs * batches, [self._for_ring(block) for block in blocks]
-        for at in range(0, len(distinct), step):
-            numbers, *places = np.unravel_index(last[at : at + step], slots.shape)
-            rows = self._new_rows(len(numbers))
-            for number, source in enumerate(sources):
-                own = np.flatnonzero(numbers == number)
-                picked = source[(np.zeros_like(own), *(axis[own] for axis in places))]
-                rows[own] = picked.reshape(len(own), *ring.shape)
-            if isinstance(ring, TensorRing):
-                ring.assign(distinct[at : at + step], ring.as_rows(rows, rows.shape))
-            else:
-                ring.assign(distinct[at : at + step], ring.row_type.rows(rows, len(rows)))
-
-    def _for_ring(self, block: Tensor) -> Any:
-        block = block.detach().resolve_conj().resolve_neg().view(self._held_as)
-        ring = self.ring
-        return block.to(ring.device) if isinstance(ring, TensorRing) else block.numpy(force=True)
-
-    def _new_rows(self, count: int) -> Any:
-        ring = self.ring
-        if isinstance(ring, TensorRing):
-            return torch.empty((count, *ring.shape), dtype=self._held_as, device=ring.device)
-        return np.empty((count, *ring.shape), ring.dtype)
+    def _for_store(self, block: Tensor) -> Any:
+        if self.dtype is not self._held_as:
+            block = block.detach().resolve_neg().view(self._held_as)
+        return block.detach() if self.store.device else block.numpy(force=True)
 
     def stats(self) -> Stats:
-        return sum_stats([self.ring.stats(), self._reader.stats()])
+        return sum_stats([self.store.stats(), self._reader.stats()])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (dump_rings([self.ring], self.folder), self.like)
+        return restore, (self._payload(), self.like)
+
+
+def placed(store: Store, device: torch.device) -> Store:
+    """The store, or its copy on a device that can hold it."""
+    stays_on_host = store.folder or store.method.stage or device.type not in _STORING_DEVICES
+    return store if stays_on_host else on_device(store, device)
 
 
 def restore(payload: Any, like: Tensor, folder: Path | None = None) -> TensorRows:
-    return TensorRows(load_rings(payload, folder)[0], like, folder)
+    return TensorRows(placed(loaded(payload, folder), like.device), like)
 
 
 def held_as(dtype: torch.dtype) -> np.dtype:

@@ -1,7 +1,6 @@
-"""The stores behind torch tensors, and rings on a device."""
+"""Decoding on a device, and stores that live there."""
 
 from puffer_ext.device.reader import TensorReader
-from puffer_ext.device.segments import TensorSegments
-from puffer_ext.device.storage.ring import on_device
+from puffer_ext.device.storage.store import on_device
 
-__all__ = ["TensorReader", "TensorSegments", "on_device"]
+__all__ = ["TensorReader", "on_device"]

@@ -11,8 +11,8 @@ from puffer_ext.codec import Packed, clock
 from puffer_ext.device.launch import KernelError, triton_is_foreign
 from puffer_ext.device.uploads import Uploader, resolved
 from puffer_ext.device.work import Work, decode_into, decode_pixels, most_records
+from puffer_ext.engines.frames.packing import PackedPixels
 from puffer_ext.errors import UsageError
-from puffer_ext.store.pool.packing import PackedPixels
 
 CHECKED_BATCHES = 3
 

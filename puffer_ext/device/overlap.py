@@ -43,16 +43,14 @@ class EarlyWriter:
         self._rows = np.arange(self._agents, dtype=np.int64)
         self._steps = np.zeros(self._agents, np.int64)
         self._free_row = self._agents
-        self._unclaimed: tuple[tuple[slice, int], np.ndarray] | None = None
+        self._unclaimed: tuple[range, np.ndarray] | None = None
 
     def start(self, step: Any, agent_ids: Sequence[int]) -> None:
         observations = _on_host(step)
         self.wait()
         place = self._advance(int(agent_ids[0]), int(agent_ids[-1]) + 1)
         self._unclaimed = place, observations
-        self._running = _encoder(os.getpid()).submit(
-            self._store.write, place[0].start, place[0].stop, place[1], observations
-        )
+        self._running = _encoder(os.getpid()).submit(self._store.write, place, observations)
 
     def wait(self) -> None:
         """Return once the observations have been read, raising what the write raised."""
@@ -63,29 +61,34 @@ class EarlyWriter:
                 if self._running.done():  # not so after Ctrl-C
                     self._running = None
 
-    def claim(self, index: Any, value: Any) -> bool:
+    def claim(self, slots: range, value: Any) -> bool:
         """Whether this write was started already. If another one was, that is an error."""
         if self._unclaimed is None:
             return False
         (place, observations), self._unclaimed = self._unclaimed, None
-        if index != place:
+        if slots != place:
             raise RuntimeError(
-                f"A step was stored at {place} ahead of time, but is written to {index}. Call "
-                "clear() before each rollout, and prefetch() only for PuffeRL's own writes."
+                f"A step was stored at {self._named(place)} ahead of time, but is written to "
+                f"{self._named(slots)}. Call clear() before each rollout, and prefetch() only for "
+                "PuffeRL's own writes."
             )
         if _memory_of(np.asarray(_on_host(value))) != _memory_of(observations):
             raise RuntimeError(
-                f"The observations written to {index} are not the array that was prefetched. "
-                "Write that array itself, or leave out prefetch()."
+                f"The observations written to {self._named(slots)} are not the array that was "
+                "prefetched. Write that array itself, or leave out prefetch()."
             )
         return True
 
-    def _advance(self, first: int, stop: int) -> tuple[slice, int]:
+    def _named(self, slots: range) -> str:
+        step, first = divmod(slots.start, self._store.envs)
+        return f"[{first}:{first + len(slots)}, {step}]"
+
+    def _advance(self, first: int, stop: int) -> range:
         step = self._steps.item(first)
-        rows = slice(self._rows.item(first), self._rows.item(stop - 1) + 1)
+        slots = self._store.batch(step)[self._rows.item(first) : self._rows.item(stop - 1) + 1]
         self._steps[first:stop] += 1
-        if step + 1 >= self._store.horizon:
+        if step + 1 >= self._store.steps:
             self._rows[first:stop] = self._free_row + np.arange(stop - first, dtype=np.int64)
             self._steps[first:stop] = 0
             self._free_row += stop - first
-        return rows, step
+        return slots

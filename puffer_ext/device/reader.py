@@ -1,4 +1,4 @@
-"""Batches of a ring as tensors."""
+"""Batches of a store as tensors."""
 
 from threading import RLock
 from weakref import WeakKeyDictionary
@@ -11,13 +11,13 @@ from puffer_ext.codec.delta.chunks import JOB_COLUMNS
 from puffer_ext.codec.planes import Interleaving
 from puffer_ext.device.decoder import Decoder, decoder_for, parse_decode
 from puffer_ext.device.resident import FramesCopy
-from puffer_ext.device.storage.ring import DeviceRing
+from puffer_ext.device.storage.store import DeviceStore
 from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.device.work import Work
-from puffer_ext.store import FrameRing, Stats
-from puffer_ext.store.pool.packing import LISTED, PackedPixels
-from puffer_ext.store.ring.base import Ring
-from puffer_ext.store.ring.narrowed import NarrowedRing
+from puffer_ext.engines.frames.packing import LISTED, PackedPixels
+from puffer_ext.store import HostStore, Stats
+from puffer_ext.store.base import Store
+from puffer_ext.store.narrowed import NarrowedStore
 from puffer_ext.store.stats import make_stats
 
 # Stock SB3 keeps rollouts on the host, so a large one must not take the model's memory.
@@ -30,7 +30,7 @@ _HOST_ALIGNMENT, _DEVICE_ALIGNMENT = 64, 256
 
 
 class TensorReader:
-    """Reads one buffer's rings, from any threads.
+    """Reads one buffer's stores, from any threads.
 
     With `resident`, as for a rollout that is read many times, the device keeps a copy of each.
     """
@@ -40,46 +40,46 @@ class TensorReader:
         self._device: torch.device | str | None = None
         self._on_host = False
         self._decoder: Decoder | None = None
-        self._copies: WeakKeyDictionary[FrameRing, FramesCopy] = WeakKeyDictionary()
+        self._copies: WeakKeyDictionary[HostStore, FramesCopy] = WeakKeyDictionary()
         self._lock = RLock()  # threads take turns at the device, and not on the host
 
-    def read(self, ring: Ring, slots: np.ndarray, device: torch.device | str) -> torch.Tensor:
-        return self._read(ring, slots, device, False)
+    def read(self, store: Store, slots: np.ndarray, device: torch.device | str) -> torch.Tensor:
+        return self._read(store, slots, device, False)
 
     def read_pair(
-        self, ring: Ring, slots: np.ndarray, device: torch.device | str
+        self, store: Store, slots: np.ndarray, device: torch.device | str
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The two batches in (2, count) slots that share most frames, as obs and next_obs do."""
-        if not self._uses_device(device) and self._on_host and type(ring) is FrameRing:
+        if not self._uses_device(device) and self._on_host and type(store) is HostStore:
             # They become halves of one block, and the second must be aligned like the first.
-            if slots.shape[1] * ring.row_type.size % _HOST_ALIGNMENT:
-                return self.read(ring, slots[0], device), self.read(ring, slots[1], device)
-            both = ring.read(slots, paired=True)
+            if slots.shape[1] * store.row_type.size % _HOST_ALIGNMENT:
+                return self.read(store, slots[0], device), self.read(store, slots[1], device)
+            both = store.read(slots, paired=True)
             return torch.from_numpy(both[0]), torch.from_numpy(both[1])
-        first, second = self._read(ring, slots, device, True)
+        first, second = self._read(store, slots, device, True)
         return first, second.clone() if first.nbytes % _DEVICE_ALIGNMENT else second
 
     def _read(
-        self, ring: Ring, slots: np.ndarray, device: torch.device | str, paired: bool
+        self, store: Store, slots: np.ndarray, device: torch.device | str, paired: bool
     ) -> torch.Tensor:
-        if isinstance(ring, NarrowedRing):  # its bytes travel, and become floats on the device
-            return ring.merged(
+        if isinstance(store, NarrowedStore):  # its bytes travel, and become floats on the device
+            return store.merged(
                 slots,
                 paired,
                 lambda part, at, both: self._read(part, at, device, both),
                 torch.Tensor.float,
             )
-        if isinstance(ring, DeviceRing):
-            return ring.gather(slots, paired).to(device)
-        if isinstance(ring, FrameRing) and self._uses_device(device) and slots.size:
+        if isinstance(store, DeviceStore):
+            return store.gather(slots, paired).to(device)
+        if isinstance(store, HostStore) and self._uses_device(device) and slots.size:
             with self._lock:
-                batch = self._read_on_device(ring, slots)
+                batch = self._read_on_device(store, slots)
             if batch is not None:
                 return batch
-        return torch.from_numpy(ring.read(slots, paired)).to(device)
+        return torch.from_numpy(store.read(slots, paired)).to(device)
 
     def stats(self) -> Stats:
-        """What is held beside the rings: pinned buffers, and rollouts' copies with their jobs."""
+        """What is held beside the stores: pinned buffers, and rollouts' copies with their jobs."""
         with self._lock:
             if self._decoder is None:
                 return make_stats(0, 0, 0, 0.0)
@@ -96,9 +96,9 @@ class TensorReader:
                 self._copies.clear()
         return self._decoder is not None and self._decoder.works
 
-    def _read_on_device(self, ring: FrameRing, slots: np.ndarray) -> torch.Tensor | None:
-        decoder, size, changes = self._decoder, ring.row_type.size, ring.changes
-        found = decoder and self._work(decoder, ring, slots.reshape(-1))
+    def _read_on_device(self, store: HostStore, slots: np.ndarray) -> torch.Tensor | None:
+        decoder, size, changes = self._decoder, store.row_type.size, store.changes
+        found = decoder and self._work(decoder, store, slots.reshape(-1))
         if not (decoder and found):
             return None
         work, depth, order = found
@@ -115,23 +115,23 @@ class TensorReader:
             )
 
         def on_host() -> np.ndarray | None:
-            expected = ring.read(slots)
-            return expected if ring.changes == changes else None
+            expected = store.read(slots)
+            return expected if store.changes == changes else None
 
         batch = decoder.read((isinstance(work, Work), size, depth, order), decode, on_host)
         if batch is None:
             self._copies.clear()
             return None
-        return batch.view(torch_dtype(ring.dtype)).view(slots.shape + ring.shape)
+        return batch.view(torch_dtype(store.dtype)).view(slots.shape + store.shape)
 
     def _work(
-        self, decoder: Decoder, ring: FrameRing, slots: np.ndarray
+        self, decoder: Decoder, store: HostStore, slots: np.ndarray
     ) -> tuple[Work | PackedPixels, int, Interleaving] | None:
         """None if the host has to decode the batch, or is faster at it."""
-        if self._resident and (copy := self._current_copy(decoder, ring)):
+        if self._resident and (copy := self._current_copy(decoder, store)):
             return copy.work(slots), copy.depth, copy.order
-        forced, size = self.decode == "device", slots.size * ring.row_type.size
-        found = ring.pack(slots) if forced or size >= SMALL_BATCH_BYTES else None
+        forced, size = self.decode == "device", slots.size * store.row_type.size
+        found = store.pack(slots) if forced or size >= SMALL_BATCH_BYTES else None
         if found is None:
             return None
         if isinstance(found.packed, Packed):
@@ -139,15 +139,17 @@ class TensorReader:
         is_faster = forced or _is_faster_on_device(found.packed, size)
         return (found.packed, found.depth, found.order) if is_faster else None
 
-    def _current_copy(self, decoder: Decoder, ring: FrameRing) -> FramesCopy | None:
-        if ring in self._copies and self._copies[ring].changes != ring.changes:
-            del self._copies[ring]
-        if ring not in self._copies:
-            changes, count = ring.changes, ring.rows * ring.columns * ring.envs
+    def _current_copy(self, decoder: Decoder, store: HostStore) -> FramesCopy | None:
+        if store in self._copies and self._copies[store].changes != store.changes:
+            del self._copies[store]
+        if store not in self._copies:
+            changes, count = store.changes, store.grid.slots
             everything = np.arange(count, dtype=np.int64)
-            if whole := ring.pack(everything, MOST_RESIDENT_BYTES - count * JOB_COLUMNS * 8):
-                self._copies[ring] = FramesCopy(changes, whole, decoder)
-        return self._copies.get(ring)
+            if whole := store.pack(
+                everything, most_bytes=MOST_RESIDENT_BYTES - count * JOB_COLUMNS * 8
+            ):
+                self._copies[store] = FramesCopy(changes, whole, decoder)
+        return self._copies.get(store)
 
 
 def _is_faster_on_device(packed: PackedPixels, batch_bytes: int) -> bool:

@@ -10,8 +10,8 @@ from puffer_ext.codec.delta.chunks import DEST
 from puffer_ext.device.decoder import Decoder
 from puffer_ext.device.uploads import PIECE_BYTES
 from puffer_ext.device.work import Work, most_records
+from puffer_ext.engines.base import PackedFrames
 from puffer_ext.store import SegmentStore
-from puffer_ext.store.ring.ring import PackedFrames
 
 
 class CodedCopy:
@@ -52,7 +52,7 @@ class DenseCopy:
 
 
 class FramesCopy:
-    """Every group of a ring. The jobs stay on the host, where SB3 draws its indices."""
+    """Every chunk of a store. The jobs stay on the host, where SB3 draws its indices."""
 
     def __init__(self, changes: int, frames: PackedFrames, decoder: Decoder) -> None:
         packed, self.depth, self.order = frames

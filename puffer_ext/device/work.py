@@ -12,7 +12,7 @@ from puffer_ext.codec.delta.records import LINE
 from puffer_ext.codec.pixel.canvas import canvas_for
 from puffer_ext.device.launch import is_interpreted, launch, power_of_two
 from puffer_ext.device.uploads import Uploader
-from puffer_ext.store.pool.packing import PackedPixels
+from puffer_ext.engines.frames.packing import PackedPixels
 
 _BLOCK_LINES = 8
 _MOST_SPAN = 32

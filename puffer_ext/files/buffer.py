@@ -9,13 +9,13 @@ from typing import BinaryIO
 import numpy as np
 from gymnasium import spaces
 
+from puffer_ext.engines.pieces import pieces_of
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
-from puffer_ext.files.rings import pack_rings, unpack_ring
 from puffer_ext.files.spaces import build_space, describe_space
-from puffer_ext.store import FrameRing, Ring
-from puffer_ext.store.pieces import pieces_of
+from puffer_ext.files.stores import pack_stores, unpack_store
+from puffer_ext.store import HostStore, Store
 
 KIND = "replay-buffer"
 VARIANTS = ("plain", "n-step", "dict", "her")
@@ -53,7 +53,7 @@ class SavedBuffer:
     observation_space: spaces.Space
     action_space: spaces.Space
     settings: Json  # Keyword arguments of the buffer's class.
-    rings: Sequence[Ring]  # One for each part of the observation space, in its order.
+    stores: Sequence[Store]  # One for each part of the observation space, in its order.
     arrays: Arrays  # Those of shape (rows, envs, ...) stop at the last row that was ever filled.
 
     @property
@@ -61,14 +61,14 @@ class SavedBuffer:
         return (self.rows if self.full else self.pos) * self.envs
 
     def contents(self) -> container.Contents:
-        """Call this, and write the result, while the rings are held."""
+        """Call this, and write the result, while the stores are held."""
         limit = _capacity_limit(self.variant)
         if self.rows * self.envs > limit or self.settings["n_steps"] > MAX_N_STEPS:
             raise UsageError(
                 f"A file holds a buffer of up to {limit} transitions and n_steps up to "
                 f"{MAX_N_STEPS}, not {self.rows * self.envs} and {self.settings['n_steps']}."
             )
-        ring_metas, chunks = pack_rings(self.rings)
+        store_metas, chunks = pack_stores(self.stores)
         meta = {
             "variant": self.variant,
             "rows": self.rows,
@@ -79,10 +79,10 @@ class SavedBuffer:
             "observation_space": describe_space(self.observation_space),
             "action_space": describe_space(self.action_space),
             "settings": self.settings,
-            "observations": ring_metas,
+            "observations": store_metas,
         }
         try:
-            _read_all_but_rings(meta, self.arrays)
+            _read_all_but_stores(meta, self.arrays)
         except DamagedDataError as error:
             raise UsageError(
                 f"A file of this buffer would not load, since {error}. Undo what was changed by "
@@ -92,19 +92,19 @@ class SavedBuffer:
 
     @classmethod
     def read(cls, file: BinaryIO, folder: Path | None = None) -> "SavedBuffer":
-        """The rings go in `folder`, if any. The other arrays are read when they are sliced."""
+        """The stores go in `folder`, if any. The other arrays are read when they are sliced."""
         _, meta, stored = container.verify(file, KIND, "Loading a replay buffer")
-        saved = _read_all_but_rings(meta, stored)
+        saved = _read_all_but_stores(meta, stored)
         columns, grid = (
             1 if saved.settings["optimize_memory_usage"] else 2,
             (saved.rows, saved.envs),
         )
         return replace(
-            saved, rings=_read_rings(meta, stored, saved.observation_space, grid, columns, folder)
+            saved, stores=_read_stores(meta, stored, saved.observation_space, grid, columns, folder)
         )
 
 
-def _read_all_but_rings(meta: Json, stored: Arrays) -> SavedBuffer:
+def _read_all_but_stores(meta: Json, stored: Arrays) -> SavedBuffer:
     variant = checks.choice(meta, "variant", VARIANTS)
     envs = checks.integer(meta, "envs", 1, _capacity_limit(variant))
     rows = checks.integer(meta, "rows", 1, _capacity_limit(variant) // envs)
@@ -143,24 +143,24 @@ def _read_settings(stored: Json, variant: str) -> Json:
     return settings
 
 
-def _read_rings(
+def _read_stores(
     meta: Json,
     stored: Arrays,
     space: spaces.Space,
     grid: tuple[int, int],
     columns: int,
     folder: Path | None,
-) -> list[FrameRing]:
+) -> list[HostStore]:
     parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
-    ring_metas = checks.field(meta, "observations", list)
-    if not parts or [type(ring_meta) for ring_meta in ring_metas] != [dict] * len(parts):
+    store_metas = checks.field(meta, "observations", list)
+    if not parts or [type(store_meta) for store_meta in store_metas] != [dict] * len(parts):
         raise DamagedDataError(f"it does not describe {len(parts)} part(s) of an observation")
-    rings = []
-    for number, (part, ring_meta) in enumerate(zip(parts, ring_metas, strict=True)):
+    stores = []
+    for number, (part, store_meta) in enumerate(zip(parts, store_metas, strict=True)):
         shape, dtype = (*grid, *_stored_shape(part)), np.dtype(part.dtype)
         prefix = f"observations.{number}"
-        rings.append(unpack_ring(ring_meta, stored, prefix, shape, dtype, columns, folder))
-    return rings
+        stores.append(unpack_store(store_meta, stored, prefix, shape, dtype, columns, folder))
+    return stores
 
 
 def _stored_shape(space: spaces.Space) -> tuple[int, ...]:

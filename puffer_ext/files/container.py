@@ -19,11 +19,11 @@ import numpy as np
 import xxhash
 
 from puffer_ext.atomic import StrPath
+from puffer_ext.engines.pieces import Pieces, Sliceable, pieces_of, whole
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks
 from puffer_ext.files.checks import Json
 from puffer_ext.files.progress import progress
-from puffer_ext.store.pieces import Pieces, Sliceable, pieces_of, whole
 
 VERSION = 1
 MAGIC = b'{"__metadata__":{"puffer-ext":"'

@@ -20,8 +20,8 @@ from typing import Any, BinaryIO, SupportsIndex
 
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import container
-from puffer_ext.store.memory import limits
-from puffer_ext.store.memory.mappings import scratch_file
+from puffer_ext.memory import limits
+from puffer_ext.memory.mappings import scratch_file
 
 MOST_PLAIN_BYTES = 1 << 23
 _PIECE_BYTES = 1 << 20

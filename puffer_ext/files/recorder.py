@@ -9,7 +9,8 @@ from gymnasium import spaces
 from puffer_ext.atomic import atomic_write
 from puffer_ext.codec import Method
 from puffer_ext.files.shard import Shard, Source, Span, step_layout
-from puffer_ext.store import FrameRing
+from puffer_ext.memory.slots import as_array
+from puffer_ext.store import HostStore
 
 # What one recorder holds for all of its agents before it writes shards.
 SHARD_TRANSITIONS = 2**20
@@ -40,7 +41,7 @@ class BlockRecorder:
         )
         self._byte_budget = SHARD_OBSERVATION_BYTES * len(agents) // total_agents
         shape, dtype = observation_space.shape or (), np.dtype(observation_space.dtype)
-        self._new_ring = partial(FrameRing, self._capacity + 1, len(agents), shape, dtype, method)
+        self._new_store = partial(HostStore, self._capacity + 1, len(agents), shape, dtype, method)
         self._arrays = {
             name: np.zeros((self._capacity, len(agents), *shape), dtype)
             for name, (dtype, shape) in step_layout(action_space).items()
@@ -64,9 +65,9 @@ class BlockRecorder:
         else:
             step, arrays = self._steps, self._arrays
             try:
-                self._observations[step + 1] = observations
+                self._store.write(self._store.batch(step + 1), observations)
             except BaseException:
-                # The ring may be half written. A gap is reported; a false shard might not be.
+                # The store may be half written. A gap is reported; a false shard might not be.
                 self._first_step, self._steps, self._listening = (
                     self._first_step + step + 1,
                     0,
@@ -87,7 +88,7 @@ class BlockRecorder:
     def act(self, actions: np.ndarray) -> None:
         """Note the actions. A full shard is written first: if that fails, nothing has changed."""
         if self._is_full():
-            latest = np.asarray(self._observations[self._steps])
+            latest = self._store.read(as_array(self._store.batch(self._steps)))
             self._write_shard()
             self._open_shard(latest)
         row = self._arrays["actions"][self._steps]
@@ -107,19 +108,18 @@ class BlockRecorder:
         if self._steps == self._capacity:
             return True
         time_to_weigh = self._steps > 0 and self._steps % MIN_SHARD_STEPS == 0
-        return time_to_weigh and self._ring.stats()["held_bytes"] >= self._full_bytes
+        return time_to_weigh and self._store.stats()["held_bytes"] >= self._full_bytes
 
     def _open_shard(self, observations: np.ndarray) -> None:
-        # A cleared ring would keep its memory, and so look full from the start.
-        self._ring = self._new_ring()
-        self._observations = self._ring.column(0)
-        self._observations[0] = observations
-        self._full_bytes = self._ring.stats()["held_bytes"] + self._byte_budget
+        # A cleared store would keep its memory, and so look full from the start.
+        self._store = self._new_store()
+        self._store.write(self._store.batch(0), observations)
+        self._full_bytes = self._store.stats()["held_bytes"] + self._byte_budget
 
     def _write_shard(self) -> None:
         span = Span(self._agents.start, len(self._agents), self._first_step, self._steps)
         arrays = {name: array[: self._steps] for name, array in self._arrays.items()}
-        shard = Shard(self._source, span, self._ring, arrays)
+        shard = Shard(self._source, span, self._store, arrays)
         with atomic_write(self._directory / shard.file_name()) as file:
             shard.write(file)
         self._first_step, self._steps = self._first_step + self._steps, 0

@@ -154,16 +154,17 @@ def _shard_batches(
     continued[:-1] = wanted[1:]
     # Agent by agent, so that neighbouring rows share frames.
     all_agents, all_steps = np.nonzero(wanted.T)
-    column = shard.observations.column(0)
+    store = shard.observations
     for start in range(skip, len(all_steps), batch_size):
         rows = slice(start, start + batch_size)
         steps, agents = all_steps[rows], all_agents[rows]
         continues = continued[steps, agents]
-        observations = column[steps, agents]
+        slots = steps.astype(np.int64) * store.envs + agents
+        observations = store.read(slots)
         # Most next observations are already decoded, one row further on.
         next_observations = np.roll(observations, -1, axis=0)
         others = np.append(np.flatnonzero(~continues[:-1]), len(steps) - 1)
-        next_observations[others] = column[steps[others] + 1, agents[others]]
+        next_observations[others] = store.read(slots[others] + store.envs)
         yield Transitions(
             observations=observations,
             next_observations=next_observations,

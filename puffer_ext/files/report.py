@@ -11,7 +11,7 @@ from puffer_ext.files.checks import Json
 from puffer_ext.files.progress import progress
 from puffer_ext.files.recording import find_gaps, find_shards, require_same_env
 from puffer_ext.files.spaces import build_space
-from puffer_ext.store import Ring
+from puffer_ext.store import Store
 
 _PICKLE_PEEK_BYTES = 64
 
@@ -43,7 +43,7 @@ def _inspect_file(path: Path) -> Json:
         "capacity": saved.rows * saved.envs,
         "envs": saved.envs,
         "settings": saved.settings,
-        **_sizes(_raw_bytes(saved.rings), _chunk_bytes(header), path.stat().st_size),
+        **_sizes(_raw_bytes(saved.stores), _chunk_bytes(header), path.stat().st_size),
         "problems": [],
     }
 
@@ -73,7 +73,7 @@ def _inspect_shards(paths: list[Path], folder: Path | None) -> Json:
             try:
                 with container.opened(path) as file:
                     header = container.read_header(file, shard.KIND)
-                    ring = shard.Shard.read(file).observations
+                    store = shard.Shard.read(file).observations
                 info = shard.ShardInfo.parse(header.meta)
                 first_path, first = next(iter(infos.items()), (path, info))
                 require_same_env(first.source, str(first_path), info.source, str(path))
@@ -81,7 +81,7 @@ def _inspect_shards(paths: list[Path], folder: Path | None) -> Json:
                 problems.append(str(error))
             else:
                 infos[path] = info
-                raw_bytes += _raw_bytes([ring])
+                raw_bytes += _raw_bytes([store])
                 chunk_bytes += _chunk_bytes(header)
             bar.update()
     if not infos:
@@ -106,8 +106,8 @@ def _inspect_shards(paths: list[Path], folder: Path | None) -> Json:
     }
 
 
-def _raw_bytes(rings: Iterable[Ring]) -> int:
-    return sum(ring.stats()["raw_bytes"] for ring in rings)
+def _raw_bytes(stores: Iterable[Store]) -> int:
+    return sum(store.stats()["raw_bytes"] for store in stores)
 
 
 def _chunk_bytes(header: container.Header) -> int:

@@ -9,10 +9,10 @@ from gymnasium import spaces
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
-from puffer_ext.files.rings import pack_ring, unpack_ring
 from puffer_ext.files.spaces import build_space
-from puffer_ext.store import FrameRing
-from puffer_ext.store.ring.base import holding
+from puffer_ext.files.stores import pack_store, unpack_store
+from puffer_ext.store import HostStore
+from puffer_ext.store.base import holding
 
 KIND = "recording-shard"
 SUFFIX = ".shard.safetensors"
@@ -89,7 +89,7 @@ class Shard:
 
     source: Source
     span: Span
-    observations: FrameRing
+    observations: HostStore
     arrays: Arrays
 
     def true_transitions(self) -> np.ndarray:
@@ -118,9 +118,9 @@ class Shard:
         holding([self.observations], lambda: self._write(file))
 
     def _write(self, file: BinaryIO) -> None:
-        ring_meta, chunks = pack_ring(self.observations, "observations")
+        store_meta, chunks = pack_store(self.observations, "observations")
         meta = asdict(self.source) | asdict(self.span) | self.counts()
-        meta |= {"rows": self.observations.rows, "observations": ring_meta}
+        meta |= {"rows": self.observations.steps, "observations": store_meta}
         container.write(file, container.Contents(KIND, meta, self.arrays | chunks), "Recording")
 
     @classmethod
@@ -134,11 +134,11 @@ class Shard:
         }
         space = build_space(meta, "observation_space")
         shape = (checks.integer(meta, "rows", steps + 1), agents, *(space.shape or ()))
-        ring_meta = checks.field(meta, "observations", dict)
-        ring = unpack_ring(ring_meta, stored, "observations", shape, np.dtype(space.dtype), 1)
-        if ring.filled <= steps:
-            raise DamagedDataError(f"it has {ring.filled} observations an agent for {steps} steps")
-        shard = cls(info.source, info.span, ring, arrays)
+        store_meta = checks.field(meta, "observations", dict)
+        store = unpack_store(store_meta, stored, "observations", shape, np.dtype(space.dtype), 1)
+        if store.filled <= steps:
+            raise DamagedDataError(f"it has {store.filled} observations an agent for {steps} steps")
+        shard = cls(info.source, info.span, store, arrays)
         for name, count in shard.counts().items():
             if meta[name] != count:
                 raise DamagedDataError(f"it claims {meta[name]} {name} but holds {count}")

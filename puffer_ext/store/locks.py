@@ -1,7 +1,7 @@
 """A lock for many readers or one writer, which neither a signal nor a fork can leave hanging."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from threading import Lock, RLock, get_ident
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -31,7 +31,7 @@ class ReadWriteLock:
         _every_lock.add(self)
 
     def _reset(self) -> None:
-        self.gate = RLock()  # held by the writer throughout, and by a reader while it signs in
+        self._gate = RLock()  # held by the writer throughout, and by a reader while it signs in
         self._readers: dict[int, Any] = {}  # by thread: a lock that it holds while it reads
 
     def read(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -41,7 +41,7 @@ class ReadWriteLock:
         reading = Lock()
         with reading:
             try:
-                with self.gate:
+                with self._gate:
                     if self._refusal:
                         raise RuntimeError(self._refusal)
                     readers[thread] = reading
@@ -52,7 +52,7 @@ class ReadWriteLock:
     def write(self, work: Callable[..., T], *arguments: Any) -> T:
         if self._readers and (own := self._readers.get(get_ident())) and own.locked():
             raise RuntimeError(_INTERRUPTED)
-        with self.gate:
+        with self._gate:
             if self._refusal:
                 raise RuntimeError(self._refusal)
             if self._readers:
@@ -66,16 +66,19 @@ class ReadWriteLock:
                 self._refusal = ""
 
 
-def read_all(locks: Iterable[ReadWriteLock], work: Callable[[], T]) -> T:
-    """`read` under any number of locks at once."""
+def read_all(locks: Mapping[ReadWriteLock, Callable[[], None]], work: Callable[[], T]) -> T:
+    """`read` under any number of locks at once. Each one's function is called just before, and no
+    other thread's write comes between.
+    """
     thread, reading = get_ident(), Lock()
     fresh = [lock for lock in locks if not ((own := lock._readers.get(thread)) and own.locked())]
     with reading:
         try:
             for lock in fresh:
-                with lock.gate:
+                with lock._gate:
                     if lock._refusal:
                         raise RuntimeError(lock._refusal)
+                    locks[lock]()
                     lock._readers[thread] = reading
             return work()
         finally:

@@ -9,7 +9,7 @@ import io
 import math
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,19 +19,20 @@ from tensordict import TensorDict, is_tensor_collection
 from torch import Tensor
 from torchrl.data import LazyTensorStorage
 
-from puffer_ext.arrays.shared import layouts_of
-from puffer_ext.arrays.tensor import RingTensor, new_tensors
-from puffer_ext.arrays.transfer import TensorRows, reading_pairs, writing_pairs
+from puffer_ext.arrays.layout import Shape
+from puffer_ext.arrays.shared import empty_store, layouts_of
+from puffer_ext.arrays.tensor import StoredTensor
+from puffer_ext.arrays.transfer import TensorRows, held_as, placed
 from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.codec import parse_method
 from puffer_ext.errors import UsageError
 from puffer_ext.files import checks, container
-from puffer_ext.files.rings import read_rings, write_rings
-from puffer_ext.store import Ring, Stats, sum_stats
-from puffer_ext.store.array.layout import Shape
-from puffer_ext.store.ring.scratch import checked_folder
+from puffer_ext.files.stores import read_stores, write_stores
+from puffer_ext.memory.scratch import checked_folder
+from puffer_ext.store import Stats, Store, sum_stats
 from puffer_ext.torchrl import leaves
 from puffer_ext.torchrl.leaves import Key
+from puffer_ext.torchrl.pairs import PairedRows, in_pairs
 
 _LEAST_BYTES = 256  # of a key's step. Less would save little, and be slower to read.
 _VERSION = 1
@@ -70,11 +71,11 @@ class CompressedStorage(LazyTensorStorage):
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         if os.getpid() != self._process:
             raise _not_shared()
-        with writing_pairs():
+        with in_pairs():
             super().set(cursor, data, set_cursor=set_cursor)
 
     def get(self, index: Any) -> Any:
-        with reading_pairs():
+        with in_pairs():
             return super().get(index)
 
     def _init(self, data: Any) -> None:
@@ -92,8 +93,9 @@ class CompressedStorage(LazyTensorStorage):
         for keys in leaves.with_twins(large):
             stub, item = stubs[keys[0]], tuple(large[keys[0]].shape)
             lead, inner_steps = self._lead(self._storage, keys[0])
-            settings = stub.dtype, stub.device, self._method, self._folder, inner_steps
-            tensors |= zip(keys, new_tensors(len(keys), lead, item, *settings), strict=True)
+            settings = held_as(stub.dtype), self._method, self._folder, inner_steps
+            store = empty_store(len(keys), lead, item, *settings)
+            tensors |= _tensors(keys, store, stub, lead, inner_steps)
         self._storage = leaves.replaced(self._storage, tensors)
 
     def _lead(self, contents: Any, key: Key) -> tuple[Shape, Shape]:
@@ -108,10 +110,10 @@ class CompressedStorage(LazyTensorStorage):
         return len(contents.shape) if is_tensor_collection(contents) else self.ndim
 
     def _groups(self) -> dict[TensorRows, list[Key]]:
-        """Each ring's keys, in the order of its columns."""
+        """Each store's keys, in the order of its columns."""
         groups: dict[TensorRows, list[Key]] = {}
         held = leaves.by_key(self._storage).items() if self.initialized else ()
-        stored = [(key, leaf) for key, leaf in held if isinstance(leaf, RingTensor)]
+        stored = [(key, leaf) for key, leaf in held if isinstance(leaf, StoredTensor)]
         for key, leaf in sorted(stored, key=lambda item: item[1]._layout.offset):
             groups.setdefault(leaf._rows, []).append(key)
         return groups
@@ -136,7 +138,7 @@ class CompressedStorage(LazyTensorStorage):
                 is_tensor = isinstance(dense, Tensor)
                 dense = dense if is_tensor else TensorDict().load_state_dict(dense, strict=False)
                 self._init(dense[0])
-            with writing_pairs():
+            with in_pairs():
                 super().load_state_dict(state_dict)
         else:
             self._empty()
@@ -159,7 +161,7 @@ class CompressedStorage(LazyTensorStorage):
     def loads(self, path: StrPath) -> None:
         """It takes what a `LazyTensorStorage` has dumped too."""
         if Path(path, _STOCKS_DUMP).exists() or self.checkpointer._load_hooks:
-            with writing_pairs():
+            with in_pairs():
                 return super().loads(path)
         with container.opened(Path(path, _LARGE)) as file:
             self._load(file, lambda small, meta: small.loads(_small_folder(path, meta["small"])))
@@ -176,19 +178,19 @@ class CompressedStorage(LazyTensorStorage):
 
     def _write_large(self, file: BinaryIO, meta: checks.Json) -> None:
         groups = self._groups()
-        dtypes = [str(rows.like.dtype) for rows in groups]  # a ring holds bfloat16 as integers
+        dtypes = [str(rows.like.dtype) for rows in groups]  # a store holds bfloat16 as integers
         meta = meta | {"torchrl": _VERSION, "length": self._len}
         meta |= {"keys": [*groups.values()], "dtypes": dtypes}
-        write_rings(file, [rows.ring for rows in groups], meta)
+        write_stores(file, [rows.store for rows in groups], meta)
 
-    def _require_alike(self, rings: list[Ring], meta: checks.Json) -> None:
+    def _require_alike(self, stores: list[Store], meta: checks.Json) -> None:
         """Loading into a storage that is in use keeps its structure."""
-        own = [(keys, str(rows.like.dtype), rows.ring) for rows, keys in self._groups().items()]
-        saved = zip(meta["keys"], meta["dtypes"], rings, strict=True)
+        own = [(keys, str(rows.like.dtype), rows.store) for rows, keys in self._groups().items()]
+        saved = zip(meta["keys"], meta["dtypes"], stores, strict=True)
         has, needs = (
             sorted(
-                f"{tuple(key)}: {ring.rows * ring.envs:,} steps of {dtype} {ring.shape}"
-                for keys, dtype, ring in groups
+                f"{tuple(key)}: {store.steps * store.envs:,} steps of {dtype} {store.shape}"
+                for keys, dtype, store in groups
                 for key in keys
             )
             for groups in (saved, own)
@@ -202,29 +204,27 @@ class CompressedStorage(LazyTensorStorage):
     def _load(
         self, file: BinaryIO, load_small: Callable[[LazyTensorStorage, checks.Json], None]
     ) -> None:
-        rings, meta = read_rings(file, self._folder)
+        stores, meta = read_stores(file, self._folder)
         if meta.get("torchrl") != _VERSION:
             raise UsageError(
                 f"its storage has format version {meta.get('torchrl')!r:.20}, and this puffer-ext "
                 f"reads version {_VERSION}. Upgrade puffer-ext."
             )
         if self.initialized and meta["length"]:
-            self._require_alike(rings, meta)
+            self._require_alike(stores, meta)
         small = self._small()
         load_small(small, meta)
         if small.initialized and len(small):
             stubs, tensors = leaves.by_key(small._storage), dict[Key, Tensor]()
-            for ring, keys in zip(rings, meta["keys"], strict=True):
+            for store, keys in zip(stores, meta["keys"], strict=True):
                 stub = stubs[tuple(keys[0])]
                 lead, inner_steps = self._lead(small._storage, tuple(keys[0]))
-                if math.prod(lead + inner_steps) != ring.rows * ring.envs:
+                if math.prod(lead + inner_steps) != store.steps * store.envs:
                     raise UsageError(
-                        f"it has {ring.rows * ring.envs:,} steps, and this storage has room for "
+                        f"it has {store.steps * store.envs:,} steps, and this storage has room for "
                         f"{math.prod(lead + inner_steps):,}. Give it the same max_size and ndim."
                     )
-                rows = TensorRows(ring, stub.new_empty(0), self._folder)
-                for key, layout in zip(keys, layouts_of(ring, lead, inner_steps), strict=True):
-                    tensors[tuple(key)] = RingTensor.of(rows, layout)
+                tensors |= _tensors(map(tuple, keys), store, stub, lead, inner_steps)
             self._storage, self.initialized = leaves.replaced(small._storage, tensors), True
             if self.device == "auto":
                 self.device = next(iter(stubs.values())).device
@@ -250,8 +250,18 @@ class CompressedStorage(LazyTensorStorage):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state | {"_process": os.getpid()}
         if large := state.pop("_large"):
+            paired = {t._rows: PairedRows(t._rows.store, t._rows.like) for t in large.values()}
+            large = {key: StoredTensor.of(paired[t._rows], t._layout) for key, t in large.items()}
             state["_storage"] = leaves.replaced(state["_storage"], large)
         super().__setstate__(state)
+
+
+def _tensors(
+    keys: Iterable[Key], store: Store, stub: Tensor, lead: Shape, inner_steps: Shape
+) -> dict[Key, Tensor]:
+    rows = PairedRows(placed(store, stub.device), stub.new_empty(0))
+    layouts = layouts_of(store, lead, inner_steps)
+    return {key: StoredTensor.of(rows, layout) for key, layout in zip(keys, layouts, strict=True)}
 
 
 def _small_folder(dump: StrPath, number: int) -> Path:

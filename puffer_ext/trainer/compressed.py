@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from puffer_ext.arrays.segments import segments_tensor
 from puffer_ext.atomic import StrPath
-from puffer_ext.device import TensorSegments
 from puffer_ext.store import Stats, sum_stats
 from puffer_ext.subclassing import guard_override, put_users_first
 from puffer_ext.trainer import divergence
@@ -96,7 +96,7 @@ class PuffeRL(stock.PuffeRL):
         check_device(config["device"])
         prepare_policy(unwrapped(policy), vecenv, config["use_rnn"])
         space, horizon = vecenv.single_observation_space, config["bptt_horizon"]
-        observations = TensorSegments(
+        observations = segments_tensor(
             config["batch_size"] // horizon,
             horizon,
             space.shape,

@@ -9,9 +9,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from typing_extensions import Self
 
 from puffer_ext.atomic import StrPath, atomic_write
+from puffer_ext.errors import warn_caller
 from puffer_ext.files import container
 from puffer_ext.files.buffer import SavedBuffer
-from puffer_ext.store.array.notices import warn_caller
 from sb3_bridge.base import Compression
 from sb3_bridge.options import folder_of, parse_options
 from sb3_bridge.persistence import pickles, stock

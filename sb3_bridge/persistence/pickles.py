@@ -1,7 +1,7 @@
 """Pickles of buffers. Their observations are a file's bytes, with its version and checksums.
 
 A replay buffer that a file can describe is pickled as that file, and whatever was added to it.
-Any other buffer is pickled as its attributes, with only its rings in a file. Either way
+Any other buffer is pickled as its attributes, with only its stores in a file. Either way
 `__getstate__` and `__setstate__` see all the attributes, as they do on any other object.
 
 Saved pickles call `blank`, `from_file`, `from_rings` and `restore` by module and name, so none of
@@ -17,13 +17,12 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from puffer_ext.arrays.layout import Layout
+from puffer_ext.arrays.ndarray import StoredArray, column_of
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.buffer import SavedBuffer
-from puffer_ext.files.rings import dump_rings, load_rings
-from puffer_ext.store import StoredArray
-from puffer_ext.store.array.layout import Layout
-from puffer_ext.store.ring.base import Column
+from puffer_ext.files.stores import dump_stores, load_stores
 from sb3_bridge.base import Compression
 from sb3_bridge.observations import joined, parts_of, placed
 from sb3_bridge.options import Options
@@ -83,7 +82,7 @@ def _state(buffer: Any) -> Any:
     if isinstance(buffer, ReplayBuffer):
         with suppress(UsageError):
             return _as_file(buffer, state)
-    return _as_rings(buffer, state)
+    return _as_stores(buffer, state)
 
 
 def _as_file(buffer: Any, state: State) -> _Call:
@@ -100,8 +99,8 @@ def _as_file(buffer: Any, state: State) -> _Call:
     return _Call(buffer, from_file, while_still(buffer, saved, dump), added, dropped)
 
 
-def _as_rings(buffer: Any, state: State) -> _Call:
-    rings: dict[Any, int] = {}
+def _as_stores(buffer: Any, state: State) -> _Call:
+    stores: dict[Any, int] = {}
     views = []
     for name, value in state.items():
         if stored := _stored_parts(value):
@@ -109,14 +108,14 @@ def _as_rings(buffer: Any, state: State) -> _Call:
         elif name in _STEP_ARRAYS and isinstance(value, np.ndarray):
             state[name] = buffer._compression.timeouts_lock.read(value.copy)
         for key, array in stored.items():
-            form = array.number if isinstance(array, Column) else tuple(array.layout)
-            views.append((name, key, rings.setdefault(array.store, len(rings)), form))
+            form = tuple(array.layout) if array.column is None else array.column
+            views.append((name, key, stores.setdefault(array.store, len(stores)), form))
     own = buffer._compression
     is_rollout = not isinstance(buffer, ReplayBuffer)
     return _Call(
         buffer,
         from_rings,
-        dump_rings(rings, own.folder),
+        dump_stores(stores, own.folder),
         state,
         views,
         own.options,
@@ -156,14 +155,14 @@ def from_rings(
     is_rollout: bool,
     multi_step: bool,
 ) -> State:
-    """Each view is an attribute, a key in it, a ring, and a column's number or a layout."""
+    """Each view is an attribute, a key in it, a store, and a column's number or a layout."""
     if folder := payloads.FOLDER.get():
         options = options | {"storage": "host"}
     compression, state = Compression(options, is_rollout, multi_step, folder), dict(state)
     device = state.get("device", "cpu")
-    rings = [placed(ring, compression.options, device) for ring in load_rings(payload, folder)]
+    stores = [placed(store, compression.options, device) for store in load_stores(payload, folder)]
     for name, key, number, form in views:
-        column = rings[number].column(form if isinstance(form, int) else 0)
+        column = column_of(stores[number], form if isinstance(form, int) else 0)
         array = column if isinstance(form, int) else column.rearranged(Layout(*form))
         state[name] = joined(parts_of(state[name]) | {key: array})
     return state | {"_compression": compression}
@@ -180,7 +179,7 @@ def upgraded_rollout(state: State) -> State:
     """The first release pickled a rollout buffer with a file's bytes as its `observations`."""
     if not isinstance(state.get("observations"), bytes):
         return state
-    arrays: list[Any] = [ring.column(0) for ring in load_rings(state["observations"])]
+    arrays: list[Any] = [column_of(store, 0) for store in load_stores(state["observations"])]
     if state["generator_ready"]:  # `get` had flattened them
         arrays = [ReplayBuffer.swap_and_flatten(array) for array in arrays]
     observations = joined(dict(zip(parts_of(state["observation_space"]), arrays, strict=True)))

@@ -100,7 +100,7 @@ def _append(buffer: Any, batch: Transitions, keys: DictRows | None) -> None:
     ]
     for key, array in parts_of(buffer.observations).items():
         pair = (by_env(column[key], *array.shape[2:]) for column in columns)
-        array.store.write_rows(rows.start, *pair)
+        array.store.write_steps(rows.start, *pair)
     buffer.actions[rows] = by_env(batch.actions, buffer.action_dim)
     buffer.rewards[rows] = by_env(batch.rewards)
     buffer.dones[rows] = by_env(batch.terminals | batch.truncations)

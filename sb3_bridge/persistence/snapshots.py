@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from stable_baselines3.common.preprocessing import get_obs_shape
 
+from puffer_ext.engines.pieces import row_blocks, whole
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files.buffer import SavedBuffer, row_array_names
 from puffer_ext.files.infos import decode_infos, encode_infos
 from puffer_ext.files.spaces import rebuilt_space
-from puffer_ext.store import Ring
-from puffer_ext.store.pieces import row_blocks, whole
-from puffer_ext.store.ring.base import holding
-from sb3_bridge.observations import ARRAY_NAMES, attach, common_ring, parts_of
-from sb3_bridge.persistence.stock import columns_of, rings_like
+from puffer_ext.store import Store
+from puffer_ext.store.base import holding
+from sb3_bridge.observations import ARRAY_NAMES, attach, common_store, parts_of
+from sb3_bridge.persistence.stock import columns_of, stores_like
 from sb3_bridge.persistence.variants import (
     arguments,
     class_of_variant,
@@ -77,29 +77,29 @@ def snapshot(buffer: Any, info_format: InfoFormat, exactly: bool = False) -> Sav
         observation_space=buffer.observation_space,
         action_space=buffer.action_space,
         settings=stock_settings(buffer) | buffer._compression.options,
-        rings=_rings(buffer, exactly),
+        stores=_stores(buffer, exactly),
         arrays=arrays,
     )
 
 
 def while_still(buffer: Any, saved: SavedBuffer, work: Callable[[], T]) -> T:
     """Do work that reads a snapshot's arrays. The locks come in the order of sampling."""
-    return buffer._compression.timeouts_lock.read(holding, saved.rings, work)
+    return buffer._compression.timeouts_lock.read(holding, saved.stores, work)
 
 
-def _rings(buffer: Any, exactly: bool) -> list[Ring]:
+def _stores(buffer: Any, exactly: bool) -> list[Store]:
     """The buffer's own, unless its arrays or its size were changed by hand."""
-    rings = []
+    stores = []
     for key, part in parts_of(buffer.observation_space).items():
-        ring = common_ring(columns_of(buffer, key))
+        store = common_store(columns_of(buffer, key))
         sizes = buffer.buffer_size, buffer.n_envs, get_obs_shape(part), np.dtype(part.dtype)
-        if ring is None or (ring.rows, ring.envs, ring.shape, ring.dtype) != sizes:
+        if store is None or (store.steps, store.envs, store.shape, store.dtype) != sizes:
             if exactly:
                 raise UsageError("Its observations are not laid out as a file's.")
             own = buffer._compression
-            return [*rings_like(buffer, own.options["compression_method"], own.folder).values()]
-        rings.append(ring)
-    return rings
+            return [*stores_like(buffer, own.options["compression_method"], own.folder).values()]
+        stores.append(store)
+    return stores
 
 
 def beyond_a_file(
@@ -132,7 +132,7 @@ def _same(one: Any, other: Any) -> bool:
 
 def fill(buffer: Any, saved: SavedBuffer, info_format: InfoFormat) -> None:
     """Move what was saved into a new buffer of the same kind, size and settings."""
-    attach(buffer, dict(zip(parts_of(saved.observation_space), saved.rings, strict=True)))
+    attach(buffer, dict(zip(parts_of(saved.observation_space), saved.stores, strict=True)))
     buffer.pos, buffer.full = saved.pos, saved.full
     rows = saved.arrays["rewards"].shape[0]
     for name in row_array_names(saved.variant):

@@ -8,10 +8,11 @@ from typing import Any
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.errors import UsageError
 from puffer_ext.files.buffer import row_array_names
 from puffer_ext.files.progress import progress
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from sb3_bridge.base import Compression
 from sb3_bridge.observations import ARRAY_NAMES, Key, attach, parts_of, row_batches
 from sb3_bridge.options import Options, folder_of, parse_options
@@ -39,7 +40,7 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
     )
     target = _empty_twin(buffer_class, source, stock_settings(source) | parsed)
     target._compression.folder = folder = folder_of(options)
-    attach(target, rings_like(source, parsed["compression_method"], folder))
+    attach(target, stores_like(source, parsed["compression_method"], folder))
     _copy_the_rest(source, target)
     return target
 
@@ -67,19 +68,19 @@ def change_options(buffer: Any, options: Options) -> None:
 def _store_anew(source: Any, target: Any) -> None:
     own = target._compression
     try:
-        attach(target, rings_like(source, own.options["compression_method"], own.folder))
+        attach(target, stores_like(source, own.options["compression_method"], own.folder))
     except UsageError:  # they are not laid out as stock's, so each is taken as if it were assigned
         for name in vars(source).keys() & ARRAY_NAMES:
             setattr(target, name, getattr(source, name))
 
 
-def rings_like(buffer: Any, method: str, folder: Path | None) -> dict[Key, FrameRing]:
-    """New rings that hold the rows in use, with the sizes that its settings and space call for."""
-    rings = {}
+def stores_like(buffer: Any, method: str, folder: Path | None) -> dict[Key, HostStore]:
+    """New stores that hold the rows in use, with the sizes that its settings and space call for."""
+    stores = {}
     for key, part in parts_of(buffer.observation_space).items():
         columns = columns_of(buffer, key)
         shape: Any = get_obs_shape(part)
-        ring = FrameRing(
+        store = HostStore(
             buffer.buffer_size,
             buffer.n_envs,
             shape,
@@ -89,11 +90,11 @@ def rings_like(buffer: Any, method: str, folder: Path | None) -> dict[Key, Frame
             folder=folder,
         )
         for column in columns:
-            _require_same_layout(column, ring.column(0))
+            _require_same_layout(column, column_of(store, 0))
         for rows in _batches(buffer, columns[0], "Compressing"):
-            ring.write_rows(rows.start, *(column[rows] for column in columns))
-        rings[key] = ring
-    return rings
+            store.write_steps(rows.start, *(column[rows] for column in columns))
+        stores[key] = store
+    return stores
 
 
 def decompress(source: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from puffer_ext.store.pieces import whole
-from puffer_ext.store.ring.base import holding
+from puffer_ext.engines.pieces import whole
+from puffer_ext.store.base import holding
 
 METHODS = [
     "auto", "delta", "none", "zstd1", "zstd-3", "lz4-frame/1", "lz4-block/-2", "lz4-block/9",
@@ -11,14 +11,14 @@ METHODS = [
 ]  # fmt: skip
 
 
-def state_of(ring):
-    """What the ring exports, with its arrays in memory."""
+def state_of(store):
+    """What the store exports, with its arrays in memory."""
 
     def copy():
-        meta, arrays = ring.export()
+        meta, arrays = store.export()
         return meta, {name: whole(array) for name, array in arrays.items()}
 
-    return holding([ring], copy)
+    return holding([store], copy)
 
 
 def bits(flags):

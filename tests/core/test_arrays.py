@@ -12,8 +12,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from puffer_ext.store import FrameRing, StoredArray
-from puffer_ext.store.array import notices
+from puffer_ext.arrays.ndarray import StoredArray, column_of
+from puffer_ext.store import HostStore, notices
 from tests.core.indices import REARRANGEMENTS, indices
 from tests.core.reference import assert_same
 
@@ -25,11 +25,11 @@ items = st.sampled_from([(), (1,), (20,), (2, 3, 4)])
 
 
 def pair(item=(2, 3, 4), method="delta", dtype=np.float32):
-    """The second column of a ring, and its dense twin. Each value says where it belongs."""
-    ring = FrameRing(6, 2, item, dtype, method, columns=2)
+    """The second column of a store, and its dense twin. Each value says where it belongs."""
+    store = HostStore(6, 2, item, dtype, method, columns=2)
     dense = np.arange(12 * int(np.prod(item))).astype(dtype).reshape(6, 2, *item)
-    ring.write_rows(0, np.zeros_like(dense), dense)
-    return ring.column(1), dense
+    store.write_steps(0, np.zeros_like(dense), dense)
+    return column_of(store, 1), dense
 
 
 def assert_equal(ours, expected):
@@ -51,8 +51,8 @@ def assert_equal(ours, expected):
 def test_any_index_reads_alike_and_decodes_only_its_rows(item, method, rearrange, data):
     stored, dense = map(rearrange, pair(item, method))
     assert isinstance(stored, StoredArray)
-    index, ring, decoded = data.draw(indices(dense.shape)), stored.store, set()
-    ring.read = lambda slots: (decoded.update(slots.flat), FrameRing.read(ring, slots))[1]
+    index, store, decoded = data.draw(indices(dense.shape)), stored.store, set()
+    store.read = lambda slots: (decoded.update(slots.flat), HostStore.read(store, slots))[1]
     try:
         expected = dense[index]
     except IndexError:
@@ -83,7 +83,7 @@ def test_any_assignment_is_stored_alike(item, method, rearrange, data):
             else:
                 array[index] = value
     assert_equal(stored, dense)
-    assert not stored.store.column(0)[:].any()
+    assert not column_of(stored.store, 0)[:].any()
     stored.store.check()
 
 
@@ -213,7 +213,7 @@ def test_decoding_a_large_array_whole_warns_once_with_its_size(monkeypatch):
 
 
 def test_an_array_that_cannot_fit_is_refused_before_any_warning_or_work():
-    huge = FrameRing(10**10, 4, (4, 84, 84), np.uint8).column(0)
+    huge = column_of(HostStore(10**10, 4, (4, 84, 84), np.uint8), 0)
     for whole in (np.asarray, np.sum, lambda o: o[:], lambda o: o[1:], lambda o: o + 1, copy.copy):
         with pytest.raises(MemoryError, match=r"takes 1,1\d\d\.\d TB.*Index fewer rows"):
             whole(huge)

@@ -1,4 +1,4 @@
-"""`auto` in a ring: what it chooses, that older rows stay as they are, and its bound."""
+"""`auto` in a store: what it chooses, that older rows stay as they are, and its bound."""
 
 import numpy as np
 import psutil
@@ -6,24 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puffer_ext.store import FrameRing
-from puffer_ext.store.dense import DenseRows
-from puffer_ext.store.policy import (
-    DELTA,
-    DENSE,
-    FRAMES,
-    PIXELS,
-    STAGED,
-    Measurement,
-    PixelCost,
-    choose,
-    sampled,
-    streamed,
-)
-from puffer_ext.store.pool.pool import FramePool
-from puffer_ext.store.ring.coded import CodedFrames
+from puffer_ext.arrays.ndarray import column_of
+from puffer_ext.auto.policy import STAGED, Measurement, PixelCost, choose, sampled, streamed
+from puffer_ext.engines.chunks.engine import ChunksEngine
+from puffer_ext.engines.dense import DenseEngine
+from puffer_ext.engines.encoding import DELTA, DENSE, FRAMES, PIXELS
+from puffer_ext.engines.frames.engine import FramesEngine
+from puffer_ext.store import HostStore
 from tests.core.reference import assert_same, coarse_noise, drifting, state_of
-from tests.core.test_ring import codecs, extend, reloaded, replay, stacked
+from tests.core.test_store import codecs, extend, reloaded, replay, stacked
 
 REPLAY, ROLLOUT = sampled(2), sampled(1)
 
@@ -86,62 +77,59 @@ def rows_moved(monkeypatch):
 
         monkeypatch.setattr(cls, name, counting)
 
-    for cls, name in ((CodedFrames, "_add"), (DenseRows, "add")):
-        count(cls, name, lambda part, _, a, b, __: (len(a) + len(b)) // part.size)
-    count(DenseRows, "write", lambda _, slots, __: len(slots))
-    count(FramePool, "_add", lambda part, _, __, a, b, ___: (len(a) + len(b)) // part.size)
-    for cls in (CodedFrames, DenseRows, FramePool):
-        count(cls, "read", lambda _, ids, *__: ids.size)
+    for cls in (ChunksEngine, DenseEngine, FramesEngine):
+        count(cls, "write", lambda _, slots, *__: len(slots))
+        count(cls, "read", lambda _, slots, *__: slots.size)
     return counts
 
 
 @pytest.mark.parametrize("method", ["auto", "zstd1"])
 def test_stacked_rows_stay_as_they_are_when_unstacked_ones_follow(method, rows_moved):
     calm = stacked(drifting(0, 2001, (1, 1, 2000), 0.005), 4, 2)
-    ring = replay(calm, method, rows=3000)
-    before, unstacked = ring.stats()["held_bytes"], drifting(1, 1001, (1, 4, 2000), 0.005)
+    store = replay(calm, method, rows=3000)
+    before, unstacked = store.stats()["held_bytes"], drifting(1, 1001, (1, 4, 2000), 0.005)
     for t in range(1000):
         rows_moved.append(0)
-        ring.write_pair(2000 + t, unstacked[t], unstacked[t + 1])
+        store.write(store.batch(2000 + t), unstacked[t], unstacked[t + 1])
     assert max(rows_moved[1:]) < 100  # a survey's sample
-    assert codecs(ring) == [4, 1]
+    assert codecs(store) == [4, 1]
     alone = replay(unstacked, method).stats()["held_bytes"]
     until_the_look = 500 * unstacked[0].nbytes
-    assert ring.stats()["peak_bytes"] < before + alone + until_the_look
-    for copy in (ring, reloaded(ring)):
-        assert_same(copy.column(0)[:], np.concatenate([calm[:-1], unstacked[:-1]]))
+    assert store.stats()["peak_bytes"] < before + alone + until_the_look
+    for copy in (store, reloaded(store)):
+        assert_same(column_of(copy, 0)[:], np.concatenate([calm[:-1], unstacked[:-1]]))
 
 
 @pytest.mark.parametrize("still_envs", [1, 4])
-def test_no_write_to_a_full_dense_ring_does_work_in_proportion_to_it(still_envs, rows_moved):
+def test_no_write_to_a_full_dense_store_does_work_in_proportion_to_it(still_envs, rows_moved):
     noise = drifting(0, 4000, (4, 200), 1).reshape(2, 2000, 4, 200)
-    ring = FrameRing(2000, 4, (200,), np.uint8, columns=2)
-    ring.write_rows(0, *noise)
-    assert codecs(ring) == [None]
+    store = HostStore(2000, 4, (200,), np.uint8, columns=2)
+    store.write_steps(0, *noise)
+    assert codecs(store) == [None]
     noise[:, :, :still_envs] = 7
     for row in [*range(2000)] * 2:
         rows_moved.append(0)
-        ring.write_pair(row, *noise[:, row])
+        store.write(store.batch(row), *noise[:, row])
     assert max(rows_moved[1:]) < 600  # of 16,000: a survey's sample, or a trial's rows
-    assert ring.stats()["peak_bytes"] <= 1.05 * noise.nbytes
-    assert codecs(ring) == [None] or still_envs == 4
-    assert still_envs == 1 or ring.stats()["ratio"] > 20
-    assert_same(ring.column(1)[:], noise[1])
+    assert store.stats()["peak_bytes"] <= 1.05 * noise.nbytes
+    assert codecs(store) == [None] or still_envs == 4
+    assert still_envs == 1 or store.stats()["ratio"] > 20
+    assert_same(column_of(store, 1)[:], noise[1])
 
 
 def peak_over_dense(spells, rows, envs, size, columns=2):
     """A spell is its batches, the share of bytes that each changes, and how many envs are still."""
-    ring = FrameRing(rows, envs, (size,), np.uint8, columns=columns)
+    store = HostStore(rows, envs, (size,), np.uint8, columns=columns)
     dense, written, peak = np.zeros((rows, columns, envs, size), np.uint8), 0, 0
     for seed, (batches, change, still) in enumerate(spells):
         for batch in drifting(seed, batches, (envs, size), change):
             batch[:still] = 7
             row, column = divmod(written % (rows * columns), columns)
-            ring.write(row, column, batch)
+            store.write(store.batch(row, column), batch)
             dense[row, column], written = batch, written + 1
-            peak = max(peak, ring.stats()["peak_bytes"])
-    assert_same(ring.column(0)[:], dense[:, 0])
-    ring.check()
+            peak = max(peak, store.stats()["peak_bytes"])
+    assert_same(column_of(store, 0)[:], dense[:, 0])
+    store.check()
     return peak / dense.nbytes
 
 
@@ -177,27 +165,27 @@ def test_a_part_gives_its_memory_back_as_its_rows_are_overwritten(first, then):
     def resident():
         return psutil.Process().memory_info().rss
 
-    def lap(ring, series, rows):
+    def lap(store, series, rows):
         for row in rows:
-            ring.write(row, 0, series[row % len(series)])
+            store.write(store.batch(row, 0), series[row % len(series)])
 
     before, after = (drifting(0, 500, (1, 10_000), change) for change in (first, then))
-    lap(FrameRing(500, 1, (10_000,), np.uint8), before, range(500))  # loads the kernels
-    ring, empty = FrameRing(10_000, 1, (10_000,), np.uint8), resident()
-    lap(ring, before, range(10_000))
-    lap(ring, after, range(8000))
-    held, grown = ring.stats()["held_bytes"], resident() - empty
-    assert len(codecs(ring)) == 2
+    lap(HostStore(500, 1, (10_000,), np.uint8), before, range(500))  # loads the kernels
+    store, empty = HostStore(10_000, 1, (10_000,), np.uint8), resident()
+    lap(store, before, range(10_000))
+    lap(store, after, range(8000))
+    held, grown = store.stats()["held_bytes"], resident() - empty
+    assert len(codecs(store)) == 2
     assert grown == pytest.approx(held, abs=8e6)
     assert held < (1.02e8 if then == 1 else 0.5e8)
 
 
 def test_zstd_comes_and_goes_chunk_by_chunk():
     calm, busy = drifting(0, 201, (1, 4096), 0.005), coarse_noise(0, 201, (1, 4096))
-    ring = replay(calm, rows=600)
-    extend(ring, busy, 200)
-    extend(ring, calm, 400)
-    meta, arrays = state_of(ring)
+    store = replay(calm, rows=600)
+    extend(store, busy, 200)
+    extend(store, calm, 400)
+    meta, arrays = state_of(store)
     names = [meta["parts"][0]["codecs"][codec] for codec in arrays["0/chunks"][:, 0]]
     assert {"delta", "delta+zstd3"} <= set(names)
-    assert ring.stats()["held_bytes"] < busy.nbytes / 2
+    assert store.stats()["held_bytes"] < busy.nbytes / 2

@@ -40,8 +40,8 @@ def test_kernels_write_and_read_the_reference_format(seed, width, change):
     series = drifting(seed, 5, (width,), change)
     store = SegmentStore(1, 5, (width,), np.uint8, "delta")
     for t, row in enumerate(series):
-        store.write(0, 1, t, row[None])
-    written = store.pack(np.array([0]))
+        store.write(store.batch(t)[0:1], row[None])
+    written = store.pack_segments(np.array([0]))
     expected = reference.chunk(series)
     assert written.data[written.jobs[0, START] : written.jobs[0, END]].tobytes() == expected
     assert_same(decoded(packed(series[-1], expected, 5), 5), series)
@@ -147,11 +147,11 @@ def test_planes_equal_a_transpose(seed, pixels, channels, cell):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["portable", "wide"])
 def test_both_vector_paths_pass_with_bounds_checks_on(path):
-    # The ring's kernels take long to compile, and only the codec inside them differs by path.
+    # The store's kernels take long to compile, and only the codec inside them differs by path.
     names = [
         "test_codec.py",
         "test_pixels.py",
-        *["test_ring.py", "test_pool.py"] * (path == "portable"),
+        *["test_store.py", "test_frames.py"] * (path == "portable"),
     ]
     files = [Path(__file__).with_name(name) for name in names]
     files += ["-k", "not held_once and not index_back"]  # long runs that only measure memory

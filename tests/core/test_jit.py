@@ -17,7 +17,7 @@ import sys, time, numpy as np
 from puffer_ext.store import SegmentStore
 store = SegmentStore(4, 8, (100,), "u1", "none")
 began = time.perf_counter()
-store.write(0, 4, 0, 7)
+store.write(store.batch(0)[0:4], 7)
 share = store.stats()["codec_seconds"] / (time.perf_counter() - began)
 print(store.read(np.array(0))[0], "numba.np.linalg" in sys.modules, share)
 """

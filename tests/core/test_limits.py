@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from puffer_ext.store.memory import limits
+from puffer_ext.memory import limits
 
 V1 = {
     "memory.limit_in_bytes": 1000,

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.codec.whole_numbers import as_bytes
-from puffer_ext.store.ring.narrowed import new_ring
+from puffer_ext.store.narrowed import new_store
 from tests.core.reference import assert_same, drifting
 
 ROWS, ENVS, SHAPE = 6, 2, (2, 16, 16)
@@ -31,22 +32,22 @@ writes = st.tuples(
 
 @given(st.lists(writes, max_size=20), st.sampled_from(["auto", "delta", "zstd1"]))
 def test_it_holds_what_an_array_would(writes, method):
-    ring = new_ring(ROWS, ENVS, SHAPE, np.float32, method, 2)
+    store = new_store(ROWS, ENVS, SHAPE, np.float32, method, 2)
     dense = np.zeros((2, ROWS, ENVS, *SHAPE), np.float32)
     for turn, (row, column, envs, value) in enumerate(writes):
         batch = drifting(turn, ENVS, SHAPE, 0.05).astype(np.float32)
         batch[-1, 1, 2, 3] = value
-        ring.column(column)[row, envs] = dense[column, row, envs] = batch[envs]
-        ring.check()
+        column_of(store, column)[row, envs] = dense[column, row, envs] = batch[envs]
+        store.check()
     for column in range(2):
-        assert_same(np.asarray(ring.column(column)), dense[column])
+        assert_same(np.asarray(column_of(store, column)), dense[column])
 
 
 def test_whole_numbers_take_what_bytes_would():
     noise, held = drifting(0, 400, (40, 40), 1).reshape(200, 2, 40, 40), []
     for dtype in (np.uint8, np.float32):
-        ring = new_ring(200, 2, (40, 40), dtype, "auto")
+        store = new_store(200, 2, (40, 40), dtype, "auto")
         for row, batch in enumerate(noise):
-            ring.write(row, 0, batch.astype(dtype))
-        held.append(ring.stats()["host_bytes"])
+            store.write(store.batch(row, 0), batch.astype(dtype))
+        held.append(store.stats()["host_bytes"])
     assert held[1] < 1.1 * held[0]

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from puffer_ext.arrays.layout import Layout
+from puffer_ext.arrays.ndarray import StoredArray
+from puffer_ext.engines.segments import kernels
 from puffer_ext.errors import UsageError
-from puffer_ext.store import SegmentStore, StoredArray
-from puffer_ext.store.segments import kernels
+from puffer_ext.store import SegmentStore
 from tests.core.reference import METHODS, assert_same, coarse_noise, drifting
 
 DTYPES = ["u1", "i1", "?", "f2", "f4", ">f4", "f8", "i8", "c8", [("a", "u1"), ("b", "f4")]]
@@ -20,13 +22,13 @@ def fill(store, series, clear=True):
     if clear:
         store.clear()
     for t, batch in enumerate(series):
-        store.write(0, store.segments, t, batch)
-    assert_same(store.read_segments(np.arange(store.segments)), series.swapaxes(0, 1))
+        store.write(store.batch(t)[0 : store.envs], batch)
+    assert_same(store.read_segments(np.arange(store.envs)), series.swapaxes(0, 1))
     return store.stats()
 
 
 def array_of(store):
-    return StoredArray(store, store.layout)
+    return StoredArray(store, Layout((store.envs, store.steps), store.shape, (1, store.envs)))
 
 
 def store_for(series, method="auto"):
@@ -43,16 +45,13 @@ def store_for(series, method="auto"):
 )
 def test_any_order_of_blocks_reads_like_a_dense_array(method, dtype, shape, horizon, change, data):
     store = SegmentStore(6, horizon, shape, dtype, method)
-    dense = np.zeros(store.layout.shape, dtype)
+    dense = np.zeros(array_of(store).shape, dtype)
     steps = {(0, 1): 0, (1, 4): 0, (4, 6): 0}
     for turn in range(data.draw(st.integers(1, 10))):
         action = data.draw(st.sampled_from(["go on", "go on", "jump", "clear", "fill"]))
         if action == "clear":
             store.clear()
-            # Dense storage keeps the last rollout, as stock does, and coded storage drops it.
-            kept = store.read_segments(np.arange(6))
-            assert kept.tobytes() in (dense.tobytes(), bytes(dense.nbytes))
-            dense, steps = kept, dict.fromkeys(steps, 0)
+            dense, steps = np.zeros_like(dense), dict.fromkeys(steps, 0)
         blocks = sorted(steps) if action == "fill" else [data.draw(st.sampled_from(sorted(steps)))]
         for first, stop in blocks:
             step = steps[first, stop] % horizon
@@ -63,7 +62,7 @@ def test_any_order_of_blocks_reads_like_a_dense_array(method, dtype, shape, hori
             raw = drifting(turn, count, (dense[first:stop, 0].nbytes,), change)
             for batch in raw.view(dtype).reshape(count, stop - first, *shape):
                 dense[first:stop, step] = batch
-                store.write(first, stop, step, batch)
+                store.write(store.batch(step)[first:stop], batch)
                 step += 1
             steps[first, stop] = step
         if data.draw(st.booleans()):  # a read puts two rollouts together, so not always
@@ -88,12 +87,12 @@ def test_special_floats_keep_their_bits(method):
 
 def test_writes_cast_and_broadcast_and_take_any_layout():
     store = SegmentStore(2, 3, (4, 6, 6), np.uint8, "delta")
-    dense = np.zeros(store.layout.shape, np.uint8)
+    dense = np.zeros(array_of(store).shape, np.uint8)
     images = drifting(0, 2, (6, 6, 4), 1)
     images.flags.writeable = False
     for t, value in enumerate([7.9, images.transpose(0, 3, 1, 2), images.reshape(2, 4, 6, 6)]):
         dense[:, t] = value
-        store.write(0, 2, t, value)
+        store.write(store.batch(t)[0:2], value)
     assert_same(array_of(store)[[0, 1]], dense)
 
 
@@ -102,7 +101,7 @@ def test_batches_are_aligned_and_neither_they_nor_the_input_are_kept():
     store, shared = store_for(series), np.empty_like(series[0])
     for t, batch in enumerate(series):
         shared[:] = batch
-        store.write(0, 4, t, shared)
+        store.write(store.batch(t)[0:4], shared)
     first = store.read_segments(np.array([1]))
     fill(store, drifting(1, 8, (4, 500)))
     assert_same(first[0], series[:, 1])
@@ -153,15 +152,16 @@ def test_memory_is_reused_with_and_without_clear():
     assert fill(store, series)["peak_bytes"] == held < series.nbytes / 4
     for _ in range(5):  # the last rollout stays readable until all of it has been overwritten
         for t, batch in enumerate(series):
-            store.write(0, 4, t, batch[:4])
-            store.write(4, 8, t, batch[4:])
-    assert (store.stats()["held_bytes"], store.stats()["peak_bytes"]) == (held, 2 * held)
+            store.write(store.batch(t)[0:4], batch[:4])
+            store.write(store.batch(t)[4:8], batch[4:])
+    both = 2 * held + 16 * 8  # and a byte for each slot, to say which of the two has it
+    assert (store.stats()["held_bytes"], store.stats()["peak_bytes"]) == (held, both)
 
 
 def test_pages_beyond_four_gigabytes():
     series = drifting(0, 16, (4, 500))
     store = store_for(series, "delta")
-    pages = store._storage._pages
+    pages = store._parts.current._pages
     pages._data.reserve(2**31)  # in steps, as none of it becomes resident
     pages._data.reserve(2**32)
     pages._counters[1] = 2**32 // pages.page_bytes + 1
@@ -173,7 +173,7 @@ def test_a_write_of_the_wrong_shape_changes_nothing():
     store = store_for(series)
     fill(store, series)
     with pytest.raises(ValueError, match=r"\(3,500\).*\(4,500\)"):
-        store.write(0, 4, 0, series[0, :3])
+        store.write(store.batch(0)[0:4], series[0, :3])
     assert_same(store.read_segments(np.arange(4)), series.swapaxes(0, 1))
 
 
@@ -204,17 +204,17 @@ def test_storage_leaves_the_global_generators_alone():
 
 OUT_OF_MEMORY = """
 import resource, numpy as np, psutil
-from puffer_ext.store import SegmentStore, StoredArray
+from puffer_ext.store import SegmentStore
 store = SegmentStore(1000, 1000, (10_000,), np.uint8, "delta")
 noise = np.random.default_rng(0).integers(0, 256, (2, 1000, 10_000), np.uint8)
 for t in (0, 1):
-    store.write(0, 1000, t, noise[t])
+    store.write(store.batch(t)[0:1000], noise[t])
 store.read_segments(np.array([0]))
 _, hard = resource.getrlimit(resource.RLIMIT_DATA)
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 10**8, hard))
 try:
     for t in range(2, 1000):
-        store.write(0, 1000, t, noise[t % 2])
+        store.write(store.batch(t)[0:1000], noise[t % 2])
 except MemoryError as error:
     resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
     assert (store.read_segments(np.array(7))[t - 1] == noise[(t - 1) % 2, 7]).all()

@@ -18,8 +18,11 @@ from puffer_ext.codec.pixel.canvas import Geometry
 from puffer_ext.device import launch, work
 from puffer_ext.device.storage.log import TileLog
 from puffer_ext.device.uploads import Uploader
-from puffer_ext.store.pool.packing import PackedPixels
-from puffer_ext.store.stacks import Stack
+from puffer_ext.engines.frames.packing import PackedPixels
+from puffer_ext.engines.base import Grid
+from puffer_ext.engines.encoding import DELTA
+from puffer_ext.engines.rows import RowType
+from puffer_ext.engines.stacks import Stack
 
 
 def access_sizes(operation, ptx):
@@ -67,8 +70,9 @@ def launch_all(width, count):
     work.decode_pixels(packed, Uploader(cpu))
 
     stack = {68: Stack(1), 7056: Stack(4, 7056)}.get(width, Stack(3))
-    log = TileLog(9 * count, count, width * stack.frames, stack, cpu)
-    log.write(range(count - 1, 2 * count - 1), np.zeros((count, log.size), np.uint8))
+    row = RowType((width * stack.frames,), np.uint8)
+    log = TileLog(Grid(9, 1, count), row, DELTA._replace(stack=stack), cpu)
+    log.write(range(count - 1, 2 * count - 1), row.rows([0], count))
     log.gather(torch.zeros(2, count, dtype=torch.int64), paired=count > 1)
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from puffer_ext.device import TensorSegments
-from puffer_ext.store.array.selection import select
+from puffer_ext.arrays.segments import segments_tensor
+from puffer_ext.arrays.selection import select
 
 ROOT = Path(__file__).parents[2]
 DEVICE = torch.device(os.environ.get("PUFFER_EXT_TEST_DEVICE", "cpu"))
@@ -26,7 +26,7 @@ def write(store, series):
         store[0 : len(observations), step] = observations
 
 
-def read_ring(reader, view, index, device="cpu"):
+def read_store(reader, view, index, device="cpu"):
     """`view[index]` through a `TensorReader`."""
     return reader.read(view.store, select(view.layout, index).slots, device)
 
@@ -39,7 +39,7 @@ def segments_of(series, method="delta", **options):
     """A store that decodes with the kernels, holding (steps, agents, *obs)."""
     steps, agents, *shape = series.shape
     options = {"decode": "device"} | options
-    store = TensorSegments(agents, steps, shape, series.dtype, method, **options)
+    store = segments_tensor(agents, steps, shape, series.dtype, method, **options)
     write(store, series)
     return store
 

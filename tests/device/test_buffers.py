@@ -11,10 +11,11 @@ from gymnasium import spaces
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.device import TensorReader, launch, reader, uploads
 from puffer_ext.device.storage import self_test
 from puffer_ext.errors import UsageError
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from sb3_bridge import (
     CompressedDictReplayBuffer,
     CompressedDictRolloutBuffer,
@@ -23,8 +24,8 @@ from sb3_bridge import (
     with_compression,
 )
 from tests.core.reference import scrolling
-from tests.core.test_pool import ORDERS
-from tests.core.test_ring import replay
+from tests.core.test_frames import ORDERS
+from tests.core.test_store import replay
 from tests.device.support import DEVICE, assert_same
 from tests.files import support as files
 from tests.sb3.envs import Chase
@@ -200,10 +201,10 @@ def test_a_replay_batch_on_the_host_takes_one_upload_and_one_decode(monkeypatch,
 def test_auto_decodes_small_batches_on_the_host(monkeypatch, launches):
     monkeypatch.setattr(reader, "decoder_for", lambda _, device: reader.Decoder(device))
     monkeypatch.setattr(reader, "SMALL_BATCH_BYTES", 1000)
-    ring, tensors = FrameRing(9, 1, (300,), np.uint8, "delta"), TensorReader("auto")
-    ring.column(0)[:] = 3
+    store, tensors = HostStore(9, 1, (300,), np.uint8, "delta"), TensorReader("auto")
+    column_of(store, 0)[:] = 3
     for count, expected in [(3, 0), (4, 1)]:
-        assert (tensors.read(ring, np.arange(count), DEVICE) == 3).all()
+        assert (tensors.read(store, np.arange(count), DEVICE) == 3).all()
         assert len(launches) == expected
 
 
@@ -213,8 +214,10 @@ def test_the_device_decodes_pixel_records(order):
     frames[20] = np.random.default_rng(0).integers(0, 256, frames[20].shape)
     frames[30:, :, :, :12] = frames[29, :, :, :12]  # lines that are not listed
     series = ORDERS[order](frames)
-    ring, tensors = replay(series, rows=40), TensorReader("device")
+    store, tensors = replay(series, rows=40), TensorReader("device")
     slots = np.array([[0, 40, 42, 62, 72, 79], [1, 41, 43, 63, 75, 78]])
-    assert type(ring.pack(slots).packed).__name__ == "PackedPixels"
-    for got, expected in zip(tensors.read_pair(ring, slots, DEVICE), ring.read(slots), strict=True):
+    assert type(store.pack(slots).packed).__name__ == "PackedPixels"
+    for got, expected in zip(
+        tensors.read_pair(store, slots, DEVICE), store.read(slots), strict=True
+    ):
         assert_same(got, expected)

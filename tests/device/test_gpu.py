@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from puffer_ext.device import on_device
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from tests.device.support import DEVICE, ROOT, drifting
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -52,7 +52,7 @@ def test_nccl_with_one_rank_trains(tmp_path):
 
 
 def filled_array(rows, series):
-    array = on_device(FrameRing(rows, series.shape[1], (301,), np.uint8), DEVICE).column(0)
+    array = on_device(HostStore(rows, series.shape[1], (301,), np.uint8), DEVICE).column(0)
     for row, batch in enumerate(series):
         array[row] = batch
     return array

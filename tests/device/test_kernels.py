@@ -9,16 +9,18 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.gpu.reads import ATARI, OCEAN
+from puffer_ext.arrays.ndarray import column_of
+from puffer_ext.arrays.segments import segments_tensor
 from puffer_ext.codec.delta.chunks import BASE, DEST, END, START
-from puffer_ext.device import TensorReader, TensorSegments, work
+from puffer_ext.device import TensorReader, work
 from puffer_ext.device.work import Work, decode_into, most_records
-from puffer_ext.store import FrameRing, SegmentStore
+from puffer_ext.store import HostStore, SegmentStore
 from tests.device.support import (
     assert_reads,
     assert_same,
     drifting,
     flattened,
-    read_ring,
+    read_store,
     segments_of,
     write,
 )
@@ -46,12 +48,14 @@ def test_atari_stacks_are_exact(captured, launches, game, channels_last):
     columns = captured[f"atari-{game}"][:, :, None]
     if channels_last:
         columns = np.moveaxis(columns, 3, -1).copy()
-    ring = FrameRing(columns.shape[1], 1, columns.shape[3:], np.uint8, columns=2)
-    ring.write_rows(0, *columns)
-    _, depth, order = ring.pack(np.arange(4))
+    store = HostStore(columns.shape[1], 1, columns.shape[3:], np.uint8, columns=2)
+    store.write_steps(0, *columns)
+    _, depth, order = store.pack(np.arange(4))
     assert (depth, order.pixels > 1) == (4, channels_last)
     rows = np.array([0, 1, 2, 31, 32, 33, 100, 100, 199])  # blank frames, group ends, the open one
-    assert_same(read_ring(TensorReader("device"), ring.column(1), (rows, 0)), columns[1, rows, 0])
+    assert_same(
+        read_store(TensorReader("device"), column_of(store, 1), (rows, 0)), columns[1, rows, 0]
+    )
     assert len(launches) == 1
 
 
@@ -82,17 +86,17 @@ def test_any_segments_are_exact(launches, width, horizon, index, method, offload
     flat=st.booleans(),
     seed=st.integers(0, 999),
 )
-def test_any_ring_is_exact(launches, width, depth, channels_last, writes, method, flat, seed):
+def test_any_store_is_exact(launches, width, depth, channels_last, writes, method, flat, seed):
     frames = drifting(writes + depth, 2, width, RATES, seed)
     frames[: depth - 1] = 0
     shape = (width, depth) if channels_last else (depth, width)
-    column = FrameRing(6, 2, shape, np.uint8, method).column(0)
+    column = column_of(HostStore(6, 2, shape, np.uint8, method), 0)
     for step in range(writes):  # fewer than a lap leaves rows unwritten
         column[step % 6] = np.moveaxis(frames[step : step + depth], 0, 2 if channels_last else 1)
     picked = np.random.default_rng(seed).integers(12, size=9)
     view, index = (flattened(column), picked) if flat else (column, np.divmod(picked, 2))
     launches.clear()
-    assert_same(read_ring(TensorReader("device", flat), view, index), view[index])
+    assert_same(read_store(TensorReader("device", flat), view, index), view[index])
     assert len(launches) == 1
 
 
@@ -117,7 +121,7 @@ def test_every_dtype_keeps_its_bits(dtype):
 @pytest.mark.parametrize("offload", [False, True])
 def test_steps_that_are_not_written_read_as_zeros(offload):
     series = drifting(4, 3, 100)
-    store = TensorSegments(3, 4, (100,), np.uint8, "delta", offload=offload, decode="device")
+    store = segments_tensor(3, 4, (100,), np.uint8, "delta", offload=offload, decode="device")
     write(store, series)
     store.clear()
     write(store, series[:2, :2])
@@ -128,8 +132,8 @@ def test_steps_that_are_not_written_read_as_zeros(offload):
 def packed_segments(series):
     store = SegmentStore(series.shape[1], len(series), series.shape[2:], np.uint8, "delta")
     for step, observations in enumerate(series):
-        store.write(0, store.segments, step, observations)
-    return store.pack(np.arange(series.shape[1]))
+        store.write(store.batch(step)[0 : store.envs], observations)
+    return store.pack_segments(np.arange(series.shape[1]))
 
 
 def untouched_bytes(size):

@@ -10,10 +10,11 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from benchmarks.gpu.reads import OCEAN
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.codec import Packed
 from puffer_ext.device import TensorReader, decoder, reader, resident, uploads
 from puffer_ext.device.uploads import MOST_BUFFERS, Uploader
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from puffer_ext.store.stats import for_logs, make_stats
 from puffer_ext.trainer import progress
 from sb3_bridge import CompressedRolloutBuffer
@@ -22,7 +23,7 @@ from tests.device.support import (
     assert_same,
     drifting,
     flattened,
-    read_ring,
+    read_store,
     segments_of,
     write,
 )
@@ -116,33 +117,37 @@ def test_a_batch_that_was_handed_out_never_changes():
     assert_same(batch[0], series[:, 0])
 
 
-def rollout_ring(method="delta"):
-    ring = FrameRing(4, 3, (500,), np.uint8, method)
-    ring.write_rows(0, drifting(4, 3, 500))
-    return ring
+def rollout_store(method="delta"):
+    store = HostStore(4, 3, (500,), np.uint8, method)
+    store.write_steps(0, drifting(4, 3, 500))
+    return store
 
 
 def test_an_sb3_rollout_goes_over_once_and_again_after_any_write(launches):
-    ring, tensors, index = rollout_ring(), TensorReader("device", True), np.array([11, 0, 5, 5])
-    flat = flattened(ring.column(0))
-    for change in (lambda _: None, lambda a: a.store.write(1, 0, 7), lambda a: a.fill(3)):
+    store, tensors, index = rollout_store(), TensorReader("device", True), np.array([11, 0, 5, 5])
+    flat = flattened(column_of(store, 0))
+    for change in (
+        lambda _: None,
+        lambda a: a.store.write(a.store.batch(1, 0), 7),
+        lambda a: a.fill(3),
+    ):
         change(flat)
         for _ in range(2):
-            assert_same(read_ring(tensors, flat, index), flat[index])
+            assert_same(read_store(tensors, flat, index), flat[index])
         assert launches[-1].data is launches[-2].data
         assert tensors.stats()["device_bytes"] == launches[-1].data.nbytes
-    del ring, flat
+    del store, flat
     assert tensors.stats()["device_bytes"] == 0
 
 
 @pytest.mark.parametrize("why", ["replay", "large", "staged"])
-def test_other_rings_send_each_batch(monkeypatch, launches, why):
+def test_other_stores_send_each_batch(monkeypatch, launches, why):
     if why == "large":
         monkeypatch.setattr(reader, "MOST_RESIDENT_BYTES", 1000)
-    column = rollout_ring("zstd1" if why == "staged" else "delta").column(0)
+    column = column_of(rollout_store("zstd1" if why == "staged" else "delta"), 0)
     view, index = (column, ([3], [0])) if why == "replay" else (flattened(column), [3])
     tensors = TensorReader("device", resident=why != "replay")
-    assert_same(read_ring(tensors, view, index), view[index])
+    assert_same(read_store(tensors, view, index), view[index])
     assert launches[0].data.nbytes < 2 * 500
     assert tensors.stats()["device_bytes"] == 0 < tensors.stats()["host_bytes"]
 

@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 import torch
 
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.device import TensorReader, decoder, launch, work
 from puffer_ext.errors import UsageError
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from tests.device.support import (
     assert_reads,
     assert_same,
     drifting,
     flattened,
-    read_ring,
+    read_store,
     segments_of,
     write,
 )
@@ -58,7 +59,7 @@ def leave_the_interpreter(monkeypatch):
 
 
 def filled_column():
-    column = FrameRing(3, 2, (100,), np.uint8, "delta").column(0)
+    column = column_of(HostStore(3, 2, (100,), np.uint8, "delta"), 0)
     for row, observations in enumerate(SERIES):
         column[row] = observations
     return column
@@ -75,12 +76,12 @@ def offloaded_segments():
 
 def replay():
     reader, column = TensorReader("device"), filled_column()
-    return lambda: assert_same(read_ring(reader, column, 1), SERIES[1]), reader
+    return lambda: assert_same(read_store(reader, column, 1), SERIES[1]), reader
 
 
 def rollout():
     reader, flat = TensorReader("device", resident=True), flattened(filled_column())
-    return lambda: assert_same(read_ring(reader, flat, [0, 1, 2]), SERIES[:, 0]), reader
+    return lambda: assert_same(read_store(reader, flat, [0, 1, 2]), SERIES[:, 0]), reader
 
 
 READERS = [resident_segments, offloaded_segments, replay, rollout]
@@ -139,7 +140,7 @@ def test_the_host_decodes_silently_when_asked_or_when_the_device_is_not_cuda(
     launches, decode, device
 ):
     store = segments_of(SERIES, decode=decode, device=device)
-    batches = store[[0]], read_ring(TensorReader(decode), filled_column(), 0, device)
+    batches = store[[0]], read_store(TensorReader(decode), filled_column(), 0, device)
     assert [batch.device.type for batch in batches] == [device] * 2
     assert (launches, store.stats()["device_bytes"]) == ([], 0)
 

@@ -10,10 +10,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from puffer_ext.device import TensorSegments
-from puffer_ext.device.tensor import StoredTensor
+from puffer_ext.arrays.segments import segments_tensor
+from puffer_ext.arrays.tensor import StoredTensor
 from puffer_ext.errors import UsageError
-from puffer_ext.store.array import notices
+from puffer_ext.store import notices
 from tests.core.indices import REARRANGEMENTS, indices
 
 pytestmark = pytest.mark.filterwarnings("error:.*(copy of|decodes all) compressed")
@@ -26,7 +26,7 @@ REFUSALS = IndexError, ValueError, RuntimeError
 
 def pair(item=(2, 3, 4), method="delta"):
     dense = torch.arange(12.0 * np.prod(item)).float().view(6, 2, *item)
-    stored = TensorSegments(6, 2, item, np.float32, method)
+    stored = segments_tensor(6, 2, item, np.float32, method)
     for step in range(2):
         stored[0:6, step] = dense[:, step]
     return stored, dense
@@ -126,7 +126,7 @@ def evaluate(source, tensor):
 def test_describing_and_rearranging_decode_nothing(source):
     stored, dense = pair()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored._store, "_reading", None)
+        patch.setattr(stored._rows.store, "_reading", None)
         result = evaluate(source, stored)
     assert_equal(result, evaluate(source, dense))
 
@@ -199,8 +199,8 @@ def test_decoding_a_large_tensor_whole_warns_once_and_a_minibatch_never(monkeypa
 
 def test_bad_settings_and_sizes_are_refused():
     with pytest.raises(UsageError, match="decode is 'gpu'"):
-        TensorSegments(5, 3, (4,), np.float32, decode="gpu")
+        segments_tensor(5, 3, (4,), np.float32, decode="gpu")
     with pytest.raises(MemoryError, match=r"dense storage would take 16\.0 TB"):
-        TensorSegments(10**9, 1000, (4,), np.float32)
+        segments_tensor(10**9, 1000, (4,), np.float32)
     with pytest.raises(MemoryError, match=r"takes 10\.0 TB"):
-        TensorSegments(1000, 10**6, (10**4,), np.uint8, "delta").sum()
+        segments_tensor(1000, 10**6, (10**4,), np.uint8, "delta").sum()

@@ -10,7 +10,7 @@ from gymnasium import Env, spaces
 from stable_baselines3 import DQN, PPO
 
 from puffer_ext import pufferl
-from puffer_ext.device import TensorSegments
+from puffer_ext.arrays.segments import segments_tensor
 from puffer_ext.store import SegmentStore
 from puffer_ext.trainer.upstream.library import pufferlib, stock
 from sb3_bridge import with_compression
@@ -137,7 +137,7 @@ def test_encoding_runs_while_the_policy_sleeps_and_ends_before_the_env_steps(mon
 
 
 def early_store(decode="device"):
-    return TensorSegments(2, 2, (64,), np.uint8, "delta", decode=decode, agents=2)
+    return segments_tensor(2, 2, (64,), np.uint8, "delta", decode=decode, agents=2)
 
 
 def test_on_a_cpu_nothing_is_encoded_early():

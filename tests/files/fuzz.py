@@ -17,11 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import Recording
 from puffer_ext.files.recording import shard_paths
 from puffer_ext.files.report import inspect_path
-from sb3_bridge.observations import rings_of
+from sb3_bridge.observations import stores_of
 from tests.files.support import KINDS, load, make, read_contents, record_counter, write_contents
 
 METHODS = ("auto", "delta", "zstd1", "lz4-block", "rle", "none")
@@ -103,16 +104,16 @@ def read_everything(path):
         assert sum(len(batch.rewards) for batch in recording.batches(50)) == len(recording)
         return
     buffer = load(path)
-    for ring in rings_of(buffer):
-        ring.check()
-        for number in range(ring.columns):
-            column = ring.column(number)
-            for row in range(ring.filled):
+    for store in stores_of(buffer):
+        store.check()
+        for number in range(store.columns):
+            column = column_of(store, number)
+            for row in range(store.filled):
                 assert column[row].shape == column.shape[1:]
             batch = np.ones(column.shape[1:], column.dtype)
             column[buffer.pos] = batch
             assert (column[buffer.pos] == batch).all()
-        ring.check()
+        store.check()
 
 
 def run_case(samples, folder, seed):

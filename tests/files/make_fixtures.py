@@ -1,6 +1,6 @@
 """How tests/fixtures/files is made: `python -m tests.files.make_fixtures`, under NumPy 1.26.
 
-Those files stand for users' files, so they are frozen. Each version of the ring adds a folder.
+Those files stand for users' files, so they are frozen. Each version of the store adds a folder.
 """
 
 import pickle
@@ -13,7 +13,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from puffer_ext.store.ring.state import VERSION
+from puffer_ext.store.state import VERSION
 from sb3_bridge import CompressedReplayBuffer, CompressedRolloutBuffer, with_compression
 from sb3_bridge.derived import compressed_class
 from tests.files.support import ENVS, KINDS, STACK, feed, make, observation, record_counter

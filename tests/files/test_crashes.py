@@ -15,7 +15,7 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording
 from puffer_ext.files.report import inspect_path
 from puffer_ext.files.vecenv import record
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from tests.files.support import (
     Counter,
     assert_counter_rows,
@@ -138,10 +138,10 @@ def run_out_of_memory():
 def test_a_fault_inside_a_write_leaves_no_false_shard(
     fault, error, steps, tmp_path, short_shards, monkeypatch
 ):
-    vecenv, write = record(Counter(), tmp_path), FrameRing.write
+    vecenv, write = record(Counter(), tmp_path), HostStore.write
     vecenv.reset()
     step_counter(vecenv, 25)
-    monkeypatch.setattr(FrameRing, "write", lambda *args: fault() or write(*args))
+    monkeypatch.setattr(HostStore, "write", lambda *args: fault() or write(*args))
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(error):

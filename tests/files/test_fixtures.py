@@ -7,9 +7,10 @@ import pytest
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 
+from puffer_ext.arrays.ndarray import column_of
+from puffer_ext.engines.chunks.writer import CHUNK_BYTES
 from puffer_ext.files import Recording
-from puffer_ext.store import FrameRing
-from puffer_ext.store.ring.writer import GROUP_BYTES
+from puffer_ext.store import HostStore
 from sb3_bridge import with_compression
 from tests.core import reference
 from tests.core.reference import drifting, state_of
@@ -59,7 +60,7 @@ def test_a_recording(frozen):
     assert_counter_rows(rows)
 
 
-def test_a_ring_of_several_parts():
+def test_a_store_of_several_parts():
     path = V2 / "changing.safetensors"
     parts = read_contents(path).meta["observations"][0]["parts"]
     assert [part.get("stack") for part in parts] == [[4, 1], [1, 1], None]
@@ -97,14 +98,14 @@ def test_a_pickle_of_a_wrapped_algorithm():
 
 def test_what_was_written_under_other_tuning_loads():
     """A release with longer groups would write this: the limits are the format's, not ours."""
-    ring = FrameRing(250, 1, (64,), np.uint8, "delta")
+    store = HostStore(250, 1, (64,), np.uint8, "delta")
     series = drifting(0, 250, (64,), 0.3)
-    ring.write_rows(0, series[:, None])
-    meta, arrays = state_of(ring)
+    store.write_steps(0, series[:, None])
+    meta, arrays = state_of(store)
     chunk = np.frombuffer(reference.chunk(series), np.uint8)
     raw, tail = (meta["parts"][0]["codecs"].index(name) for name in ("raw", "delta-tail"))
     arrays["0/chunks"] = np.int32([[0] * 5, [tail, 250, 0, 2, len(chunk)], [raw, 1, 0, 0, 64]])
     arrays["0/bytes"] = np.concatenate([chunk, series[-1], np.zeros(64, np.uint8)])
     arrays["0/slots"] = np.uint16([[1, 0, place + 256] for place in range(250)])
-    assert len(chunk) > GROUP_BYTES
-    assert np.array_equal(FrameRing.from_state(meta, arrays).column(0)[:, 0], series)
+    assert len(chunk) > CHUNK_BYTES
+    assert np.array_equal(column_of(HostStore.from_state(meta, arrays), 0)[:, 0], series)

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from puffer_ext.engines import pieces
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import payloads
 from puffer_ext.files.report import inspect_path
-from puffer_ext.store import pieces
-from puffer_ext.store.memory import limits
+from puffer_ext.memory import limits
 from sb3_bridge import CompressedReplayBuffer, CompressedRolloutBuffer
 from tests.core.reference import scrolling
 from tests.files.support import KINDS, assert_same, feed, load, make
@@ -116,7 +116,7 @@ def test_saving_and_loading_hold_no_second_copy(data, tmp_path):
     space = spaces.Box(0, 255, block.shape[2:], np.uint8)
     buffer = CompressedReplayBuffer(rows, space, ACTIONS, "cpu", compression_method=method)
     for lap, start in enumerate(range(0, rows, len(block))):
-        buffer.observations.store.write_rows(start, *[block + np.uint8(lap)] * 2)
+        buffer.observations.store.write_steps(start, *[block + np.uint8(lap)] * 2)
     buffer.full, path = True, tmp_path / "buffer"
     assert buffer.stats()["held_bytes"] > 25e6
     buffer.save(path)

@@ -26,7 +26,7 @@ from torchrl.data import (
 )
 
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from puffer_ext.torchrl import CompressedStorage
 from tests.core.reference import drifting
 from tests.forking import in_fork
@@ -208,13 +208,13 @@ def test_twins_share_their_frames(at_once):
 def test_a_slice_sampler_decodes_only_its_batch(monkeypatch):
     ours, _ = buffers("slices")
     ours.extend(steps(0, 100).exclude("hidden"))
-    read, counts = FrameRing.read, []
+    read, counts = HostStore.read, []
 
-    def counting(ring, slots, paired=False):
+    def counting(store, slots, paired=False):
         counts.append(slots.size)
-        return read(ring, slots, paired)
+        return read(store, slots, paired)
 
-    monkeypatch.setattr(FrameRing, "read", counting)
+    monkeypatch.setattr(HostStore, "read", counting)
     ours.sample()
     repr(ours)
     assert set(counts) == {32}

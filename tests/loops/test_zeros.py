@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import puffer_ext
+from puffer_ext.arrays.copies import map_nested
 from puffer_ext.errors import UsageError
-from puffer_ext.store.array.copies import map_nested
 from tests.core.indices import REARRANGEMENTS, indices
 from tests.core.reference import assert_same, drifting
 

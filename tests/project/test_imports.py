@@ -9,12 +9,16 @@ from importlib.util import resolve_name
 
 import pytest
 
+from puffer_ext.codec.runtime import jit
 from tests.project.repository import ROOT
 
 # A part may import itself and parts on earlier lines, never those on its own line or later ones.
 LAYERS = [
     ["errors", "configs", "releases", "subclassing"],
     ["atomic", "codec"],
+    ["memory"],
+    ["engines"],
+    ["auto"],
     ["store"],
     ["files", "device"],
     ["arrays"],
@@ -22,6 +26,7 @@ LAYERS = [
     ["cli"],
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
+CORE = "codec", "memory", "engines", "auto"
 SCRIPT_GUARD = "__name__ == '__main__'"
 SOURCES = sorted(
     path for top in ("puffer_ext", "sb3_bridge") for path in (ROOT / top).rglob("*.py")
@@ -75,7 +80,7 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     ("module", "source", "wrong"),
     [
-        ("puffer_ext.codec.x", "from ..store import FrameRing", True),
+        ("puffer_ext.codec.x", "from ..store import HostStore", True),
         ("puffer_ext.files.x", "def f():\n    from puffer_ext import device", True),
         ("puffer_ext.codec.x", "if TYPE_CHECKING:\n    import puffer_ext.store", True),
         ("sb3_bridge.x", "import puffer_ext.pufferl", True),
@@ -98,6 +103,15 @@ def test_no_modules_need_each_other_at_run_time():
     assert order.index("puffer_ext.codec.runtime.simd") < order.index("sb3_bridge.replay")
 
 
+def test_the_kernel_cache_sees_every_file_that_a_kernel_can_take_a_constant_from():
+    with_kernels = {module for module, name in all_imports() if name.endswith("runtime.jit.kernel")}
+    assert {part_of(module) for module in with_kernels} == {*jit._KERNEL_FOLDERS}
+    used = {
+        part_of(name) for module, name in all_imports() if part_of(module) in jit._KERNEL_FOLDERS
+    }
+    assert used <= {None, "errors", "atomic", *jit._KERNEL_FOLDERS}
+
+
 def test_only_one_module_imports_pufferlib():
     importers = {module for module, name in all_imports() if name.split(".")[0] == "pufferlib"}
     assert importers <= {"puffer_ext.trainer.upstream.library"}
@@ -108,8 +122,7 @@ def test_the_core_imports_no_framework():
     assert not [
         (module, name)
         for module, name in all_imports()
-        if part_of(module) in (None, "errors", "codec", "store")
-        and name.split(".")[0] in frameworks
+        if part_of(module) in (None, "errors", *CORE, "store") and name.split(".")[0] in frameworks
     ]
 
 
@@ -118,7 +131,7 @@ def test_the_stores_leave_no_integer_type_to_the_platform():
     assert not [
         (path.name, node.lineno)
         for path in SOURCES
-        if {"store", "device", "files", "arrays"} & set(path.relative_to(ROOT).parts)
+        if path.relative_to(ROOT).parts[1] in (*CORE[1:], "store", "device", "files", "arrays")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Call)
         and ast.unparse(node.func) in ("np.arange", "np.cumsum", "np.prod")

@@ -14,7 +14,7 @@ from puffer_ext.cli.probing import gymnasium_envs, pufferlib_envs
 from puffer_ext.cli.probing.report import build
 from puffer_ext.cli.probing.samples import Replay, Result
 from puffer_ext.codec import parse_method
-from puffer_ext.store import FrameRing, SegmentStore
+from puffer_ext.store import HostStore, SegmentStore
 
 
 class Counter(gymnasium.Env):
@@ -139,14 +139,14 @@ def test_dict_keys_keep_their_types_and_episodes_their_final_observation(probe):
     assert next_count[:6, 0].tolist() == next_view[:6, 0, 0, 0, 0].tolist() == [1, 2, 3, 1, 2, 3]
 
 
-def test_the_replay_prediction_matches_a_ring_that_is_really_filled():
+def test_the_replay_prediction_matches_a_store_that_is_really_filled():
     rng = np.random.default_rng(0)
     frames = np.cumsum(rng.random((10_001, 1, 2048)) < 0.01, axis=0, dtype=np.uint8)
     sample = Replay([(frames[:500], frames[1:501])], 10_000)
-    ring = FrameRing(10_000, 1, (2048,), np.uint8, columns=2)
-    ring.write_rows(0, frames[:-1], frames[1:])
+    store = HostStore(10_000, 1, (2048,), np.uint8, columns=2)
+    store.write_steps(0, frames[:-1], frames[1:])
     predicted = sample.measure(parse_method("auto"))["predicted_bytes"]
-    assert predicted == pytest.approx(ring.stats()["held_bytes"], rel=0.15)
+    assert predicted == pytest.approx(store.stats()["held_bytes"], rel=0.15)
 
 
 def test_changed_bytes_are_reported_and_fail_the_command(monkeypatch, capsys):

@@ -30,9 +30,9 @@ def resident():
 def main():
     resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
     warnings.simplefilter("error", UserWarning)
-    ring = CompressedReplayBuffer(2000, SPACE, spaces.Discrete(2), "cpu")
-    fill(ring, 4000)
-    ring.sample(32)
+    store = CompressedReplayBuffer(2000, SPACE, spaces.Discrete(2), "cpu")
+    fill(store, 4000)
+    store.sample(32)
 
     before = resident()
     million = CompressedReplayBuffer(1_000_000, SPACE, spaces.Discrete(2), "cpu")
@@ -46,7 +46,7 @@ def main():
     print(resident() - before)
 
     before = resident()
-    fill(ring, 10 * 2000)
+    fill(store, 10 * 2000)
     print(resident() - before)
 
 

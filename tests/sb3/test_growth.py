@@ -10,7 +10,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 
-from puffer_ext.store.memory import guard, limits
+from puffer_ext.memory import guard, limits
 from sb3_bridge import CompressedDictReplayBuffer, CompressedReplayBuffer
 from tests.forking import in_fork
 from tests.sb3.support import ACTIONS, add, assert_same_rows, replay_pair

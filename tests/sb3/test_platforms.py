@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 from puffer_ext.device import decoder, launch
-from puffer_ext.store.memory import mappings, region
+from puffer_ext.memory import mappings, region
 from sb3_bridge import CompressedReplayBuffer
 from tests.sb3.support import (
     IMAGE,

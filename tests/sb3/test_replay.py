@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from sb3_bridge import (
     CompressedDictReplayBuffer,
     CompressedHerReplayBuffer,
@@ -190,8 +190,8 @@ def test_hindsight_replay_equals_stock_before_and_after_pickling(strategy, metho
 
 
 @pytest.mark.parametrize("method", ["delta", "none"])
-def test_batches_go_from_the_ring_to_the_caller_with_no_second_copy(method, monkeypatch):
-    read, batches = FrameRing.read, []
+def test_batches_go_from_the_store_to_the_caller_with_no_second_copy(method, monkeypatch):
+    read, batches = HostStore.read, []
 
     def noting_read(*args, **kwargs):
         batches.append(read(*args, **kwargs))
@@ -199,7 +199,7 @@ def test_batches_go_from_the_ring_to_the_caller_with_no_second_copy(method, monk
 
     ours, _ = replay_pair(IMAGE, method=method)
     play([ours], Drift(IMAGE, 1), 5)
-    monkeypatch.setattr(FrameRing, "read", noting_read)
+    monkeypatch.setattr(HostStore, "read", noting_read)
     samples = ours.sample(4)
     for tensor in (samples.observations, samples.next_observations):
         assert any(np.shares_memory(tensor.numpy(), batch) for batch in batches)

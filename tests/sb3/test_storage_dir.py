@@ -15,8 +15,9 @@ from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO
 
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.errors import UsageError
-from puffer_ext.store import FrameRing
+from puffer_ext.store import HostStore
 from sb3_bridge import CompressedReplayBuffer, with_compression
 from sb3_bridge.compressed import CompressedArray
 from tests.files import support as kinds
@@ -83,11 +84,11 @@ def test_the_bytes_are_in_a_nameless_file_and_not_in_private_memory(method, fold
 
 @pytest.mark.linux
 def test_rows_that_were_skipped_take_no_disk_space(folder):
-    ring = FrameRing(10**5, 1, (SIZE + 1,), np.uint8, "none", folder=folder)
+    store = HostStore(10**5, 1, (SIZE + 1,), np.uint8, "none", folder=folder)
     for row in (90_000, 5, 50_000):
-        ring.write(row, 0, np.full((1, SIZE + 1), row % 251))
+        store.write(store.batch(row, 0), np.full((1, SIZE + 1), row % 251))
     rows = np.array([4, 5, 6, 49_999, 50_000, 50_001, 90_000, 99_999])
-    assert ring.column(0)[rows].max(axis=(1, 2)).tolist() == [0, 5, 0, 0, 51, 0, 142, 0]
+    assert column_of(store, 0)[rows].max(axis=(1, 2)).tolist() == [0, 5, 0, 0, 51, 0, 142, 0]
     assert sum(open_files(folder)) < 4e6
 
 

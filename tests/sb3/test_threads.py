@@ -13,7 +13,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from puffer_ext.store.ring.parts import Parts
+from puffer_ext.store.parts import Parts
 from sb3_bridge import (
     CompressedDictReplayBuffer,
     CompressedHerReplayBuffer,

@@ -7,8 +7,9 @@ from typing import TypedDict
 
 import numpy as np
 
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.codec import Method
-from puffer_ext.store import FrameRing, SegmentStore
+from puffer_ext.store import HostStore, SegmentStore
 
 # Capturing ends at whichever of these comes first.
 MOST_BYTES = 128_000_000
@@ -55,7 +56,7 @@ class Rollout:
         def write() -> None:
             store.clear()
             for step in range(horizon):
-                store.write(0, segments, step, data[step])
+                store.write(store.batch(step), data[step])
 
         write_seconds = _fastest(write)
         held = store.stats()["held_bytes"]
@@ -100,27 +101,27 @@ class Replay:
             (order[0][at : at + _REPLAY_BATCH], order[1][at : at + _REPLAY_BATCH])
             for at in range(0, self.count, _REPLAY_BATCH)
         ]
-        rings: list[FrameRing] = []
+        stores: list[HostStore] = []
         held: list[int] = []  # when half full, and when full
         halves: list[float] = []  # the seconds of each half of each run
 
         def columns() -> Iterable[tuple]:
-            for ring, pair in zip(rings, self.parts, strict=True):
-                yield from ((ring.column(index), data) for index, data in enumerate(pair))
+            for store, pair in zip(stores, self.parts, strict=True):
+                yield from ((column_of(store, index), data) for index, data in enumerate(pair))
 
         def write() -> None:
             capacity = max(rows, self.size // envs)  # `auto` weighs its choices by this.
-            rings[:] = [
-                FrameRing(capacity, envs, obs.shape[2:], obs.dtype, method, columns=2)
+            stores[:] = [
+                HostStore(capacity, envs, obs.shape[2:], obs.dtype, method, columns=2)
                 for obs, _ in self.parts
             ]
             held.clear()
             for half in (range(rows // 2), range(rows // 2, rows)):
                 began = perf_counter()
                 for row in half:
-                    for ring, (obs, next_obs) in zip(rings, self.parts, strict=True):
-                        ring.write_pair(row, obs[row], next_obs[row])
-                held.append(sum(ring.stats()["held_bytes"] for ring in rings))
+                    for store, (obs, next_obs) in zip(stores, self.parts, strict=True):
+                        store.write(store.batch(row), obs[row], next_obs[row])
+                held.append(sum(store.stats()["held_bytes"] for store in stores))
                 halves.append(perf_counter() - began)
 
         def read() -> None:
@@ -130,7 +131,7 @@ class Replay:
 
         for _ in range(_REPEATS):
             write()
-        # Reference frames, open groups and `auto`'s first trials cost the same at any size, so
+        # Reference frames, open chunks and `auto`'s first trials cost the same at any size, so
         # only the second half counts.
         later = self.count - rows // 2 * envs
         growth = (held[1] - held[0]) / later

@@ -23,7 +23,6 @@ config: Any = numba.config  # its settings are made at run time
 INT = types.int64
 BYTES = types.Array(types.uint8, 1, "C")
 INPUT = types.Array(types.uint8, 1, "C", readonly=True)
-INPUT_ROWS = types.Array(types.uint8, 2, "C", readonly=True)
 INTS = types.Array(types.int64, 1, "C")
 
 # Kernels allocate nothing, so they run without numba's reference counts, which are atomic and
@@ -31,6 +30,8 @@ INTS = types.Array(types.int64, 1, "C")
 _OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
 _INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True}
 _compiling = threading.RLock()
+# Kernels are here, and import nothing else, so these hold every constant that they compile in.
+_KERNEL_FOLDERS = "codec", "memory", "engines"
 
 
 class _Pause(threading.local):
@@ -120,10 +121,9 @@ def kernel(*signature: types.Type) -> Callable[[Callable[..., Any]], Kernel]:
 def _build_id() -> str:
     package = Path(__file__).parents[2]
     digest = zlib.crc32(f"{WIDE} {config.BOUNDSCHECK}".encode())
-    for source in sorted([*package.glob("codec/**/*.py"), *package.glob("store/**/*.py")]):
-        text = source.read_bytes()
-        if package / "codec" in source.parents or __name__.encode() in text:
-            digest = zlib.crc32(text, digest)
+    for folder in _KERNEL_FOLDERS:
+        for source in sorted(package.glob(f"{folder}/**/*.py")):
+            digest = zlib.crc32(source.read_bytes(), digest)
     return f"{digest:08x}"
 
 

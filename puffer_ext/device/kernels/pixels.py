@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from puffer_ext.device.kernels.bits import count_bits, expand
-from puffer_ext.store.pool import packing
+from puffer_ext.engines.frames import packing
 
 START, LISTED = tl.constexpr(packing.START), tl.constexpr(packing.LISTED)
 BASE, JOB_COLUMNS = tl.constexpr(packing.BASE), tl.constexpr(packing.JOB_COLUMNS)

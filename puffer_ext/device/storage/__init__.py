@@ -1,1 +1,1 @@
-"""Rings whose bytes live on a device."""
+"""Stores whose bytes live on a device."""

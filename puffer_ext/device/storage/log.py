@@ -12,9 +12,12 @@ import torch
 
 from puffer_ext.device.launch import is_interpreted, launch, power_of_two
 from puffer_ext.device.storage.extent import Extent
-from puffer_ext.device.storage.rows import DeviceStorage
-from puffer_ext.store.protocol import consecutive
-from puffer_ext.store.stacks import Stack
+from puffer_ext.device.storage.rows import DeviceEngine
+from puffer_ext.engines.base import Grid
+from puffer_ext.engines.encoding import Encoding
+from puffer_ext.engines.rows import RowType
+from puffer_ext.engines.stacks import Stack
+from puffer_ext.memory.slots import runs
 
 _LEAST_TILE, _LARGEST_TILE = 512, 2048
 _MOST_EXTENTS = 256
@@ -40,13 +43,12 @@ def kernel_options(size: int, stack: Stack, interpreted: bool) -> dict[str, int]
     }
 
 
-class TileLog(DeviceStorage):
+class TileLog(DeviceEngine):
     """Slot s belongs to stream s % streams, and is compared with that stream's last write."""
 
-    def __init__(
-        self, slots: int, streams: int, size: int, stack: Stack, device: torch.device
-    ) -> None:
-        super().__init__(size, device)
+    def __init__(self, grid: Grid, row: RowType, encoding: Encoding, device: torch.device) -> None:
+        super().__init__(grid, row, encoding, device)
+        slots, streams, size, stack = grid.slots, grid.envs, row.size, encoding.stack
         self._streams, self._options = streams, kernel_options(size, stack, is_interpreted())
         self._tiles = self._options["TILES"]
         self._row_words = stack.frames * (-(-self._options["WIDTH"] // 4) + 2 * self._tiles)
@@ -123,12 +125,8 @@ class TileLog(DeviceStorage):
             slots = np.flatnonzero(self._owners == emptiest)
             for piece in self.pieces(len(slots)):
                 rows = self.gather(self.uploader.send(slots[piece].astype(np.int64)))
-                for run, part in consecutive(slots[piece], rows):
-                    self._append(run, part)
-
-    def erase(self, slots: range) -> None:
-        self._table[slots.start : slots.stop] = 0
-        self._hand_over(slots, 0)
+                for run, places in runs(slots[piece].astype(np.int64)):
+                    self._append(run, rows[places])
 
     def gather(self, slots: torch.Tensor, paired: bool = False) -> torch.Tensor:
         out = torch.empty((*slots.shape, self.size), dtype=torch.uint8, device=self.device)

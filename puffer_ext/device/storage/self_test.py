@@ -8,7 +8,10 @@ import torch
 
 from puffer_ext.device.launch import KernelError, require_kernels
 from puffer_ext.device.storage.log import TileLog
-from puffer_ext.store.stacks import FLAT, Stack
+from puffer_ext.engines.base import Grid
+from puffer_ext.engines.encoding import DELTA
+from puffer_ext.engines.rows import RowType
+from puffer_ext.engines.stacks import FLAT, Stack
 
 _STREAMS, _LEAST_STEPS, _MOST_STEPS, _TESTED_BYTES = 2, 4, 14, 1 << 25
 _warned: set[torch.device] = set()
@@ -43,9 +46,10 @@ def _failure(device: torch.device, size: int, stack: Stack | None) -> str:
 
 def _round_trip(device: torch.device, size: int, stack: Stack) -> None:
     rows = _observations(size, stack)
-    log = TileLog(len(rows), _STREAMS, size, stack, device)
+    grid, row = Grid(len(rows) // _STREAMS, 1, _STREAMS), RowType((size,), np.uint8)
+    log = TileLog(grid, row, DELTA._replace(stack=stack), device)
     for part in (range(_STREAMS), range(_STREAMS, len(rows))):
-        log.write(part, rows[part])
+        log.write(part, row.rows([rows[part]], len(part)))
     slots = np.arange(len(rows), dtype=np.int64).reshape(-1, _STREAMS).T
     batch = log.gather(log.uploader.send(slots)).numpy(force=True)
     if wrong := np.count_nonzero(batch != rows[slots]):

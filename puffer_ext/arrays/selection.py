@@ -1,0 +1,207 @@
+"""Splitting any index into the rows that it names, and what it then takes from those.
+
+The second half is left to NumPy or torch, so each gives its own result and its own errors.
+"""
+
+import math
+import operator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from puffer_ext.arrays.layout import Layout, Shape, is_everything, position, positions
+from puffer_ext.engines.pieces import blocks
+from puffer_ext.memory.limits import require_memory, size_text
+from puffer_ext.memory.slots import compact
+from puffer_ext.store import Store
+from puffer_ext.store.base import AT_ONCE_BYTES
+
+_ALL = slice(None)
+_INDEX_TYPES = np.dtype(np.int64), np.dtype(np.int32)  # the latter is NumPy 1's on Windows
+_NUMBERING_BYTES = 32  # what it takes to find and sort one row's slot
+
+
+class Selection(NamedTuple):
+    slots: np.ndarray  # the rows to decode. They make a block of shape slots.shape + layout.item
+    within: tuple[Any, ...] | None  # the index into that block; None: the block is the result
+    is_view: bool  # whether the index of a dense array would have given a view
+
+
+def select(layout: Layout, index: Any, row_bytes: int = _NUMBERING_BYTES) -> Selection:
+    """Where `within` is not None, no slot is named twice. Slices are refused at once if
+    `row_bytes` for each of their rows do not fit.
+    """
+    parts, lead = index if isinstance(index, tuple) else (index,), layout.lead
+    if type(index) is list:
+        parts = (_plain(index),)
+    if (slots := batch_slots(layout, parts)) is not None:
+        return Selection(slots, None, False)
+    within, axes = _by_axis(parts, layout.shape)
+    is_view = not any(isinstance(part, np.ndarray | bool) for part in within)
+    # Moved axes, new axes and parts of rows need the library's own rules.
+    picking = [n for n, part in enumerate(within) if isinstance(part, np.ndarray | int)]
+    whole_rows = all(
+        is_everything(part)
+        if axis is not None and axis >= len(lead)
+        else axis is not None or (part is Ellipsis and n == len(within) - 1)
+        for n, (part, axis) in enumerate(zip(within, axes, strict=True))
+    ) and (is_view or not picking or picking[-1] - picking[0] < len(picking))
+
+    coordinates = [np.arange(0, dtype=np.int64)] * len(lead)
+    places = {axis: n for n, axis in enumerate(axes) if axis is not None}
+    by_axis = [within[places[axis]] if axis in places else _ALL for axis in range(len(lead))]
+    sliced = (range(size)[at] for size, at in zip(lead, by_axis, strict=True) if type(at) is slice)
+    _require_room(layout, math.prod(map(len, sliced)), row_bytes)
+    arrays = {}
+    for axis, (size, part) in enumerate(zip(lead, by_axis, strict=True)):
+        if isinstance(part, np.ndarray):
+            arrays[axis] = positions(part, size)
+            continue
+        picked = range(size)[part] if isinstance(part, slice) else [position(part, size)]
+        ends = (picked.start, picked.stop, picked.step) if isinstance(picked, range) else None
+        values = np.arange(*ends, dtype=np.int64) if ends else np.array(picked, np.int64)
+        coordinates[axis] = _along(axis, len(lead), values)
+        if axis in places:
+            within[places[axis]] = _ALL if ends else 0
+    if arrays:
+        # Together the arrays name a list of rows, which goes along the first of their axes.
+        sizes, first = [lead[axis] for axis in arrays], min(arrays)
+        try:
+            named = np.asarray(np.ravel_multi_index(tuple(arrays.values()), sizes))
+        except ValueError as error:
+            shapes = " ".join(str(array.shape) for array in arrays.values())
+            raise IndexError(f"Index arrays of shapes {shapes} do not broadcast.") from error
+        distinct, repeats = np.unique(named, return_inverse=True)
+        for axis, values in zip(arrays, np.unravel_index(distinct, sizes), strict=True):
+            coordinates[axis] = _along(first, len(lead), values.astype(np.int64))
+            within[places[axis]] = np.zeros((1,) * named.ndim, np.int64)
+        within[places[first]] = repeats.reshape(named.shape).astype(np.int64)
+    slots = layout.slots(coordinates)
+    if whole_rows:
+        leading = [
+            part for part, axis in zip(within, axes, strict=True) if axis in range(len(lead))
+        ]
+        ends_open = is_view and not layout.item and any(part is Ellipsis for part in within)
+        if not ends_open:  # else NumPy gives an array of no axes, where it would give a scalar
+            return Selection(np.asarray(slots[tuple(leading)]), None, is_view)
+    return Selection(slots, tuple(within), is_view)
+
+
+def batch_slots(layout: Layout, parts: tuple[Any, ...]) -> np.ndarray | None:
+    """The slots of a training batch's index: an array for each leading axis, and whole rows."""
+    count = len(layout.lead)
+    if not count <= len(parts) <= count + len(layout.item):
+        return None
+    for part in parts[:count]:
+        if type(part) is not np.ndarray or part.dtype not in _INDEX_TYPES or not part.ndim:
+            return None
+    for part in parts[count:]:
+        if type(part) is not slice or part != _ALL:
+            return None
+    with suppress(ValueError):  # negative or out of range, which the general way sorts out
+        np.ravel_multi_index(parts[:count], layout.lead)
+        return layout.slots([part.astype(np.int64, copy=False) for part in parts[:count]])
+    return None
+
+
+def _along(axis: int, axes: int, values: np.ndarray) -> np.ndarray:
+    return values.reshape([len(values) if n == axis else 1 for n in range(axes)])
+
+
+def _by_axis(parts: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[list[Any], list[int | None]]:
+    """The index with masks as positions, and the axis that each of its parts takes, if any."""
+    plain = [_plain(part) for part in parts]
+    taken = sum(map(_axes_taken, plain))
+    if taken > len(shape):
+        raise IndexError(f"Too many indices: the array has {len(shape)} axes, and got {taken}.")
+    if sum(part is Ellipsis for part in plain) > 1:
+        raise IndexError("An index can have only a single ellipsis ('...').")
+    within: list[Any] = []
+    axes: list[int | None] = []
+    axis = 0
+    for part in plain:
+        count, own = _axes_taken(part), [part]
+        if isinstance(part, np.ndarray) and part.dtype == bool:
+            if part.shape != shape[axis : axis + count]:
+                raise IndexError(
+                    f"A mask of shape {part.shape} does not match the axes "
+                    f"{shape[axis : axis + count]} that it indexes."
+                )
+            own = list(part.nonzero())
+        within += own
+        axes += range(axis, axis + count) if count else [None]
+        axis += len(shape) - taken if part is Ellipsis else count
+    return within, axes
+
+
+def _plain(part: Any) -> Any:
+    """None, an ellipsis, a slice, a bool, an int, or an array of bools or integers with axes."""
+    if part is None or part is Ellipsis or isinstance(part, slice | bool):
+        return part
+    array = np.asarray(part)
+    if array.size == 0 and not isinstance(part, np.ndarray):
+        array = array.astype(np.int64)
+    if array.dtype.kind in "biu":
+        return array if array.ndim else array.item()
+    with suppress(TypeError):
+        return operator.index(part)
+    raise IndexError(
+        f"{part!r:.60} is no index. Use integers, slices, `...`, None, and arrays of integers or "
+        "booleans."
+    )
+
+
+def _axes_taken(part: Any) -> int:
+    if part is None or part is Ellipsis or isinstance(part, bool):
+        return 0
+    return part.ndim if isinstance(part, np.ndarray) and part.dtype == bool else 1
+
+
+def require_room(store: Store, layout: Layout, rows: int, announce: bool = False) -> None:
+    """Refuse to decode more than fits. `announce`: warn if it is a whole, large array."""
+    _require_room(layout, rows, store.row_type.size)
+    if announce and rows == math.prod(layout.lead):
+        store.notices.decoding_everything(layout.shape, rows * store.row_type.size)
+
+
+def _require_room(layout: Layout, rows: int, row_bytes: int) -> None:
+    size = rows * row_bytes
+    try:
+        require_memory(size)
+    except MemoryError as error:
+        raise MemoryError(
+            f"Decoding {rows:,} observations of shape {layout.item} takes {size_text(size)}, which "
+            f"does not fit ({error}). Index fewer rows at a time."
+        ) from None
+
+
+def read_block(store: Store, layout: Layout, selection: Selection) -> np.ndarray:
+    slots = selection.slots
+    require_room(store, layout, slots.size, selection.is_view)
+    return store.read(slots).reshape(slots.shape + layout.item)
+
+
+def short_run(store: Store, layout: Layout, index: Any) -> tuple[range, Shape] | None:
+    """`layout.run`, if it is a step at most or else so small that a copy of it is of no account."""
+    if found := layout.run(index):
+        count = len(found[0])
+        return (
+            found if count <= store.envs or count * store.row_type.size <= AT_ONCE_BYTES else None
+        )
+    return None
+
+
+def write_block(store: Store, slots: np.ndarray, *columns: Any) -> None:
+    """Write arrays or tensors with the shape of `slots` in front. The last of a slot's rows wins.
+
+    They may be broadcast, as they are copied only a few megabytes at a time.
+    """
+    distinct, from_end = np.unique(slots.ravel()[::-1], return_index=True)
+    order = store.best_order(distinct)
+    distinct, last = distinct[order], slots.size - 1 - from_end[order]
+    steps = 1 + AT_ONCE_BYTES // max(1, len(columns) * store.envs * store.row_type.size)
+    for part in blocks(len(distinct), steps * store.envs):
+        places, count = np.unravel_index(last[part], (1, *slots.shape)), part.stop - part.start
+        rows = (column[None][places].reshape(count, *store.shape) for column in columns)
+        store.write(compact(distinct[part]), *rows)

@@ -1,0 +1,41 @@
+"""The functions of torch that a stored tensor can answer without decoding all its rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _named(names: str) -> set[Any]:
+    """Those methods and properties of a tensor, and torch's functions of the same names."""
+    found = {getattr(owner, name, None) for name in names.split() for owner in (Tensor, torch)}
+    return {
+        getattr(member, "__get__", None) if _is_property(member) else member for member in found
+    }
+
+
+def _is_property(member: Any) -> bool:
+    return hasattr(member, "__set__")
+
+
+# These look at no value. The tensor answers them itself.
+DESCRIBING = _named(
+    "shape size dim ndim ndimension numel nelement __len__ dtype element_size itemsize nbytes "
+    "device get_device is_cpu is_cuda is_meta is_sparse is_nested is_quantized layout stride "
+    "is_mps is_xpu is_mkldnn is_conj is_neg is_signed "
+    "is_contiguous is_floating_point is_complex requires_grad grad grad_fn is_leaf names"
+)
+LIKE = _named(
+    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
+    "new_empty new_zeros new_ones new_full new_tensor"
+)
+RESHAPING = _named("reshape reshape_as view view_as flatten unflatten squeeze unsqueeze detach")
+TRANSPOSING = _named("transpose swapaxes swapdims permute movedim moveaxis")
+INDEX_SELECT = _named("index_select")
+CONVERTING = _named("to type_as cpu cuda float double half bfloat16 byte int long bool")
+CUTTING = _named("narrow select unbind split chunk tensor_split")
+UNSUPPORTED = {
+    Tensor.share_memory_: "be shared between processes",
+    Tensor.requires_grad.__set__: "have requires_grad set",  # type: ignore[attr-defined]
+    Tensor.data.__set__: "have its data replaced",  # type: ignore[attr-defined]
+}

@@ -1,0 +1,1 @@
+"""`auto`: measuring the data, and choosing its encoding."""

@@ -1,0 +1,209 @@
+"""When `auto` looks at the data, and what it then asks for. It owns no storage.
+
+A look reads the engine's tally, and now and then searches a few rows for a frame stack. Unless
+deltas do well, a survey follows once the tally has changed or enough time has passed: it measures a
+sample for `policy.choose`. Neither does work in proportion to the store.
+"""
+
+from collections.abc import Callable, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from puffer_ext.auto import policy
+from puffer_ext.auto.survey import stack_in, survey, survey_segments
+from puffer_ext.codec.compressors.stages import Stage
+from puffer_ext.codec.delta.records import LINE
+from puffer_ext.engines import tally
+from puffer_ext.engines.base import Grid
+from puffer_ext.engines.encoding import DELTA, DENSE, WIDE_FRAME, Codec, Encoding
+from puffer_ext.engines.framing import is_image
+from puffer_ext.engines.rows import RowType
+from puffer_ext.engines.stacks import FLAT, Stack, possible_stacks
+
+Sampler = Callable[[int, int], np.ndarray]
+"""Up to so many of the latest batches of up to so many envs, as (batches, envs, size) bytes."""
+
+NEVER = 1 << 62
+EARLY_BATCHES = 48  # until then a first choice is being made, and needs no second opinion
+_EVIDENCE_STEPS, _SEGMENT_EVIDENCE_STEPS = 4, 2  # before a measurement counts
+# Waits are in batches. They grow with the store's age up to these, and fit so often into a lap.
+_LONGEST_LOOK_WAIT, _LONGEST_SURVEY_WAIT, _LEAST_LAP_WAIT = 1024, 1 << 15, 256
+_LOOKS_A_LAP, _NARROW_LOOKS_A_LAP = 4, 16
+_SURVEYED_BATCHES, _SURVEYED_ENVS, _SURVEYED_BYTES = 64, 8, 1 << 19
+_CHANGED = 2  # times the bytes that an observation took at the last survey
+_MOST_FOLLOWED = 1.3  # new frames a step, beyond which the frames engine may find more of them
+_FAILED_SHARE = 0.8  # of an observation's bytes
+
+
+class Cost(NamedTuple):
+    """What the tally says of the observations since the last look."""
+
+    frames: float  # new ones in each
+    record: float  # bytes for each of those
+    slides: int
+    breaks: int
+
+    @property
+    def size(self) -> float:
+        return self.frames * self.record
+
+
+class Chooser:
+    """The store adds each row to `written`, and calls `observe` once that reaches `next_look`."""
+
+    def __init__(self, grid: Grid, row: RowType, codecs: Set[Codec], stage: Stage | None) -> None:
+        """`codecs` are those to choose among, and a `stage` is one that the user asked for."""
+        self._grid, self._row, self._codecs, self._stage = grid, row, codecs, stage
+        self.first = Encoding(Codec.DELTA, stage) if Codec.DELTA in codecs else DENSE
+        self.adapts = Codec.DENSE in codecs and len(codecs) > 1
+        stacks = Codec.PIXELS in codecs or not grid.by_env  # segments of deltas know none
+        self._stacks = stacks and self.first != DENSE and bool(possible_stacks(row.shape, row.size))
+        self._evidence = _SEGMENT_EVIDENCE_STEPS if grid.by_env else _EVIDENCE_STEPS * grid.columns
+        self.written = 0
+        self.is_scattered = False  # whether the samples are of all rows, and not of the latest
+        self.next_look = (
+            (grid.columns + 1 + grid.by_env) * grid.envs
+            if self._stacks or len(codecs) > 1
+            else NEVER
+        )
+        self._next_stack_look = self._next_survey = 0  # in batches
+        self._surveyed_size = 0.0
+        self._proposed: Encoding | None = None  # by the last survey, and not yet confirmed
+
+    @property
+    def is_early(self) -> bool:
+        return self.written <= EARLY_BATCHES * self._grid.envs
+
+    def allows(self, encoding: Encoding) -> bool:
+        return encoding.codec in self._codecs and (self.adapts or encoding.stage == self._stage)
+
+    def observe(self, current: Encoding, counts: np.ndarray, sample: Sampler) -> Encoding | None:
+        """The encoding for the rows to come, or None if there is no news. It resets the counts."""
+        age, cost = self.written // self._grid.envs, self._take_cost(counts)
+        self._look_after(wait := min(age // 4, self._longest_look_wait(current)))
+        may_fail = self.adapts and not current.stage  # else the tally is not what is held
+        failed = bool(cost and may_fail and cost.size >= _FAILED_SHARE * self._row.size)
+        broken = bool(cost and current.stack != FLAT and 8 * cost.slides < cost.breaks)
+        changed = cost and not 1 / _CHANGED < self._surveyed_size / (cost.size + LINE) < _CHANGED
+        if changed:  # the tally is of the data before the change and after it
+            self._look_after(self._evidence)
+        if cost and (changed or age >= self._next_survey):
+            self._surveyed_size = cost.size + LINE
+
+        if broken or changed or age >= self._next_stack_look:
+            self._next_stack_look = age + min(age // 4, _LONGEST_LOOK_WAIT)
+            if (stack := self._stack_for(current, cost, broken, sample)) != current.stack:
+                self._next_survey = 0  # to weigh the codecs on its frames
+                self._look_after(self._evidence)
+                return current._replace(stack=stack)
+        if len(self._codecs) == 1 or (cost and self._is_calm(current, cost)):
+            self._proposed = None
+            return current._replace(stage=self._stage)
+        if not (age >= self._next_survey or self._proposed or failed or changed):
+            return None
+        chosen = self._choose(current, cost, sample, failed) if cost or current == DENSE else None
+        if chosen is None or self._proposed:
+            self._next_survey = 0
+            self._look_after(max(self._evidence, wait // 8))
+            return None
+        self._next_survey = age + self._survey_wait(age, chosen)
+        return chosen
+
+    def put_off(self, laps: float) -> None:
+        """Do not look for that long."""
+        self._look_after(int(laps * self._grid.batches))
+
+    def choose_for_all(self, current: Encoding, sample: Sampler) -> Encoding:
+        """For rows that are all coded again, from a sample of them. It is never dense."""
+        if len(self._codecs) == 1 or self._grid.by_env:
+            return current
+        self.is_scattered = True
+        chosen, self._proposed = self._choose(current, None, sample, False), None
+        return current if chosen is None or chosen == DENSE else chosen
+
+    def _stack_for(
+        self, current: Encoding, cost: Cost | None, broken: bool, sample: Sampler
+    ) -> Stack:
+        slides = cost and cost.slides > cost.breaks
+        if not self._stacks or self._grid.by_env or current == DENSE or slides:
+            return current.stack
+        rows = sample(self._evidence, 1)
+        return stack_in(rows, self._row, self._grid.columns) or (FLAT if broken else current.stack)
+
+    def _choose(
+        self, current: Encoding, cost: Cost | None, sample: Sampler, failed: bool
+    ) -> Encoding | None:
+        """None if it is too early to tell."""
+        grid, row, rows = self._grid, self._row, sample(*self._sample_sizes())
+        if len(rows) < min(self._evidence, grid.batches):
+            return None
+        stack = (stack_in(rows, row, grid.columns) if self._stacks else None) or current.stack
+        if grid.by_env:
+            delta = cost.record if cost and current.codec is Codec.DELTA else None
+            measured = survey_segments(rows, row, stack, delta, Codec.PIXELS in self._codecs)
+        else:
+            measured = survey(rows, row, stack, grid.columns)
+        if measured.distinct == 0 and not failed and stack == current.stack and current != DENSE:
+            self._proposed = None
+            return current  # nothing new was seen, which says nothing of how to code what is
+        known = None if self.is_early or failed else current._replace(stack=FLAT)
+        access = (
+            policy.streamed(row.size)
+            if grid.by_env
+            else policy.sampled(grid.columns, self.is_scattered)
+        )
+        chosen = policy.choose(measured, known, access, self._stage)
+        if chosen != DENSE and not (grid.by_env and chosen.codec is Codec.DELTA):
+            chosen = chosen._replace(stack=stack)
+        if failed and chosen == current:
+            chosen = DENSE  # the tally is of all envs, and the sample only of some
+        # Rows in several encodings are sampled more slowly, so one odd survey must not cause that.
+        is_sure = self.is_early or failed or grid.by_env or chosen in (current, self._proposed)
+        self._proposed = None if is_sure else chosen
+        return chosen
+
+    def _take_cost(self, counts: np.ndarray) -> Cost | None:
+        slides, breaks, observations, frames, records, size = counts[: tally.REPEATS].tolist()
+        grid = self._grid
+        if observations < max(1, min(self._evidence, grid.batches - 1) * grid.envs):
+            return None
+        counts[: tally.REPEATS] = 0
+        return Cost(frames / observations, size / max(1, records), slides, breaks)
+
+    def _is_calm(self, current: Encoding, cost: Cost) -> bool:
+        """Whether deltas do so well that nothing else needs measuring."""
+        as_image = Codec.PIXELS in self._codecs and is_image(self._row, current.stack)
+        calm = policy.is_calm(self._row.size // current.stack.frames, cost.record, as_image)
+        is_followed = cost.frames * self._grid.columns < _MOST_FOLLOWED
+        return calm and is_followed and current.codec is DELTA.codec
+
+    def _sample_sizes(self) -> tuple[int, int]:
+        size, least = self._row.size, self._evidence
+        batches = min(_SURVEYED_BATCHES, max(least, 4 * _SURVEYED_BYTES // size))
+        if self.is_scattered:  # one stretch must not decide for all rows
+            envs = min(_SURVEYED_ENVS, 1 + 8 * _SURVEYED_BYTES // (least * size))
+            return max(least, min(batches, 4 * _SURVEYED_BYTES // (envs * size))), envs
+        return batches, min(_SURVEYED_ENVS, 1 + _SURVEYED_BYTES // (batches * size))
+
+    def _look_after(self, batches: int) -> None:
+        odd = batches | 1  # to fall on obs and next_obs alike
+        self.next_look = self.written + odd * self._grid.envs
+
+    def _longest_look_wait(self, current: Encoding) -> int:
+        # Should narrow rows turn to noise, their index soon outweighs `auto`'s bound.
+        is_narrow = self._row.size // current.stack.frames < WIDE_FRAME and not self._grid.by_env
+        looks = _NARROW_LOOKS_A_LAP if is_narrow and current != DENSE else _LOOKS_A_LAP
+        return min(_LONGEST_LOOK_WAIT, self._grid.batches // looks)
+
+    def _survey_wait(self, age: int, chosen: Encoding) -> int:
+        """Rows that are held as they are cost the same when they calm down, so only a survey can
+        tell. It has to do so soon, for a lap to give their memory back.
+        """
+        wait = min(age // 4 if self.is_early else age, _LONGEST_SURVEY_WAIT)
+        if chosen.codec in (Codec.DENSE, Codec.FRAMES):
+            lap = self._grid.batches
+            return min(
+                wait, max(lap // _LOOKS_A_LAP, min(lap, _LEAST_LAP_WAIT)), 4 * _LONGEST_LOOK_WAIT
+            )
+        return wait

@@ -1,0 +1,112 @@
+"""Measuring a sample of observations for `policy.choose`."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from puffer_ext.auto import policy
+from puffer_ext.auto.policy import Measurement, PixelCost
+from puffer_ext.codec.delta.chunks import delta_bytes
+from puffer_ext.codec.pixel.canvas import Geometry
+from puffer_ext.codec.pixel.frames import encoded
+from puffer_ext.codec.planes import to_planes
+from puffer_ext.engines.encoding import WIDE_FRAME
+from puffer_ext.engines.framing import framing_for, is_image
+from puffer_ext.engines.rows import RowType
+from puffer_ext.engines.stacks import Stack, find_stack
+
+_CODED_PAIRS, _CODED_BYTES, _PACKED_FRAMES = 8, 1 << 22, 3
+_COUNTED_STEPS = 8  # the steps before them only show which frames are known
+_SEGMENT_STEPS = 16
+_STACK_TRIES = 3
+# Where the frames engine would hold this much less than chunks, it is worth trying on any data.
+_MUCH_SHARING = 0.6
+
+
+def stack_in(sample: np.ndarray, row: RowType, columns: int) -> Stack | None:
+    """In (batches, streams, size) bytes: from one write to the next, or from step to step."""
+    tries = range(len(sample) - 1, columns - 1, -1)[: _STACK_TRIES * columns]
+    lags = {1, columns}
+    pairs = ((sample[at - lag, 0], sample[at, 0]) for at in tries for lag in lags)
+    if not (stack := next(filter(None, (find_stack(row.shape, *pair) for pair in pairs)), None)):
+        return None
+    # Half of an image can line up with its other half by chance, but not at most steps.
+    frames = sample.reshape(*sample.shape[:2], stack.pixels, stack.frames, -1)
+    slides = [
+        any(np.array_equal(frames[at - lag, n, :, 1:], frames[at, n, :, :-1]) for lag in lags)
+        for at in tries
+        for n in range(sample.shape[1])
+        if not np.array_equal(frames[at - 1, n], frames[at, n])
+    ]
+    return stack if 3 * columns * sum(slides) >= 2 * len(slides) else None
+
+
+def survey(sample: np.ndarray, row: RowType, stack: Stack, columns: int) -> Measurement:
+    """Measure the later half of (batches, streams, size) bytes. The others are their past."""
+    counted = max(2, min(len(sample) // (2 * columns), _COUNTED_STEPS) * columns)
+    framing, depth = framing_for(row, stack), stack.frames
+    frames = to_planes(sample, framing.order).reshape(*sample.shape[:2], depth, -1)
+    width, (followed, distinct, pairs) = frames.shape[-1], _sharing(frames, counted)
+    pairs = pairs[:: 1 + len(pairs) // (1 + min(_CODED_PAIRS, 1 + _CODED_BYTES // width))]
+    if not pairs:
+        return Measurement(width, depth, followed, distinct, 0)
+    delta = fmean(min(width, delta_bytes(np.stack(pair))) for pair in pairs)
+    measured = Measurement(width, depth, followed, distinct, delta)
+    tried = is_image(row, stack) and not policy.is_calm(width, delta, image=True)
+    if tried or (distinct < _MUCH_SHARING * followed and width >= WIDE_FRAME):
+        measured = measured._replace(pixels=_pixel_cost(pairs, framing.geometry))
+    fast = min(delta, measured.pixels.record_bytes if measured.pixels else width)
+    return measured._replace(packed_bytes=_packed_bytes([frame for _, frame in pairs], fast))
+
+
+def survey_segments(
+    sample: np.ndarray, row: RowType, stack: Stack, delta: float | None, as_frames: bool
+) -> Measurement:
+    """The same for a rollout. `delta` is the size of a step's record, if a tally has told it."""
+    sample = sample[-_SEGMENT_STEPS:]
+    if delta is None:
+        delta = fmean(map(delta_bytes, sample.swapaxes(0, 1))) / (len(sample) - 1)
+    if not as_frames:
+        return Measurement(row.size, 1, 1, None, delta, None, _packed_bytes(sample[-1], delta))
+    # Segments of deltas know no stack: each step is one record of all its frames.
+    measured = survey(sample, row, stack, 1)
+    return measured._replace(followed=measured.depth, delta_bytes=delta / measured.depth)
+
+
+def _packed_bytes(frames: Sequence[np.ndarray] | np.ndarray, fast_bytes: float) -> float | None:
+    """A frame's size under zstd, unless a faster codec's, `fast_bytes`, leaves that no chance."""
+    if len(frames[0]) < WIDE_FRAME or 2 * fast_bytes < len(frames[0]):
+        return None
+    return fmean(len(policy.STAGE.seal(frame.data)) for frame in frames[:_PACKED_FRAMES])
+
+
+def _sharing(frames: np.ndarray, counted: int) -> tuple[float, float, list[list[np.ndarray]]]:
+    """`followed`, `distinct`, and each distinct frame after the one that it would be coded from."""
+    batches, streams, depth, width = frames.shape
+    blank = hash(bytes(width))
+    followed, distinct, pairs, known = 0, 0, [], {blank}
+    for stream in range(streams):
+        before: list[int] = []
+        for batch, observation in enumerate(frames[:, stream]):
+            # Python's hash is seeded anew in each process, but only equality counts here.
+            names = [hash(frame.tobytes()) for frame in observation]
+            if batch >= batches - counted and names != before:
+                slid = depth > 1 and names[:-1] == before[1:]
+                followed += 1 if slid else depth - names.count(blank)
+                distinct += len({*names} - known)
+                if names[-1] not in known:
+                    base = observation[-2] if depth > 1 else frames[batch - 1, stream, 0]
+                    pairs.append([base, observation[-1]])
+            known.update(names)
+            before = names
+    return followed / (counted * streams), distinct / (counted * streams), pairs
+
+
+def _pixel_cost(pairs: list[list[np.ndarray]], geometry: Geometry) -> PixelCost:
+    records = (encoded(frame, base, geometry) for base, frame in pairs)
+    sizes, lines = zip(
+        *((min(len(data), geometry.width), lines) for data, lines in records), strict=True
+    )
+    alone = min(len(encoded(pairs[-1][1], None, geometry)[0]), geometry.width)
+    return PixelCost(fmean(sizes), alone, fmean(lines))

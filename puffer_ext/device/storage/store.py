@@ -1,0 +1,208 @@
+"""A store whose bytes live on a device, and moving stores there and back."""
+
+import copy
+import math
+from abc import abstractmethod
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from puffer_ext.auto.chooser import NEVER, Chooser
+from puffer_ext.codec import clock
+from puffer_ext.device.storage import self_test
+from puffer_ext.device.storage.log import TileLog
+from puffer_ext.device.storage.rows import MOVED_AT_ONCE_BYTES, DeviceEngine, DeviceRows
+from puffer_ext.device.uploads import resolved, torch_dtype
+from puffer_ext.engines.checks import Exported, Json
+from puffer_ext.engines.encoding import DENSE, Codec, Encoding
+from puffer_ext.engines.pieces import blocks
+from puffer_ext.engines.stacks import FLAT
+from puffer_ext.errors import UsageError
+from puffer_ext.memory.slots import Slots, as_array, end_of, runs
+from puffer_ext.store import HostStore, Stats
+from puffer_ext.store.base import Store, holding
+from puffer_ext.store.narrowed import NarrowedStore
+from puffer_ext.store.stats import make_stats
+
+# A narrower row's index and header would take much of what coding saves.
+_LEAST_CODED_BYTES = 256
+# A stack is looked for in so many first batches, since finding it means coding them again.
+_LAST_LOOK = 4096
+
+
+def on_device(store: Store, device: torch.device) -> Store:
+    """A copy of it on that device. If the kernels fail there, it warns and gives the store."""
+    if isinstance(store, TensorStore):
+        return store
+    if isinstance(store, NarrowedStore):
+        narrow, wide = on_device(store.narrow, device), on_device(store.wide, device)
+        both_moved = isinstance(narrow, DeviceStore) and isinstance(wide, DeviceStore)
+        return NarrowedDeviceStore(narrow, wide, store.is_wide) if both_moved else store
+    if store.method.stage:
+        raise UsageError(f"{store.method} cannot be stored on a device. Use 'auto' or 'delta'.")
+    if not self_test.passes(device, store.row_type.size, FLAT if _is_coded(store) else None):
+        return store
+    return _copy(store, DeviceStore(store, device))
+
+
+def _is_coded(store: Store) -> bool:
+    least = {"auto": _LEAST_CODED_BYTES, "delta": 1, "none": math.inf}[store.method.name]
+    return store.row_type.size >= least
+
+
+def _copy(source: Store, target: Store) -> Store:
+    step_slots = source.columns * source.envs
+    step = step_slots * (1 + MOVED_AT_ONCE_BYTES // max(1, step_slots * source.row_type.size))
+    for block in blocks(source.filled * step_slots, step):
+        slots = range(block.start, block.stop)
+        target.write(slots, source.read(as_array(slots)))
+    return target
+
+
+class TensorStore(Store):
+    """A store on a device. It takes NumPy arrays or tensors, and gives either."""
+
+    device: torch.device
+
+    @abstractmethod
+    def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
+        """`read` as a tensor, for slots that are in range."""
+
+    def takes(self, value: Any) -> bool:
+        return type(value) is np.ndarray or isinstance(value, torch.Tensor)
+
+    def as_tensor(self, value: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        """On the device, and cast and broadcast to that shape as torch would assign."""
+        dtype, block = torch_dtype(self.dtype), value.detach()
+        if not (block.shape == shape and block.dtype == dtype and block.device == self.device):
+            block = torch.empty(shape, dtype=dtype, device=self.device)
+            block[...] = value.detach()
+        return block.resolve_conj().resolve_neg()
+
+    def _new_rows(self, count: int) -> torch.Tensor:
+        return torch.empty((count, *self.shape), dtype=torch_dtype(self.dtype), device=self.device)
+
+    def _cast(self, value: Any) -> torch.Tensor:
+        return torch.as_tensor(value).to(self.device, torch_dtype(self.dtype))
+
+
+class DeviceStore(TensorStore):
+    """`on_device` makes one. It has a single engine, since a read that was captured in a CUDA graph
+    could not look up parts. So its chooser only finds the stack, and only early on.
+    """
+
+    def __init__(self, like: Store, device: torch.device, encoding: Encoding | None = None) -> None:
+        """An empty store with the sizes and method of another."""
+        super().__init__(like.steps, like.envs, like.shape, like.dtype, like.method, like.columns)
+        self.device = resolved(device)
+        codec = Codec.DELTA if _is_coded(self) else Codec.DENSE
+        self._chooser = Chooser(self.grid, self.row_type, {codec}, None)
+        self._engine = self._new_engine(encoding or self._chooser.first)
+        self._filled_slots = self._peak = 0
+
+    def _new_engine(self, encoding: Encoding) -> DeviceEngine:
+        kind = DeviceRows if encoding == DENSE else TileLog
+        return kind(self.grid, self.row_type, encoding, self.device)
+
+    def successor(self) -> "DeviceStore":
+        store = DeviceStore(self, self.device, self._engine.encoding)
+        store._chooser = copy.copy(self._chooser)
+        store._peak, store._seconds, store.notices = self._peak, self._seconds, self.notices
+        return store
+
+    @property
+    def filled(self) -> int:
+        return -(-self._filled_slots // (self.columns * self.envs))
+
+    def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
+        if not (len(slots) and self.row_type.size):
+            return
+        began, engine, count = clock(), self._engine, len(slots) // len(values)
+        if any(isinstance(value, torch.Tensor) for value in values):
+            tensors = [self.as_tensor(torch.as_tensor(v), (count, *self.shape)) for v in values]
+            self._filled_slots = max(self._filled_slots, end_of(slots))
+            for at, tensor in zip((0, count), tensors, strict=False):
+                rows = tensor.contiguous().view(-1).view(torch.uint8).view(count, -1)
+                for run, places in runs(slots[at : at + count]):
+                    engine.scatter(run, rows[places])
+        else:  # one upload and one launch
+            given = self.row_type.rows(values, len(slots))
+            self._filled_slots = max(self._filled_slots, end_of(slots))
+            engine.write(slots, given)
+        self._peak = max(self._peak, engine.held_bytes)
+        self._chooser.written += len(slots)
+        if self._chooser.written >= self._chooser.next_look:
+            self._look(int(slots[-1]))
+        self._seconds += clock() - began
+
+    def _look(self, last: int) -> None:
+        chooser, old = self._chooser, self._engine
+        encoding = chooser.observe(old.encoding, old.tally, partial(self._sample, last))
+        # Each look waits for the device, so they come ever more rarely.
+        is_late = chooser.written >= _LAST_LOOK * self.envs
+        chooser.next_look = NEVER if is_late else chooser.written * 3 // 2 + self.envs
+        is_new = encoding and encoding != old.encoding
+        if encoding and is_new and self_test.passes(self.device, old.size, encoding.stack):
+            new = self._new_engine(encoding)
+            for piece in old.pieces(self._filled_slots):
+                slots = torch.arange(piece.start, piece.stop, device=self.device)
+                new.scatter(range(piece.start, piece.stop), old.gather(slots))
+            self._peak = max(self._peak, old.held_bytes + new.held_bytes)
+            self._engine, chooser.next_look = new, NEVER
+
+    def _sample(self, last: int, batches: int, envs: int) -> np.ndarray:
+        """Of one env, which is another at each look."""
+        stop, env = last // self.envs + 1, self._chooser.written // self.envs % self.envs
+        slots = np.arange(max(0, stop - batches), stop, dtype=np.int64) * self.envs + env
+        return self._engine.read(slots)[:, None]
+
+    def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
+        """`read` as a tensor, without waiting for the device."""
+        began = clock()
+        rows = self._lock.read(self._gather, slots, paired)
+        self._seconds += clock() - began
+        return rows.view(-1).view(torch_dtype(self.dtype)).view((*slots.shape, *self.shape))
+
+    def _gather(self, slots: Any, paired: bool) -> torch.Tensor:
+        if not isinstance(slots, torch.Tensor):
+            slots = self._engine.uploader.send(slots.astype(np.int64, copy=False))
+        return self._engine.gather(slots, paired)
+
+    def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+        rows = self._lock.read(lambda: self._engine.read(slots))
+        return np.ndarray(slots.shape + self.shape, self.dtype, rows)
+
+    def stats(self) -> Stats:
+        held, device = self._lock.read(lambda: (self._engine.held_bytes, self._engine.device_bytes))
+        raw = self.filled * self.columns * self.envs * self.row_type.size
+        return make_stats(raw, held - device, self._peak, self._seconds, device)
+
+    def check(self) -> None:
+        self._lock.read(lambda: self._engine.check())
+
+    def export(self) -> tuple[Json, Exported]:
+        """Export a copy made on the host, so that it loads on any machine."""
+        host = HostStore(self.steps, self.envs, self.shape, self.dtype, self.method, self.columns)
+        self._lock.read(_copy, self, host)
+        return holding([host], host.export)  # nobody else can write to it
+
+
+class NarrowedDeviceStore(TensorStore, NarrowedStore):
+    """Each write of a tensor waits for the device, to learn whether its values fit in bytes."""
+
+    narrow: DeviceStore
+
+    def _narrowed(self, value: Any, count: int) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return super()._narrowed(value, count)
+        floats = self.as_tensor(value, (count, *self.shape)).contiguous()
+        small = floats.to(torch.uint8)
+        is_same = torch.equal(small.float().view(torch.int32), floats.view(torch.int32))
+        return small if is_same else None
+
+    def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
+        if self.is_wide is not None and isinstance(slots, torch.Tensor):
+            slots = slots.numpy(force=True)
+        return self.merged(slots, paired, DeviceStore.gather, torch.Tensor.float)

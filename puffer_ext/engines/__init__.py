@@ -1,0 +1,1 @@
+"""The engines: numbered slots of bytes, each held in its own way."""

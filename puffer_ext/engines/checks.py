@@ -1,0 +1,75 @@
+"""Checks on a stored state. Kernels trust their tables, so nothing from outside may skip these."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from puffer_ext.codec import Method, parse_method
+from puffer_ext.codec.compressors.stages import Stage
+from puffer_ext.engines.pieces import Pieces, Sliceable
+from puffer_ext.engines.rows import RowType
+from puffer_ext.engines.stacks import FLAT, Stack, possible_stacks
+from puffer_ext.errors import DamagedDataError, UsageError
+
+Json = dict[str, Any]
+Arrays = Mapping[str, Sliceable]
+Exported = dict[str, Sliceable | Pieces]
+
+
+class NewerDataError(UsageError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"These observations are stored {what}. Upgrade puffer-ext.")
+
+
+def require(condition: Any, fault: str) -> None:
+    if not (condition.all() if isinstance(condition, np.ndarray) else condition):
+        raise DamagedDataError(f"The stored observations are damaged: {fault}.")
+
+
+def checked_array(arrays: Arrays, name: str, dtype: type, *shape: int | None) -> Sliceable:
+    array = arrays[name]
+    fits = len(array.shape) == len(shape) and array.dtype == dtype
+    fits = fits and all(want in (None, size) for want, size in zip(shape, array.shape, strict=True))
+    require(fits, f"{name} is {array.dtype} of shape {array.shape}")
+    return array
+
+
+def codec_names(
+    plain: dict[str, int], staged: dict[str, int], stage: Stage | None
+) -> dict[str, int]:
+    """The kind that each name stands for. A staged one ends in its method, as in delta+zstd3."""
+    if stage is None:
+        return plain
+    method = Method(stage.name, stage.level if stage.has_levels else None)
+    return plain | {f"{name}+{method}": kind for name, kind in staged.items()}
+
+
+def read_codecs(
+    names: Any, plain: dict[str, int], staged: dict[str, int]
+) -> tuple[np.ndarray, Stage | None]:
+    """The inverse: each name's kind, and the stage of the packets."""
+    require(type(names) is list and {*map(type, names)} == {str}, "its codecs have no names")
+    kinds, stages = [], set()
+    for name in names:
+        codec, plus, method = name.partition("+")
+        if codec not in (known := staged if plus else plain):
+            raise NewerDataError(f"with the codec {name!r:.60}, which this release lacks")
+        if plus:
+            stages.add(parse_method(method).stage)
+            require(None not in stages, f"{name!r} is no second stage")
+        kinds.append(known[codec])
+    require(len(stages) <= 1, "a part has several second stages")
+    return np.array(kinds, np.int64), next(iter(stages), None)
+
+
+def read_stack(description: Json, row: RowType) -> Stack:
+    require(row.size, "a part is of no known layout")
+    stacks = [FLAT, *possible_stacks(row.shape, row.size)]
+    return stacks[stacks.index(Stack(*description["stack"]))]
+
+
+def under(folder: str, arrays: Arrays) -> dict[str, Any]:
+    """The arrays whose names begin with `folder/`, without that prefix."""
+    prefix = f"{folder}/"
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}

@@ -1,0 +1,1 @@
+"""Calm data that is sampled: each env's frames as chunks of delta records."""

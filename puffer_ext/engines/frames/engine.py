@@ -1,0 +1,216 @@
+"""The engine that `tables` describes. Its frames have at least 64 bytes."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from puffer_ext.codec.delta.workspace import aligned_empty
+from puffer_ext.codec.pixel.canvas import canvas_for, space_for
+from puffer_ext.codec.planes import from_planes
+from puffer_ext.codec.runtime.teams import THREADS, team_for
+from puffer_ext.engines import table
+from puffer_ext.engines.base import Grid, PackedFrames
+from puffer_ext.engines.checks import Arrays, Exported, Json
+from puffer_ext.engines.encoding import Codec, Encoding
+from puffer_ext.engines.frames import reader, seen, state, writer
+from puffer_ext.engines.frames import tables as t
+from puffer_ext.engines.frames.chains import Coder
+from puffer_ext.engines.frames.packets import Packets, split_by_sizes
+from puffer_ext.engines.frames.packing import pack_pixels
+from puffer_ext.engines.framing import Framing, framing_for
+from puffer_ext.engines.owned import Owned
+from puffer_ext.engines.pieces import blocks
+from puffer_ext.engines.rows import NO_BYTES, NO_IDS, Rows, RowType, to_code
+from puffer_ext.engines.table import TableEngine, add_users, kinds_of
+from puffer_ext.engines.tally import new_tally
+from puffer_ext.memory.region import Region, SparseRegion
+from puffer_ext.memory.slots import Slots, as_array
+
+_NO_PACKETS = np.frombuffer(b"", np.uint8)  # read-only, as the kernels' signature says
+_STAGED_AT_ONCE_BYTES = 1 << 22
+# Frames are found again for this share of the dense size, which is what that may keep alive.
+_WINDOW_SHARE, _WIDEST_WINDOW = 1 / 40, 1 << 24
+
+
+class FramesEngine(TableEngine):
+    def __init__(
+        self,
+        grid: Grid,
+        row: RowType,
+        encoding: Encoding,
+        folder: Path | None = None,
+        framing: Framing | None = None,
+    ) -> None:
+        """A loaded engine keeps the `framing` that its frames were coded with."""
+        is_coded = encoding.codec is Codec.PIXELS
+        columns = table.COLUMNS if is_coded else table.UNCODED_COLUMNS
+        super().__init__(grid, row, encoding, folder, SparseRegion(np.int32), columns, t.COUNTERS)
+        self.framing = framing or framing_for(row, encoding.stack)
+        geometry = self.framing.geometry
+        self.width = geometry.width
+        self._canvas = canvas_for(geometry) if is_coded else None
+        self._packets = Packets(self.stage, geometry) if self.stage else None
+        self._add_streams()
+
+        window = min(int(grid.slots * self.size * _WINDOW_SHARE), _WIDEST_WINDOW)
+        most = max(seen.LEAST_BUCKETS, min(window // (12 * seen.COLUMNS), seen.MOST_BUCKETS))
+        buckets = Region(np.int32, (seen.COLUMNS,))
+        buckets.reserve(most)
+        wanted = min(most, max(seen.LEAST_BUCKETS, 16 * grid.envs * self.depth))
+        self._counters[t.BUCKETS] = 1 << wanted.bit_length() - 1
+        self._seen, self._window = buckets.array[:most], window
+
+    @cached_property
+    def _tables(self) -> t.Tables:
+        return t.Tables(*self._table, self.slots.array, self.depth, self.width)
+
+    @property
+    def held_bytes(self) -> int:
+        return super().held_bytes + self._counters.item(t.BUCKETS) * 4 * seen.COLUMNS
+
+    @cached_property
+    def _streams(self) -> writer.Streams:
+        return self._writing(False)
+
+    def _add_streams(self) -> None:
+        vars(self).pop("_streams", None)
+        super()._add_streams()
+
+    def _writing(self, aside: bool) -> writer.Streams:
+        envs = self.grid.envs
+        own = slice(envs, 2 * envs) if aside else slice(envs)
+        return writer.Streams(
+            self.streams[own],
+            self.latest.reshape(-1, self.size)[own].ravel(),
+            self._seen,
+            new_tally() if aside else self.tally,
+            np.zeros((self.depth, 2), np.int32),
+            self._window,
+            self.grid.by_env or bool(self.stage),
+        )
+
+    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+        if aside and len(self.streams) == self.grid.envs:
+            self._add_streams()
+        streams = self._writing(True) if aside else self._streams
+        first, second, order = to_code(rows, self.size, self.framing.order)
+        self._claim(slots)
+        add = (writer.add_coded if self._canvas else writer.add_uncoded).unchecked
+        given = as_array(slots), first, second, order, np.empty(self.size + self.width, np.uint8)
+        if not self._packets:
+            add(self._tables, streams, self._coder(), 0, len(slots), *given, NO_IDS, NO_BYTES)
+            return
+        for block in blocks(len(slots), 1 + _STAGED_AT_ONCE_BYTES // self.size):
+            frames = (block.stop - block.start) * self.depth
+            made, pixels = np.empty(frames, np.int64), np.empty((frames, self.width), np.uint8)
+            self._counters[t.MADE], done, coder = 0, block.start, self._coder()
+            wanted: list[int] = []
+            while (
+                now := add(
+                    self._tables, streams, coder, done, block.stop, *given, made, pixels.ravel()
+                )
+            ) < block.stop:
+                wanted = [*(wanted if now == done else ()), self._counters.item(t.WANTED)]
+                done, coder = now, self._coder(needed=np.array(wanted, np.int64))
+            self._make_packets(self._packets, made[: self._counters[t.MADE]], pixels)
+
+    def forget(self) -> None:
+        self._seen[: self._counters[t.BUCKETS]] = 0
+
+    def _reserve_frames(self, frames: int, beside: int = 0) -> None:
+        self._entries.reserve(self._counters.item(table.TOP) + frames)
+        self._extents.reserve(frames * self.width * (2 if self.stage else 1) + beside)
+
+    def _coder(self, threads: int = 1, needed: np.ndarray | None = None) -> Coder | None:
+        """With the packets open that it takes to decode the `needed` entries."""
+        if self._canvas is None:
+            return None
+        space = space_for(self._canvas, threads)
+        if needed is None or self._packets is None:
+            return Coder(self._canvas, space, NO_IDS, NO_IDS, _NO_PACKETS)
+        ids = t.with_bases(self.entries, needed)
+        ids = ids[kinds_of(self.entries, ids) >= t.PIXELS_PACKET]
+        packets = split_by_sizes(*self.read_entries(ids))
+        opened, edges = self._packets.open(kinds_of(self.entries, ids), packets)
+        return Coder(self._canvas, space, ids, edges, opened)
+
+    def _make_packets(self, packets: Packets, ids: np.ndarray, frames: np.ndarray) -> None:
+        if not len(ids):
+            return
+        old_forms = self.entries[ids, table.FORM].tolist()
+        kept = list(map(packets.seal, old_forms, split_by_sizes(*self.read_entries(ids)), frames))
+        sizes = np.array([len(data) for _, data in kept], np.int64)
+        sealed = np.frombuffer(b"".join(data for _, data in kept), np.uint8)
+        forms = np.array([form for form, _ in kept], np.int64)
+        has_base = forms % (1 << table.KIND_BITS) < t.RAW_PACKET
+        self._seal(ids, forms, table.bases_of(self.entries, ids) * has_base, sealed, sizes)
+
+    def _blank_slots(self, slots: Slots) -> None:
+        t.blank_slots.unchecked(self._tables, as_array(slots))
+
+    def read(self, slots: np.ndarray, run: int = 1) -> np.ndarray:
+        wanted = self.grid.spread(slots, run)
+        out = aligned_empty(len(wanted), self.size)
+        team = team_for(out.size)
+        if self._canvas is None:
+            reader.read_uncoded.unchecked(team, self._tables, wanted, out.ravel())
+        elif len(wanted):
+            if run == 1 and slots.ndim == 2:
+                walk = reader.Walk(0, slots.shape[1], len(slots), 1, slots.shape[1])
+            else:
+                walk = reader.Walk(0, slots.size, run, run, 1)
+            if self.stage:
+                self._read_packets(walk, wanted, out.ravel())
+            else:
+                coder = self._coder(team.item(THREADS))
+                reader.read_coded.unchecked(team, self._tables, coder, walk, wanted, out.ravel())
+        return from_planes(out, self.framing.order)
+
+    def _read_packets(self, whole: reader.Walk, slots: np.ndarray, out: np.ndarray) -> None:
+        step = 1 + _STAGED_AT_ONCE_BYTES // (whole.members * self.size)
+        members = np.arange(whole.members, dtype=np.int64) * whole.member_step
+        for first in range(0, whole.items, step):
+            walk = whole._replace(first=first, items=min(step, whole.items - first))
+            places = np.add.outer(
+                np.arange(first, first + walk.items, dtype=np.int64) * walk.item_step, members
+            )
+            needed = t.observed(self.entries, self.slots.take(slots[places.ravel()]), self.depth)
+            team = team_for(places.size * self.size)
+            coder = self._coder(team.item(THREADS), needed)
+            reader.read_coded(team, self._tables, coder, walk, slots, out)
+
+    def pack(self, slots: np.ndarray, run: int = 1) -> PackedFrames | None:
+        if self._canvas is None or self.stage:
+            return None
+        packed = pack_pixels(self, self.grid.spread(slots, run), self.framing.geometry)
+        return packed and PackedFrames(packed, self.depth, self.framing.order)
+
+    def check(self) -> None:
+        entries, streams = self.entries, self.streams
+        self._extents.check(entries)
+        observations = np.concatenate(
+            [self.slots.array[: self.slots.top], streams[:, table.NEWEST]]
+        )
+        users = np.zeros(len(entries), np.int32)
+        add_users(entries, users, t.observed(entries, observations, self.depth))
+        add_users(entries, users, streams[:, table.ANCHOR])
+        assert np.array_equal(entries[:, table.USERS], users), "users are miscounted"
+
+    def export(self, owned: Owned) -> tuple[Json, Exported]:
+        return state.export(self, self.framing, owned)
+
+    @classmethod
+    def restore(
+        cls,
+        description: Json,
+        arrays: Arrays,
+        owned: Owned,
+        grid: Grid,
+        row: RowType,
+        folder: Path | None,
+    ) -> "FramesEngine":
+        kinds, encoding, framing = state.read_description(description, row)
+        engine = cls(grid, row, encoding, folder, framing)
+        state.load(engine, framing, kinds, arrays, owned)
+        return engine

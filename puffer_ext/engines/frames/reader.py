@@ -1,0 +1,109 @@
+"""The kernels that turn slots into observations, frame after frame."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import types
+
+from puffer_ext.codec.delta.records import Bytes
+from puffer_ext.codec.runtime import simd
+from puffer_ext.codec.runtime.jit import BYTES, INT, INTS, kernel
+from puffer_ext.codec.runtime.teams import TEAM, Team, teamwork
+from puffer_ext.engines import table
+from puffer_ext.engines.frames import chains
+from puffer_ext.engines.frames import tables as t
+from puffer_ext.engines.frames.chains import CODER, Coder
+from puffer_ext.engines.frames.tables import TABLES, Tables
+from puffer_ext.engines.stacks import MOST_FRAMES
+from puffer_ext.memory import extents
+
+_LIST_BYTES = 4 * MOST_FRAMES
+_AHEAD = 6
+
+
+class Walk(NamedTuple):
+    """The order in which to read a batch. Each item is some observations that share frames, and
+    member m of item i is observation i * item_step + m * member_step of the batch.
+    """
+
+    first: int
+    items: int
+    members: int
+    item_step: int
+    member_step: int
+
+
+@teamwork
+def _copy_frames(
+    start: int, stop: int, _: int, tables: Tables, wanted: np.ndarray, out: Bytes
+) -> int:
+    depth, width, entries = tables.depth, tables.width, tables.entries
+    for i in range(start, stop):
+        # Each step to a frame misses the cache, so later observations take theirs meanwhile.
+        simd.prefetch(tables.slots, 4 * wanted[min(i + 3 * _AHEAD, stop - 1)])
+        simd.prefetch(
+            entries, entries.strides[0] * t.newest_of(tables, wanted[min(i + 2 * _AHEAD, stop - 1)])
+        )
+        extents.prefetch(
+            tables.log, entries, t.newest_of(tables, wanted[min(i + _AHEAD, stop - 1)]), 256
+        )
+        entry = t.newest_of(tables, wanted[i])
+        for frame in range((i + 1) * depth - 1, i * depth - 1, -1):
+            if entry:
+                extents.copy_out(tables.log, entries, entry, out, frame * width)
+            else:
+                simd.fill_zeros(out, frame * width, width)
+            entry = entries[entry, table.OLDER]
+    return 0
+
+
+@kernel(TEAM, TABLES, INTS, BYTES)
+def read_uncoded(team: Team, tables: Tables, wanted: np.ndarray, out: Bytes) -> None:
+    _copy_frames(team, len(wanted), (tables, wanted, out))
+
+
+@teamwork
+def _decode_items(
+    start: int,
+    stop: int,
+    thread: int,
+    tables: Tables,
+    coder: Coder,
+    walk: Walk,
+    wanted: np.ndarray,
+    out: Bytes,
+) -> int:
+    depth, width, entries = tables.depth, tables.width, tables.entries
+    canvas, space = coder.canvas, coder.space[thread]
+    # The entries of this observation and of the one before, which is at `last` in the output.
+    listed = canvas.path + 4 * (t.MOST_CHAIN + 1)
+    earlier, last, drawn = listed + _LIST_BYTES, -1, chains.NOTHING
+    for item in range(walk.first + start, walk.first + stop):
+        for member in range(walk.members):
+            place = item * walk.item_step + member * walk.member_step
+            entry = t.newest_of(tables, wanted[place])
+            for frame in range(depth - 1, -1, -1):
+                simd.store_position(space, listed + 4 * frame, t.target_of(entries, entry))
+                entry = entries[entry, table.OLDER]
+            for frame in range(depth):
+                entry, to = simd.load_position(space, listed + 4 * frame), place * depth + frame
+                shared = depth - 1 if last >= 0 else -1
+                while shared >= 0 and simd.load_position(space, earlier + 4 * shared) != entry:
+                    shared -= 1
+                if not entry:
+                    simd.fill_zeros(out, to * width, width)
+                elif shared >= 0:
+                    simd.copy(out, to * width, out, (last * depth + shared) * width, width)
+                else:
+                    chains.draw(tables, coder, space, entry, drawn)
+                    simd.copy(out, to * width, space, canvas.frame, width)
+                    drawn = entry
+            listed, earlier, last = earlier, listed, place
+    return 0
+
+
+@kernel(TEAM, TABLES, CODER, types.NamedUniTuple(INT, 5, Walk), INTS, BYTES)
+def read_coded(
+    team: Team, tables: Tables, coder: Coder, walk: Walk, wanted: np.ndarray, out: Bytes
+) -> None:
+    _decode_items(team, walk.items, (tables, coder, walk, wanted, out))

@@ -1,0 +1,29 @@
+"""Which engine serves an encoding, and which one a stored layout names."""
+
+from pathlib import Path
+
+from puffer_ext.engines.base import Engine, Grid
+from puffer_ext.engines.chunks.engine import ChunksEngine
+from puffer_ext.engines.dense import DenseEngine
+from puffer_ext.engines.encoding import Codec, Encoding
+from puffer_ext.engines.frames.engine import FramesEngine
+from puffer_ext.engines.rows import RowType
+from puffer_ext.engines.segments.dense import DenseSegmentsEngine
+from puffer_ext.engines.segments.engine import SegmentsEngine
+
+LAYOUTS: dict[str, type[Engine]] = {
+    "dense": DenseEngine,
+    "chunks": ChunksEngine,
+    "frames": FramesEngine,
+}
+# For rows that are sampled, and for rows that are read by env.
+_ENGINES: dict[Codec, tuple[type[Engine], type[Engine]]] = {
+    Codec.DENSE: (DenseEngine, DenseSegmentsEngine),
+    Codec.DELTA: (ChunksEngine, SegmentsEngine),
+    Codec.FRAMES: (FramesEngine, FramesEngine),
+    Codec.PIXELS: (FramesEngine, FramesEngine),
+}
+
+
+def new_engine(grid: Grid, row: RowType, encoding: Encoding, folder: Path | None = None) -> Engine:
+    return _ENGINES[encoding.codec][grid.by_env](grid, row, encoding, folder)

@@ -1,0 +1,117 @@
+"""A store's `storage_dir`, and what it takes to share the files there with forked processes.
+
+A child has its own copy of the store's tables, but the same files as its parent. A row's bytes stay
+where they are until the parent overwrites that row. So the parent stamps a row before it does that,
+in memory that both see, and a child reads only rows that have no stamp since it was forked.
+A row that is only moved needs none, as the file that it leaves is never written again.
+"""
+
+import mmap
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar
+from weakref import WeakSet
+
+import numpy as np
+
+from puffer_ext.atomic import StrPath
+from puffer_ext.errors import UsageError
+from puffer_ext.memory.limits import TooManyFilesError
+from puffer_ext.memory.mappings import naming_folder, naming_limits, scratch_file
+from puffer_ext.memory.slots import Slots, as_array
+
+_MOST_STAMPS = 1 << 20  # in a longer store, neighbours share one
+
+
+class Scratch:
+    forks = 0  # by this process and its ancestors
+    _all: ClassVar[WeakSet["Scratch"]] = WeakSet()
+
+    def __init__(self, folder: StrPath, slots: int) -> None:
+        self.folder = checked_folder(folder)
+        self.inherited_at: int | None = None  # the fork by which this process got it
+        self._made_at = Scratch.forks
+        self._per_stamp = -(-slots // _MOST_STAMPS)
+        size = 4 * -(-slots // self._per_stamp)
+        with naming_folder(self.folder, size):
+            self._stamps = np.frombuffer(mmap.mmap(-1, size), np.uint32)
+            # Locked so that no stamp lands during a child's read. A dead process's lock is let go.
+            self._lock_file = scratch_file(self.folder)
+        self._reader, self._reads = threading.RLock(), 0
+        Scratch._all.add(self)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_lock_file"):
+            self._lock_file.close()
+
+    def overwriting(self, slots: Slots, filled: int) -> None:
+        """Call this before a write. Slots from `filled` on have no bytes to lose."""
+        if Scratch.forks != self._made_at:
+            written = as_array(slots)
+            places = written[written < filled] // self._per_stamp
+            if (self._stamps[places] != Scratch.forks).any():
+                with self._locked(shared=False):
+                    self._stamps[places] = Scratch.forks
+
+    @contextmanager
+    def reading(self, slots: np.ndarray | None = None) -> Iterator[None]:
+        """In a forked process, keep those slots (or all) as they are, or raise RuntimeError."""
+        if self.inherited_at is None:
+            yield
+            return
+        with self._reader, self._locked(shared=True):
+            stamps = self._stamps if slots is None else self._stamps[slots // self._per_stamp]
+            if stamps.max(initial=0) >= self.inherited_at:
+                raise RuntimeError(
+                    f"These observations lie in {self.folder}, and the process that this one was "
+                    "forked from has overwritten them since. Fork again, or leave storage_dir out."
+                )
+            yield
+
+    @contextmanager
+    def _locked(self, shared: bool) -> Iterator[None]:
+        import fcntl  # which Windows lacks, as it does fork
+
+        self._reads += 1
+        try:
+            fcntl.lockf(self._lock_file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+            yield
+        finally:
+            self._reads -= 1
+            if not self._reads:
+                fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
+
+
+def checked_folder(folder: StrPath) -> Path:
+    """Return it as an absolute path, once it is known to take files. It is made if need be."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise UsageError(f"storage_dir={folder!r} must be the path of a folder.")
+    path = Path(folder).expanduser().absolute()
+    try:
+        with naming_limits(0):
+            scratch_file(path).close()
+    except TooManyFilesError:
+        raise
+    except OSError as error:
+        raise UsageError(
+            f"storage_dir={os.fspath(folder)!r} cannot hold files ({error.strerror}). "
+            "Give a folder that can be written, on a local disk."
+        ) from error
+    return path
+
+
+def _count_fork() -> None:
+    Scratch.forks += 1
+
+
+def _inherit() -> None:
+    for scratch in Scratch._all:
+        scratch.inherited_at = scratch.inherited_at or Scratch.forks
+        scratch._reader, scratch._reads = threading.RLock(), 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork, after_in_child=_inherit)

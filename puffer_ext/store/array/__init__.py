@@ -1,1 +1,0 @@
-"""The array surface over a store: what an index names, and NumPy's side of the interface."""

@@ -1,0 +1,177 @@
+"""What a store offers, wherever its bytes are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from puffer_ext.codec import Method, parse_method
+from puffer_ext.engines.base import Grid
+from puffer_ext.engines.checks import Exported, Json
+from puffer_ext.engines.pieces import blocks
+from puffer_ext.engines.rows import RowType, require_positive
+from puffer_ext.errors import UsageError
+from puffer_ext.memory.slots import Slots, as_array, compact
+from puffer_ext.store.locks import ReadWriteLock, read_all
+from puffer_ext.store.notices import Notices
+from puffer_ext.store.stats import Stats
+
+T = TypeVar("T")
+
+MOST_SLOTS = 1 << 48
+AT_ONCE_BYTES = 1 << 22  # of rows on their way in
+
+
+class Store(ABC):
+    """Stands behind `columns` arrays of shape (steps, envs, *shape), such as obs and next_obs.
+
+    Any slot of its grid may be written at any time, from any thread. Each row is compared with the
+    same env's row before it, whatever its column, so writing in time order is what saves memory.
+    """
+
+    by_env = False  # as in `Grid`
+    folder: Path | None = None
+    device: Any = None  # torch's, if the bytes are there. Such a store takes tensors too.
+
+    def __init__(
+        self,
+        steps: int,
+        envs: int,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        method: str | Method,
+        columns: int,
+    ) -> None:
+        require_positive(steps=steps, envs=envs, columns=columns)
+        self.steps, self.envs, self.columns = int(steps), int(envs), int(columns)
+        self.grid = Grid(self.steps, self.columns, self.envs, self.by_env)
+        if self.grid.slots > MOST_SLOTS:
+            raise UsageError(
+                f"{steps} steps of {envs} envs are too many. The limit is {MOST_SLOTS:,}."
+            )
+        self.method = parse_method(method)
+        self.row_type = RowType(shape, dtype)
+        self.shape, self.dtype = self.row_type.shape, self.row_type.dtype
+        self.batch_shape = (self.envs, *self.shape)
+        self.notices = Notices()
+        self._lock = ReadWriteLock()
+        self._seconds = 0.0
+
+    @abstractmethod
+    def successor(self) -> "Store":
+        """An empty store for the next rollout. It goes on with this one's encoding and figures."""
+
+    @property
+    @abstractmethod
+    def filled(self) -> int:
+        """One more than the highest step that has been written."""
+
+    def batch(self, step: int, column: int = 0) -> range:
+        """The slots of that step and column."""
+        start = (step * self.columns + column) * self.envs
+        return range(start, start + self.envs)
+
+    def write(self, slots: Slots, *columns: Any) -> None:
+        """Write (len(slots), *shape) observations to distinct slots, in that order. They are cast
+        and broadcast as NumPy would. A second lot goes to the same places in the next column.
+        """
+        if len(columns) == 2:
+            if type(slots) is range and len(slots) == self.envs:
+                slots = range(slots.start, slots.stop + self.envs)
+            else:
+                slots, columns = self._in_turns(as_array(slots), *columns)
+        self._lock.write(self._write, slots, columns)
+
+    @abstractmethod
+    def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
+        """The rows of one or two values of equal length, end to end."""
+
+    def _in_turns(self, slots: np.ndarray, first: Any, second: Any) -> tuple[Slots, tuple[Any]]:
+        """Both columns as one value, step by step, as frames are shared only in that order."""
+        steps = np.cumsum(np.diff(slots // self.envs, prepend=-1) != 0, dtype=np.int64)
+        order = np.concatenate([steps, steps]).argsort(kind="stable")
+        places, rows = order.argsort(), self._new_rows(len(order))
+        rows[places[: len(slots)]], rows[places[len(slots) :]] = map(self._cast, (first, second))
+        return compact(np.concatenate([slots, slots + self.envs])[order]), (rows,)
+
+    def _new_rows(self, count: int) -> Any:
+        return np.empty((count, *self.shape), self.dtype)
+
+    def _cast(self, value: Any) -> Any:
+        """As `_new_rows` can be assigned it."""
+        return value
+
+    def write_steps(self, start: int, *columns: np.ndarray) -> None:
+        """Write many steps, from one (count, envs, *shape) array a column."""
+        count = len(columns[0])
+        if [part.shape for part in columns] != [(count, *self.batch_shape)] * self.columns:
+            raise ValueError(
+                f"Expected {self.columns} arrays of shape {(count, *self.batch_shape)}, "
+                f"not {[part.shape for part in columns]}."
+            )
+        if not 0 <= start <= self.steps - count:
+            raise IndexError(f"Steps {start} to {start + count} do not fit in {self.steps}.")
+        step_slots = self.columns * self.envs
+        for block in blocks(count, 1 + AT_ONCE_BYTES // max(1, step_slots * self.row_type.size)):
+            slots = range((start + block.start) * step_slots, (start + block.stop) * step_slots)
+            rows = np.stack([part[block] for part in columns], axis=1)
+            self.write(slots, rows.reshape(len(slots), *self.shape))
+
+    def best_order(self, slots: np.ndarray) -> np.ndarray | slice:
+        """The order in which to write ascending slots that were given at once."""
+        return slice(None)
+
+    def takes(self, value: Any) -> bool:
+        """Whether it is of a type that `write` stores as it is."""
+        return type(value) is np.ndarray
+
+    def prepare(self, step: int) -> None:
+        """Run out of room now, if at all, and not between the writes to that step's columns."""
+        return
+
+    @abstractmethod
+    def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+        """The observations in those int64 slots.
+
+        `paired` says that they are (2, count), obs above next_obs, which decode faster together.
+        """
+
+    @abstractmethod
+    def stats(self) -> Stats: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Assert the store's invariants."""
+
+    @abstractmethod
+    def export(self) -> tuple[Json, Exported]:
+        """A description that fits in JSON, and arrays of the filled steps. Call it and read those
+        within `holding`, as they may be made while they are read.
+        """
+
+    def _with_inner_stores(self) -> list["Store"]:
+        return [self]
+
+    def _settle_for_export(self) -> None:
+        return
+
+    def _unchanged(self, slots: np.ndarray | None) -> AbstractContextManager[None]:
+        """Keeps other processes from those slots, or from all. Enter it under the lock."""
+        return nullcontext()
+
+
+def holding(stores: Iterable[Store], work: Callable[[], T]) -> T:
+    """Do the work while nothing is written to those stores."""
+    every = [inner for store in stores for inner in store._with_inner_stores()]
+
+    def held() -> T:
+        with ExitStack() as kept:
+            for store in every:
+                kept.enter_context(store._unchanged(None))
+            return work()
+
+    return read_all({store._lock: store._settle_for_export for store in every}, held)

@@ -1,0 +1,391 @@
+"""The store in the host's memory, or in files that the system caches."""
+
+from collections.abc import Callable, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from puffer_ext.atomic import StrPath
+from puffer_ext.auto import policy
+from puffer_ext.auto.chooser import EARLY_BATCHES, Chooser
+from puffer_ext.codec import Method, clock
+from puffer_ext.codec.planes import PLANAR
+from puffer_ext.engines.base import PackedFrames
+from puffer_ext.engines.checks import Arrays, Exported, Json
+from puffer_ext.engines.encoding import DENSE, Codec, Encoding
+from puffer_ext.engines.pieces import blocks, rows_a_piece
+from puffer_ext.engines.registry import new_engine
+from puffer_ext.engines.rows import NO_BYTES, Rows, as_matrix
+from puffer_ext.memory.forecast import Forecast, Size
+from puffer_ext.memory.guard import MOST_CREDIT, Guard, out_of_memory
+from puffer_ext.memory.mappings import PAGE
+from puffer_ext.memory.scratch import Scratch, checked_folder
+from puffer_ext.memory.slots import Slots, as_array
+from puffer_ext.store import samples, state
+from puffer_ext.store.backlog import Backlog
+from puffer_ext.store.base import AT_ONCE_BYTES, Store
+from puffer_ext.store.journal import Journal, Runs
+from puffer_ext.store.mover import NEARLY_DENSE, Mover
+from puffer_ext.store.parts import Parts
+from puffer_ext.store.stats import Stats, make_stats
+
+T = TypeVar("T")
+
+_MOST_BATCHES_UNREVIEWED = 512
+# A store that has so few rows is still trying the data, and moves them when it finds better.
+_LONGEST_TRIAL, _TRIAL_BYTES = 512, 1 << 23
+_LEAST_PIECE_BYTES, _PIECE_SHARE = 1 << 14, 128  # of a long write, and of the dense size
+
+
+class HostStore(Store):
+    """A write makes room, and then puts its rows in the parts. docs/architecture.md follows one."""
+
+    cures = (
+        "Use a smaller buffer_size, compression_method='zstd1', or storage_dir=FOLDER to keep them "
+        "on a disk."
+    )
+
+    def __init__(
+        self,
+        steps: int,
+        envs: int,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        method: str | Method = "auto",
+        columns: int = 1,
+        folder: StrPath | None = None,
+        encoding: Encoding | None = None,
+    ) -> None:
+        super().__init__(steps, envs, shape, dtype, method, columns)
+        grid, row = self.grid, self.row_type
+        self.changes = 0  # grows with every write, so a copy can tell that it is stale
+        self._dense_bytes = grid.slots * row.size
+        self._scratch = None if folder is None else Scratch(folder, grid.slots)
+        self.folder = self._scratch.folder if self._scratch else None
+        self._new_engine = partial(new_engine, grid, row, folder=self.folder)
+        self._chooser = Chooser(grid, row, self._codecs(), self.method.stage)
+        self._backlog, self._was_read = Backlog(row, grid.slots), False
+        self._guard = Guard(min(_MOST_BATCHES_UNREVIEWED * grid.envs * row.size, MOST_CREDIT))
+        self._forecast = Forecast(self.steps, self.envs, self.folder, self.cures)
+        try:
+            self._start_with(Parts(self._new_engine(encoding or self._chooser.first)))
+        except MemoryError as error:
+            raise self._out_of_memory(error, 0) from None
+
+    def _codecs(self) -> Set[Codec]:
+        return policy.sampled_codecs(self.method, self.grid, self.row_type)
+
+    def _start_with(self, parts: Parts) -> None:
+        self._parts, self._journal = parts, Journal(self.grid, parts.filled)
+        self._mover = Mover(
+            parts, self._journal, self._new_engine, partial(_for_all, self._chooser)
+        )
+
+    def successor(self) -> "HostStore":
+        sizes, stats = (self.steps, self.envs, self.shape, self.dtype), self.stats()
+        encoding = self._parts.current.encoding
+        store = HostStore(*sizes, self.method, self.columns, self.folder, encoding)
+        vars(store._chooser).update(vars(self._chooser))
+        store._parts.peak_bytes = stats["peak_bytes"]
+        store._guard.take_as_usual(stats["host_bytes"])
+        store._forecast.has_warned = self._forecast.has_warned
+        store._seconds, store.notices = self._seconds, self.notices
+        return store
+
+    # Writing.
+
+    def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
+        self.changes += 1
+        backlog = self._backlog
+        try:
+            if type(slots) is not range or slots.start != backlog.next or slots.stop > backlog.stop:
+                if len(slots) > self.columns * self.envs:
+                    self._write_in_pieces(slots, self.row_type.rows(values, len(slots)))
+                    return
+                self._make_room(slots)
+            if backlog.rows is not None:
+                backlog.add(slots, values)  # type: ignore[arg-type]
+            elif len(slots):
+                self._put(slots, self.row_type.rows(values, len(slots)))
+                backlog.next += len(slots)
+        except MemoryError as error:
+            raise self._out_of_memory(error, self._held_bytes()) from None
+
+    def _write_in_pieces(self, slots: Slots, rows: Rows) -> None:
+        """Whole steps at a time, so that a long write is looked after as short ones are."""
+        matrix, chooser, step = as_matrix(rows, len(slots)), self._chooser, self.columns * self.envs
+        piece = max(self._dense_bytes // _PIECE_SHARE, _LEAST_PIECE_BYTES)
+        while len(slots):
+            self._flush()
+            # Until an older part has erased them, a piece's rows are held twice.
+            most = min(piece if self._parts.older else 4 * piece, AT_ONCE_BYTES)
+            count = min(most // max(1, self.row_type.size), chooser.next_look - chooser.written)
+            count = len(slots) if self.by_env else max(step, count - count % step)
+            self._make_room(slots[:count], may_wait=False)
+            self._put(slots[:count], (matrix[:count].ravel(), NO_BYTES, PLANAR))
+            slots, matrix = slots[count:], matrix[count:]
+        self._backlog.close()
+
+    def prepare(self, step: int) -> None:
+        backlog, start = self._backlog, step * self.columns * self.envs
+        slots = range(start, start + self.columns * self.envs)
+        if start != backlog.next or slots.stop > backlog.stop:
+            try:
+                self._lock.write(self._make_room, slots)
+            except MemoryError as error:
+                raise self._out_of_memory(error, self._held_bytes()) from None
+
+    def _make_room(self, slots: Slots, may_wait: bool = True) -> None:
+        """All that comes before a write, and all that can refuse one."""
+        self._flush()
+        chooser, size = self._chooser, self.row_type.size
+        if self._scratch and self._scratch.inherited_at:
+            self._copy_to_own_files(self._scratch)
+        if chooser.written >= chooser.next_look or self._journal.strays >= self._mover.due:
+            self._look_after(slots)
+
+        room = slots
+        # A read stores the backlog, and a forked reader must not write to its parent's files.
+        may_wait = may_wait and not (self._was_read or self._scratch)
+        if may_wait and type(slots) is range and slots.start == self._journal.next:
+            most = min(self.grid.slots - slots.start, chooser.next_look - chooser.written)
+            room = self._backlog.widened(slots, most)
+        self._was_read = False
+        self._guard.credit -= len(room) * size
+        if self._guard.credit < 0:
+            self._review(len(room) * size)
+        self._parts.reserve(room)
+        if type(room) is range:
+            self._backlog.open(room, waits=room is not slots)
+
+    def _flush(self) -> None:
+        backlog = self._backlog
+        if backlog.rows is not None and (slots := range(backlog.start, backlog.next)):
+            self._put(slots, self.row_type.rows([backlog.rows[: len(slots)]], len(slots)))
+        backlog.close()
+
+    def _put(self, slots: Slots, rows: Rows) -> None:
+        began = clock()
+        if self._scratch:
+            self._scratch.overwriting(slots, self._parts.filled)
+        self._journal.note(slots)
+        self._parts.write(slots, rows)
+        self._chooser.written += len(slots)
+        self._seconds += clock() - began
+
+    # Looking after the encoding, the holes and the memory.
+
+    def _look_after(self, slots: Slots) -> None:
+        """Should memory or the disk run out, the encoding stays as it is."""
+        began, chooser, mover = clock(), self._chooser, self._mover
+        with suppress(MemoryError, OSError):
+            if chooser.written >= chooser.next_look and (encoding := self._choice()):
+                self._use(encoding, slots)
+            if self._journal.strays >= mover.due:
+                self._guard.credit -= mover.work(len(slots) * self.row_type.size)
+                if self._is_judged_whole() and self._is_nearly_dense():
+                    self._use(DENSE, slots)
+                    chooser.put_off(laps=2)  # a sample said otherwise, and might again
+        self._seconds += clock() - began
+
+    def _choice(self) -> Encoding | None:
+        parts, chooser, current = self._parts, self._chooser, self._parts.current
+        is_scattered = self._mover.is_scattered and not self.by_env
+        sample = partial(samples.latest, parts, self._journal, chooser.written // self.envs)
+        chooser.is_scattered = is_scattered and current.encoding == DENSE
+        if chooser.is_scattered:
+            sample = partial(samples.neighbours, parts, chooser.written)
+        elif is_scattered and self._mover.has_found_holes:  # the mover asks, for all rows at once
+            chooser.put_off(laps=1 / 4)
+            return None
+        encoding = chooser.observe(current.encoding, current.tally, sample)
+        return None if encoding == DENSE and is_scattered and not chooser.is_early else encoding
+
+    def _is_judged_whole(self) -> bool:
+        """Under scattered writes, dense rows would soon take every page. So the store turns dense
+        not when its latest rows call for that, but when all of them together do.
+        """
+        is_coded = all(engine.leaves_holes for engine in self._parts.by_number.values())
+        is_idle = self._mover.is_scattered and not self._mover.is_busy
+        return self._chooser.adapts and is_coded and is_idle and not self.by_env
+
+    def _is_nearly_dense(self) -> bool:
+        size = self.row_type.size
+        streams = self.envs * (4 * size + PAGE) + 4 * PAGE
+        return self._held_bytes() > NEARLY_DENSE * self._journal.length * size + streams
+
+    def _use(self, encoding: Encoding, slots: Slots) -> None:
+        parts = self._parts
+        engine = parts.adopting(encoding) or self._new_engine(encoding)
+        if engine is parts.current:
+            return
+        engine.reserve(slots)
+        self._mover.stop()
+        parts.switch(engine)
+        # The first few rows are moved too, or a whole lap would hold a part for their sake.
+        written = self._journal.length
+        fits = parts.held_bytes + written * self.row_type.size <= self._dense_bytes
+        if written <= self._trial_batches * self.envs and fits:
+            self._mover.drain()
+        self._mover.due = 0
+
+    @property
+    def _trial_batches(self) -> int:
+        cheap = _TRIAL_BYTES // max(1, self.envs * self.row_type.size)
+        return max(EARLY_BATCHES, min(cheap, _LONGEST_TRIAL))
+
+    def _review(self, incoming: int) -> None:
+        parts = self._parts
+        parts.release()
+        # A part that has become far too large gives way to a new one, and is gone a lap later.
+        is_settled = parts.filled == self.grid.slots and not (parts.older or self._mover.is_busy)
+        if is_settled and parts.current.is_hollow:
+            with suppress(MemoryError, OSError):
+                parts.switch(self._new_engine(parts.current.encoding))
+        host = self._held_bytes() - (disk := parts.disk_bytes)
+        self._forecast.update(Size(parts.filled // (self.columns * self.envs), host, disk))
+        self._guard.check(host, 0 if self._scratch else incoming)
+
+    def _copy_to_own_files(self, inherited: Scratch) -> None:
+        """A forked process must not write to its parent's."""
+        old, scratch = self._parts, Scratch(inherited.folder, self.grid.slots)
+        new = Parts(self._new_engine(old.current.encoding))
+        with inherited.reading():
+            for block in blocks(old.filled, rows_a_piece(self.row_type.size)):
+                slots = range(block.start, block.stop)
+                new.write(slots, (old.read(as_array(slots)).ravel(), NO_BYTES, PLANAR))
+        self._start_with(new)
+        self._scratch = scratch
+
+    def _held_bytes(self) -> int:
+        return self._parts.held_bytes + self._journal.held_bytes
+
+    def _out_of_memory(self, error: MemoryError, held: int) -> MemoryError:
+        lead = (self.envs, self.steps) if self.by_env else (self.steps, self.envs)
+        return out_of_memory(error, lead + self.shape, self._dense_bytes, held, self.cures)
+
+    # Reading.
+
+    def _reading(self, work: Callable[..., T], *arguments: Any) -> T:
+        if self._backlog.rows is not None:
+            self._lock.write(self._flush)
+        self._was_read = True
+        return self._lock.read(work, *arguments)
+
+    def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+        data = self._reading(self._read, slots if paired else slots.ravel(), 1)
+        return np.ndarray(slots.shape + self.shape, self.dtype, data)
+
+    def _read(self, slots: np.ndarray, run: int) -> np.ndarray:
+        began = clock()
+        if self._scratch and self._scratch.inherited_at:
+            with self._scratch.reading(slots):
+                data = self._parts.read(slots, run)
+        else:
+            data = self._parts.read(slots, run)
+        self._seconds += clock() - began
+        return data
+
+    def _unchanged(self, slots: np.ndarray | None) -> AbstractContextManager[None]:
+        return self._scratch.reading(slots) if self._scratch else nullcontext()
+
+    def pack(
+        self, slots: np.ndarray, run: int = 1, most_bytes: int | None = None
+    ) -> PackedFrames | None:
+        """None unless one coded part has all those rows. With `most_bytes`, that part must hold
+        deltas with no second stage, and take at most so much.
+        """
+
+        def pack() -> PackedFrames | None:
+            if (engine := self._parts.holder(slots, run)) is None:
+                return None
+            is_plain = engine.encoding.codec is Codec.DELTA and not engine.stage
+            if most_bytes is not None and not (is_plain and engine.held_bytes <= most_bytes):
+                return None
+            with self._unchanged(slots):
+                return engine.pack(slots, run)
+
+        return self._reading(pack)
+
+    @property
+    def filled(self) -> int:
+        return -(-self._reading(lambda: self._parts.filled) // (self.columns * self.envs))
+
+    def best_order(self, slots: np.ndarray) -> np.ndarray | slice:
+        """A write that wraps around goes on from where the last one ended."""
+        at = int(slots.searchsorted(self._reading(lambda: self._journal.next)))
+        if 0 < at < len(slots) and slots[at] == self._journal.next:
+            return np.roll(np.arange(len(slots), dtype=np.int64), -at)
+        return slice(None)
+
+    def stats(self) -> Stats:
+        steps = self.steps if self.by_env else self.filled
+        raw = steps * self.columns * self.envs * self.row_type.size
+        held, disk = self._reading(lambda: (self._held_bytes(), self._parts.disk_bytes))
+        return make_stats(raw, held - disk, self._parts.peak_bytes, self._seconds, disk=disk)
+
+    def check(self) -> None:
+        self._reading(lambda: self._parts.check())
+
+    # Saving and loading.
+
+    def _settle_for_export(self) -> None:
+        """The format gives each batch to one part."""
+        if self._backlog.rows is not None:
+            self._lock.write(self._flush)
+        if len(self._parts.split_batches()):
+            self._lock.write(self._unite_batches)
+
+    def _unite_batches(self) -> None:
+        self._backlog.close()
+        if self._scratch and self._scratch.inherited_at:
+            self._copy_to_own_files(self._scratch)
+        split, envs = self._parts.split_batches(), np.arange(self.envs, dtype=np.int64)
+        for block in blocks(len(split), rows_a_piece(8 * self.envs)):
+            self._mover.move(np.add.outer(split[block] * self.envs, envs).ravel())
+
+    def export(self) -> tuple[Json, Exported]:
+        layout, arrays = state.export(self._parts)
+        return {
+            "version": state.VERSION,
+            "rows": self.steps,
+            "envs": self.envs,
+            "columns": self.columns,
+            "shape": list(self.shape),
+            "dtype": np.lib.format.dtype_to_descr(self.dtype),
+            "method": str(self.method),
+            **layout,
+        }, arrays
+
+    @classmethod
+    def from_state(cls, meta: Json, arrays: Arrays, folder: StrPath | None = None) -> "HostStore":
+        """The inverse of `export`, for every version. Nothing in the arguments is trusted."""
+        folder = None if folder is None else checked_folder(folder)  # or it would pass for damage
+        with state.reading(meta):
+            dtype = np.lib.format.descr_to_dtype(meta["dtype"])
+            sizes = meta["rows"], meta["envs"], meta["shape"], dtype
+            store = cls(*sizes, meta["method"], meta["columns"], folder)
+            try:
+                parts = state.restore(meta, arrays, store.grid, store.row_type, folder)
+            except MemoryError as error:
+                raise MemoryError(
+                    f"The observations do not fit in memory: {str(error) or 'allocation failed'}. "
+                    "Load them with storage_dir=FOLDER to keep them on a disk."
+                ) from None
+        store._start_with(parts)
+        store._guard.take_as_usual(parts.held_bytes - parts.disk_bytes)
+        chooser, loaded = store._chooser, parts.current.encoding
+        chooser.written = min(parts.filled, (store._trial_batches + 1) * store.envs)
+        if not chooser.allows(loaded):
+            stack = DENSE.stack if chooser.first == DENSE else loaded.stack
+            with suppress(MemoryError, OSError):
+                store._use(chooser.first._replace(stack=stack), store.batch(0))
+        return store
+
+
+def _for_all(chooser: Chooser, parts: Parts, runs: Runs) -> Encoding:
+    sample = partial(samples.of_all_ages, parts, runs, chooser.written)
+    return chooser.choose_for_all(parts.current.encoding, sample)

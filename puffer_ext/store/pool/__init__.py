@@ -1,1 +1,0 @@
-"""The frame pool: each distinct frame once, as it is or as a pixel record."""

@@ -1,1 +1,0 @@
-"""Observations by row and env, each frame held once: replays, SB3 rollouts and recordings."""

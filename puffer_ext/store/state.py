@@ -1,0 +1,94 @@
+"""A store's parts as plain arrays, and back. docs/format.md specifies them.
+
+They hold only chunks that never change, each naming its codec, and nothing of how a writer was
+tuned. The store's kernels trust their tables, so everything from outside is checked here first.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from puffer_ext.engines.base import Grid
+from puffer_ext.engines.checks import (
+    Arrays,
+    Exported,
+    Json,
+    NewerDataError,
+    checked_array,
+    require,
+    under,
+)
+from puffer_ext.engines.owned import Owned
+from puffer_ext.engines.pieces import Pieces, blocks, whole
+from puffer_ext.engines.registry import LAYOUTS
+from puffer_ext.engines.rows import RowType
+from puffer_ext.errors import DamagedDataError
+from puffer_ext.store import state_v1
+from puffer_ext.store.parts import Parts
+
+VERSION = 2
+MOST_PARTS = 64
+
+
+def export(parts: Parts) -> tuple[Json, Exported]:
+    """The arrays are made as they are read, so nothing may be written to the parts until then."""
+    owners = parts.batch_owners()[:, 0]
+    owned = {number: Owned(owners, number, parts.grid.envs) for number in parts.by_number}
+    # The current part comes last, and is there even if it has no batch yet.
+    kept = {
+        n: part for n, part in parts.by_number.items() if owned[n].count or part is parts.current
+    }
+    numbers = sorted(kept, key=lambda number: kept[number] is parts.current)
+    described, arrays = [], Exported()
+    if len(numbers) > 1:
+        places = np.zeros(max(numbers) + 1, np.uint8)
+        places[numbers] = range(len(numbers))
+        arrays["owners"] = Pieces(
+            owners.shape, places.dtype, lambda: (places[owners[at]] for at in blocks(len(owners)))
+        )
+    for place, number in enumerate(numbers):
+        description, own = kept[number].export(owned[number])
+        described.append(description)
+        arrays |= {f"{place}/{name}": array for name, array in own.items()}
+    return {"parts": described}, arrays
+
+
+@contextmanager
+def reading(meta: Json) -> Iterator[None]:
+    """Refuse a newer version by name, and report any other fault in the state as damage."""
+    version = meta.get("version") if isinstance(meta, dict) else None
+    if type(version) is int and version > VERSION:
+        raise NewerDataError(
+            f"in store format version {version}, and this release reads up to version {VERSION}"
+        )
+    try:
+        require(type(version) is int and version > 0, f"its version is {version!r}")
+        yield
+    except (DamagedDataError, NewerDataError):
+        raise
+    except (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError) as error:
+        raise DamagedDataError(f"The stored observations are damaged: {error}") from error
+
+
+def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path | None) -> Parts:
+    envs = grid.envs
+    if meta["version"] == 1:
+        meta, arrays = state_v1.upgraded(meta, arrays, row.size, envs)
+    described = meta["parts"]
+    require(type(described) is list and 0 < len(described) <= MOST_PARTS, "it has no parts")
+    if len(described) > 1:
+        owners = whole(checked_array(arrays, "owners", np.uint8, None))
+        require(owners.max(initial=0) < len(described), "a row is in no part")
+    else:
+        held = arrays["0/rows" if described[0]["layout"] == "dense" else "0/slots"]
+        owners = np.broadcast_to(np.uint8(0), held.shape[0] // envs)
+    require(len(owners) <= grid.batches, "it holds more rows than it has")
+
+    engines = []
+    for number, description in enumerate(described):
+        require(description["layout"] in LAYOUTS, "a part is of no known layout")
+        own = under(str(number), arrays), Owned(owners, number, envs)
+        engines.append(LAYOUTS[description["layout"]].restore(description, *own, grid, row, folder))
+    return Parts.of(engines, owners)
