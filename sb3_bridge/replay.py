@@ -133,7 +133,7 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
         return
     # Stock's `add`, less its copy of each observation, which costs as much as coding it.
     action, row = action.reshape((buffer.n_envs, buffer.action_dim)), buffer.pos
-    store.write(store.batch(row), obs, next_obs)
+    store.write(store.step(row), obs, next_obs)
     buffer.actions[row] = action
     buffer.rewards[row] = np.asarray(reward)
     buffer.dones[row] = np.asarray(done)
@@ -183,7 +183,7 @@ def _add_by_key(buffer: Any, obs: dict[str, Any], next_obs: dict[str, Any], *ste
     if buffer.full:
         _prepare(stores_of(buffer) if rest.observations else stores.values(), row)
     for key, store in stores.items():
-        store.write(store.batch(row), obs[key], next_obs[key])
+        store.write(store.step(row), obs[key], next_obs[key])
     _STOCK_DICT_ADD(rest, as_numpy(obs, stores), as_numpy(next_obs, stores), *step)
 
 

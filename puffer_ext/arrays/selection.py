@@ -168,7 +168,7 @@ def require_room(store: Store, layout: Layout, rows: int, announce: bool = False
 def _require_room(layout: Layout, rows: int, row_bytes: int) -> None:
     size = rows * row_bytes
     try:
-        require_memory(size)
+        require_memory(size, is_routine=True)
     except MemoryError as error:
         raise MemoryError(
             f"Decoding {rows:,} observations of shape {layout.item} takes {size_text(size)}, which "
@@ -204,4 +204,7 @@ def write_block(store: Store, slots: np.ndarray, *columns: Any) -> None:
     for part in blocks(len(distinct), steps * store.envs):
         places, count = np.unravel_index(last[part], (1, *slots.shape)), part.stop - part.start
         rows = (column[None][places].reshape(count, *store.shape) for column in columns)
-        store.write(compact(distinct[part]), *rows)
+        if len(columns) == 2:
+            store.write_pairs(distinct[part], *rows)
+        else:
+            store.write(compact(distinct[part]), *rows)

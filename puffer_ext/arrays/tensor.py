@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
 from puffer_ext.arrays import torch_functions as known
@@ -56,8 +57,9 @@ class StoredTensor(Tensor):
         """What is held. The two tensors of a pair give the same figures, which cover both."""
         return self._rows.stats()
 
-    @torch.compiler.disable
     def __getitem__(self, index: Any) -> Tensor:
+        if is_dynamo_compiling():
+            return _eagerly(StoredTensor.__getitem__, self, index)
         rows = self._rows
         if rows.has_views and (view := self._sliced(index)):
             return StoredTensor.of(rows, view, self._blank[index])
@@ -68,8 +70,9 @@ class StoredTensor(Tensor):
         result = block if selection.within is None else block[_in_torch(selection.within)]
         return as_copies(result, block, rows.store.notices) if selection.is_view else result
 
-    @torch.compiler.disable
     def __setitem__(self, index: Any, value: Any) -> None:
+        if is_dynamo_compiling():
+            return _eagerly(StoredTensor.__setitem__, self, index, value)
         rows, layout = self._rows, self._layout
         if type(value) is not Tensor:
             mark_assigned(value)
@@ -178,10 +181,11 @@ class StoredTensor(Tensor):
             return torch.empty_like(self._blank, device=self._rows.device).copy_(dense)
 
     @classmethod
-    @torch.compiler.disable
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if is_dynamo_compiling():
+            return _eagerly(cls.__torch_function__, function, types, args, kwargs)
         kwargs = kwargs or {}
         if function in known.DESCRIBING:
             with torch._C.DisableTorchFunctionSubclass():
@@ -288,6 +292,11 @@ def restore(rows: TensorRows, layout: tuple[Any, ...], strides: Shape) -> Stored
     view = Layout(*layout)
     blank = torch.empty_strided(view.shape, strides, dtype=rows.dtype, device="meta")
     return StoredTensor.of(rows, view, blank)
+
+
+def _eagerly(function: Any, *arguments: Any) -> Any:
+    """Out of `torch.compile`'s sight. As a decorator, this would slow down every other call."""
+    return torch.compiler.disable(function)(*arguments)
 
 
 def _as_number(part: Any) -> Any:

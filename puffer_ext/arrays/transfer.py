@@ -43,10 +43,13 @@ class TensorRows(Shared):
         return None
 
     def write(self, slots: range | np.ndarray, *blocks: Tensor) -> None:
-        """Blocks of the right dtype, with the shape of `slots` in front, one a column."""
+        """Blocks of the right dtype, with the shape of `slots` in front, one for each column.
+
+        A range takes only one.
+        """
         if isinstance(slots, range):
-            shape = len(slots), *self.store.shape
-            self.store.write(slots, *[self._for_store(block).reshape(shape) for block in blocks])
+            rows, shape = self._for_store(blocks[0]), (len(slots), *self.store.shape)
+            self.store.write(slots, rows if rows.shape == shape else rows.reshape(shape))
         else:
             write_block(self.store, slots, *map(self._for_store, blocks))
 

@@ -92,7 +92,7 @@ class Chooser:
             self._surveyed_size = cost.size + LINE
 
         if broken or changed or age >= self._next_stack_look:
-            self._next_stack_look = age + min(age // 4, _LONGEST_LOOK_WAIT)
+            self._next_stack_look = age + min(age // 4, _LONGEST_SURVEY_WAIT)
             if (stack := self._stack_for(current, cost, broken, sample)) != current.stack:
                 self._next_survey = 0  # to weigh the codecs on its frames
                 self._look_after(self._evidence)

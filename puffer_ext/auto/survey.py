@@ -88,14 +88,18 @@ def _sharing(frames: np.ndarray, counted: int) -> tuple[float, float, list[list[
     followed, distinct, pairs, known = 0, 0, [], {blank}
     for stream in range(streams):
         before: list[int] = []
-        for batch, observation in enumerate(frames[:, stream]):
-            # Python's hash is seeded anew in each process, but only equality counts here.
-            names = [hash(frame.tobytes()) for frame in observation]
+        # Python's hash is seeded anew in each process, but only equality counts here.
+        hashes = [
+            *map(hash, np.ascontiguousarray(frames[:, stream]).view(f"V{width}").ravel().tolist())
+        ]
+        for batch in range(batches):
+            names = hashes[batch * depth : (batch + 1) * depth]
             if batch >= batches - counted and names != before:
                 slid = depth > 1 and names[:-1] == before[1:]
                 followed += 1 if slid else depth - names.count(blank)
                 distinct += len({*names} - known)
                 if names[-1] not in known:
+                    observation = frames[batch, stream]
                     base = observation[-2] if depth > 1 else frames[batch - 1, stream, 0]
                     pairs.append([base, observation[-1]])
             known.update(names)

@@ -43,29 +43,29 @@ class RowType:
         pixels, channels = math.prod(self.shape[1:]), math.prod(self.shape[:1])
         self._channels_last = Interleaving(pixels, channels, self.dtype.itemsize)
 
-    def rows(self, blocks: Sequence[Any], count: int) -> Rows:
-        """One or two blocks of `count` observations in all, each cast and broadcast as NumPy would
+    def rows(self, values: Sequence[Any], count: int) -> Rows:
+        """One or two values of `count` observations in all, each cast and broadcast as NumPy would
         assign it. They are copied only if they must be.
         """
-        first, order = self._flat(blocks[0], count // len(blocks))
-        if len(blocks) == 1:
+        shape = (count // len(values), *self.shape)
+        first, order = self._flat(values[0], shape)
+        if len(values) == 1:
             return first, NO_BYTES, order
-        second, other = self._flat(blocks[1], count // 2)
-        if order == other:
+        second, other = self._flat(values[1], shape)
+        if order is other:
             return first, second, order
         return to_planes(first, order), to_planes(second, other), PLANAR
 
-    def _flat(self, value: Any, count: int) -> tuple[np.ndarray, Interleaving]:
-        shape, order = (count, *self.shape), PLANAR
+    def _flat(self, value: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, Interleaving]:
         if not (type(value) is np.ndarray and value.shape == shape and value.dtype == self.dtype):
             given, value = value, np.empty(shape, self.dtype)
             value[...] = given
-        if value.flags.c_contiguous:
-            return np.ndarray(count * self.size, BYTE, value), order
+        order = PLANAR
         # Images that a view made channel-first, which NumPy would copy far more slowly.
-        if value.ndim == 4 and (last := value.transpose(0, 2, 3, 1)).flags.c_contiguous:
-            return np.ndarray(count * self.size, BYTE, last), self._channels_last
-        return value.ravel().view(BYTE), order
+        is_strided = len(shape) == 4 and not value.flags.c_contiguous
+        if is_strided and (last := value.transpose(0, 2, 3, 1)).flags.c_contiguous:
+            value, order = last, self._channels_last
+        return value.ravel() if self.dtype is BYTE else value.ravel().view(BYTE), order
 
 
 def in_planes(rows: Rows) -> Rows:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -28,21 +29,25 @@ class Stack:
 FLAT = Stack()
 
 
-def possible_stacks(shape: tuple[int, ...], size: int) -> list[Stack]:
+@lru_cache
+def possible_stacks(shape: tuple[int, ...], size: int) -> tuple[Stack, ...]:
     """Stacks along the first and last axis of an observation of `size` bytes, the deepest first."""
     long = [length for length in shape if length > 1] or [1]
     axes = {1: long[0], math.prod(long[:-1]): long[-1]}  # pixels: length of the axis
-    return [
+    return tuple(
         Stack(frames, pixels)
         for frames in range(min(MOST_FRAMES, size // LINE), 1, -1)
         for pixels, length in axes.items()
         if length % frames == 0
-    ]
+    )
 
 
 def find_stack(shape: tuple[int, ...], before: np.ndarray, after: np.ndarray) -> Stack | None:
     """The stack that slid by one frame between two observations, given as bytes."""
     for stack in possible_stacks(shape, before.size):
+        rest = before.size // (stack.pixels * stack.frames)
+        if before.item(rest) != after.item(0):  # which rules most out at once
+            continue
         axes = stack.pixels, stack.frames, -1
         old, new = before.reshape(axes), after.reshape(axes)
         # A frame that equals its neighbour, as the sky's rows do, lines up under any shift.

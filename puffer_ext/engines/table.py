@@ -132,7 +132,7 @@ class TableEngine(Engine):
         self.streams, self.latest = streams, latest
 
     def reserve(self, slots: Slots) -> None:
-        frames, end = len(slots) * self.depth, end_of(slots)
+        frames, end = len(slots) * self.depth, slots.stop if type(slots) is range else end_of(slots)
         if frames <= self._reserved_frames and end <= self._reserved_slots:
             return
         vars(self).pop("_tables", None)

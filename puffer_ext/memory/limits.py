@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from time import monotonic
 from typing import NamedTuple
 
 RESERVE = 64 << 20  # left free when growth is refused, so that sampling and saving still work
 
 _WORTH_CHECKING = 1 << 24
+_RECENT_SECONDS, _ROUTINE_SHARE = 5.0, 16
 _OWN_GROUPS, _GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _OWN_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _SPARE_MAPPINGS = 64  # moving a mapping takes a few, and some are freed as the error travels
@@ -93,9 +95,24 @@ def _cached(group: Path, prefix: str) -> int:
     return sum(int(counts.get(f"{prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
 
 
-def require_memory(size: int) -> None:
-    """Refuse what the system would grant now and kill the process for once it is written."""
-    if size >= _WORTH_CHECKING and size > (room := headroom()).size:
+class _LastAnswer:
+    size, at = 0, 0.0
+
+
+def require_memory(size: int, is_routine: bool = False) -> None:
+    """Refuse what the system would grant now and kill the process for once it is written.
+
+    Asking takes milliseconds. So a request that comes again and again, as for a batch, is granted
+    unasked if it is a small share of the room that there was a moment ago.
+    """
+    if size < _WORTH_CHECKING:
+        return
+    is_recent = monotonic() < _LastAnswer.at + _RECENT_SECONDS
+    if is_routine and is_recent and size < _LastAnswer.size // _ROUTINE_SHARE:
+        return
+    room = headroom()
+    _LastAnswer.size, _LastAnswer.at = room.size, monotonic()
+    if size > room.size:
         raise MemoryError(f"needs {size_text(size)} more, and {room}")
 
 

@@ -109,7 +109,8 @@ class SparseRegion(Region):
     def claim(self, items: Slots) -> None:
         """Call this before writing those items."""
         if isinstance(items, range):
-            self._claim(items.start, items.stop)
+            if items.stop > self.top or self._blank_pages or self.is_file:
+                self._claim(items.start, items.stop)
         elif self.item_bytes > PAGE or self.is_file:
             for run, _ in runs(np.sort(items)):
                 self._claim(run.start, run.stop)

@@ -1,15 +1,15 @@
 """The slots that a store has made room for, and the small rows that wait there."""
 
-from typing import Any
-
 import numpy as np
 
 from puffer_ext.engines.rows import RowType
 
 # Up to here, copying a write costs less than a call into an engine.
-_SMALL_BYTES = 4096
-# At most a hundredth of the dense size waits, but within these.
-_LEAST_WAITING_BYTES, _MOST_WAITING_BYTES = 1 << 13, 1 << 16
+_SMALL_BYTES = 1 << 13
+# A hundredth of the dense size may wait, but within these, and never more than an eighth.
+_LEAST_WAITING_BYTES, _MOST_WAITING_BYTES = 1 << 15, 1 << 17
+_MOST_ROOM_BYTES = 1 << 22  # for large writes
+_FEW_WRITES = 4  # small ones that may not wait, after which the next ones might
 
 
 class Backlog:
@@ -19,36 +19,28 @@ class Backlog:
     before anything else, so nobody can tell that they waited.
     """
 
-    __slots__ = "_most", "_row", "next", "rows", "start", "stop"
+    __slots__ = "_most_waiting", "_row", "next", "rows", "start", "stop"
 
     def __init__(self, row: RowType, slots: int) -> None:
         most = min(max(slots * row.size // 100, _LEAST_WAITING_BYTES), _MOST_WAITING_BYTES)
-        self._row, self._most = row, most // max(1, row.size)
+        self._row, self._most_waiting = row, min(most, slots * row.size // 8)
         self.rows: np.ndarray | None = None
         self.start = self.next = self.stop = 0
 
-    def widened(self, slots: range, most: int) -> range:
-        """Those slots, and if such writes are worth gathering, further ones up to `most` in all."""
-        count = min(self._most, most) // max(1, len(slots))
-        if count < 2 or not 0 < len(slots) * self._row.size <= _SMALL_BYTES:
-            return slots
-        return range(slots.start, slots.start + count * len(slots))
+    def room_for(self, slots: range, most: int, may_wait: bool) -> tuple[range, bool]:
+        """Room for such writes in a row within `most` slots, and whether they wait."""
+        count, size = len(slots), max(1, len(slots) * self._row.size)
+        writes, is_small = _MOST_ROOM_BYTES // size, size <= _SMALL_BYTES
+        if is_small:
+            writes = self._most_waiting // size if may_wait else _FEW_WRITES
+        writes = max(1, min(writes, most // count))
+        return range(slots.start, slots.start + writes * count), is_small and may_wait and writes > 1
 
-    def open(self, slots: range, waits: bool) -> None:
-        self.start = self.next = slots.start
+    def open(self, room: range, waits: bool) -> None:
+        self.start = self.next = room.start
         if waits:
-            self.rows = np.empty((len(slots), *self._row.shape), self._row.dtype)
-        self.stop = slots.stop
-
-    def add(self, slots: range, values: tuple[Any, ...]) -> None:
-        rows: Any = self.rows
-        at, stop = slots.start - self.start, slots.stop - self.start
-        if len(values) == 1:
-            rows[at:stop] = values[0]
-        else:
-            middle = at + stop >> 1
-            rows[at:middle], rows[middle:stop] = values
-        self.next = slots.stop
+            self.rows = np.empty((len(room), *self._row.shape), self._row.dtype)
+        self.stop = room.stop
 
     def close(self) -> None:
         self.stop, self.rows = 0, None

@@ -15,7 +15,7 @@ from puffer_ext.engines.checks import Exported, Json
 from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import RowType, require_positive
 from puffer_ext.errors import UsageError
-from puffer_ext.memory.slots import Slots, as_array, compact
+from puffer_ext.memory.slots import Slots, compact
 from puffer_ext.store.locks import ReadWriteLock, read_all
 from puffer_ext.store.notices import Notices
 from puffer_ext.store.stats import Stats
@@ -75,28 +75,29 @@ class Store(ABC):
         start = (step * self.columns + column) * self.envs
         return range(start, start + self.envs)
 
-    def write(self, slots: Slots, *columns: Any) -> None:
-        """Write (len(slots), *shape) observations to distinct slots, in that order. They are cast
-        and broadcast as NumPy would. A second lot goes to the same places in the next column.
+    def step(self, step: int) -> range:
+        """The slots of all its columns."""
+        count = self.columns * self.envs
+        return range(step * count, step * count + count)
+
+    def write(self, slots: Slots, *values: Any) -> None:
+        """Write observations to distinct slots, in that order. They are cast and broadcast as NumPy
+        would. Two values, such as a step's obs and next_obs, each fill half of the slots.
         """
-        if len(columns) == 2:
-            if type(slots) is range and len(slots) == self.envs:
-                slots = range(slots.start, slots.stop + self.envs)
-            else:
-                slots, columns = self._in_turns(as_array(slots), *columns)
-        self._lock.write(self._write, slots, columns)
+        self._lock.write(self._write, slots, values)
 
     @abstractmethod
-    def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
-        """The rows of one or two values of equal length, end to end."""
+    def _write(self, slots: Slots, values: tuple[Any, ...]) -> None: ...
 
-    def _in_turns(self, slots: np.ndarray, first: Any, second: Any) -> tuple[Slots, tuple[Any]]:
-        """Both columns as one value, step by step, as frames are shared only in that order."""
+    def write_pairs(self, slots: np.ndarray, obs: Any, next_obs: Any) -> None:
+        """Write to slots of the first column and to the same of the second, step by step, as frames
+        are shared only in that order.
+        """
         steps = np.cumsum(np.diff(slots // self.envs, prepend=-1) != 0, dtype=np.int64)
         order = np.concatenate([steps, steps]).argsort(kind="stable")
         places, rows = order.argsort(), self._new_rows(len(order))
-        rows[places[: len(slots)]], rows[places[len(slots) :]] = map(self._cast, (first, second))
-        return compact(np.concatenate([slots, slots + self.envs])[order]), (rows,)
+        rows[places[: len(slots)]], rows[places[len(slots) :]] = map(self._cast, (obs, next_obs))
+        self.write(compact(np.concatenate([slots, slots + self.envs])[order]), rows)
 
     def _new_rows(self, count: int) -> Any:
         return np.empty((count, *self.shape), self.dtype)

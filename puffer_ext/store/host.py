@@ -34,7 +34,7 @@ from puffer_ext.store.stats import Stats, make_stats
 
 T = TypeVar("T")
 
-_MOST_BATCHES_UNREVIEWED = 512
+_MOST_BATCHES_UNREVIEWED = 1024
 # A store that has so few rows is still trying the data, and moves them when it finds better.
 _LONGEST_TRIAL, _TRIAL_BYTES = 512, 1 << 23
 _LEAST_PIECE_BYTES, _PIECE_SHARE = 1 << 14, 128  # of a long write, and of the dense size
@@ -99,18 +99,22 @@ class HostStore(Store):
 
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
         self.changes += 1
-        backlog = self._backlog
+        backlog, count = self._backlog, len(slots)
         try:
             if type(slots) is not range or slots.start != backlog.next or slots.stop > backlog.stop:
-                if len(slots) > self.columns * self.envs:
-                    self._write_in_pieces(slots, self.row_type.rows(values, len(slots)))
+                if count > self.columns * self.envs or not count:
+                    self._write_in_pieces(slots, self.row_type.rows(values, count))
                     return
                 self._make_room(slots)
-            if backlog.rows is not None:
-                backlog.add(slots, values)  # type: ignore[arg-type]
-            elif len(slots):
-                self._put(slots, self.row_type.rows(values, len(slots)))
-                backlog.next += len(slots)
+            if (waiting := backlog.rows) is None:
+                self._put(slots, self.row_type.rows(values, count))
+            elif len(values) == 1:
+                at = backlog.next - backlog.start
+                waiting[at : at + count] = values[0]
+            else:
+                at, half = backlog.next - backlog.start, count >> 1
+                waiting[at : at + half], waiting[at + half : at + count] = values
+            backlog.next += count
         except MemoryError as error:
             raise self._out_of_memory(error, self._held_bytes()) from None
 
@@ -124,22 +128,23 @@ class HostStore(Store):
             most = min(piece if self._parts.older else 4 * piece, AT_ONCE_BYTES)
             count = min(most // max(1, self.row_type.size), chooser.next_look - chooser.written)
             count = len(slots) if self.by_env else max(step, count - count % step)
-            self._make_room(slots[:count], may_wait=False)
+            self._make_room(slots[:count], ahead=False)
             self._put(slots[:count], (matrix[:count].ravel(), NO_BYTES, PLANAR))
             slots, matrix = slots[count:], matrix[count:]
         self._backlog.close()
 
     def prepare(self, step: int) -> None:
-        backlog, start = self._backlog, step * self.columns * self.envs
-        slots = range(start, start + self.columns * self.envs)
-        if start != backlog.next or slots.stop > backlog.stop:
+        backlog, slots = self._backlog, self.step(step)
+        if slots.start != backlog.next or slots.stop > backlog.stop:
             try:
                 self._lock.write(self._make_room, slots)
             except MemoryError as error:
                 raise self._out_of_memory(error, self._held_bytes()) from None
 
-    def _make_room(self, slots: Slots, may_wait: bool = True) -> None:
-        """All that comes before a write, and all that can refuse one."""
+    def _make_room(self, slots: Slots, ahead: bool = True) -> None:
+        """All that comes before a write, and all that can refuse one. Where writes follow each
+        other, it is done `ahead` for several.
+        """
         self._flush()
         chooser, size = self._chooser, self.row_type.size
         if self._scratch and self._scratch.inherited_at:
@@ -147,19 +152,20 @@ class HostStore(Store):
         if chooser.written >= chooser.next_look or self._journal.strays >= self._mover.due:
             self._look_after(slots)
 
-        room = slots
-        # A read stores the backlog, and a forked reader must not write to its parent's files.
-        may_wait = may_wait and not (self._was_read or self._scratch)
-        if may_wait and type(slots) is range and slots.start == self._journal.next:
-            most = min(self.grid.slots - slots.start, chooser.next_look - chooser.written)
-            room = self._backlog.widened(slots, most)
+        room, waits = slots, False
+        ahead = ahead and not (self._scratch or self._mover.is_busy)  # disk counts once it is taken
+        if ahead and type(slots) is range and slots.start == self._journal.next:
+            until_look = chooser.next_look - chooser.written + len(slots) - 1
+            most = min(self.grid.slots - slots.start, until_look)
+            # A read stores the backlog, so between reads it would only add a copy.
+            room, waits = self._backlog.room_for(slots, most, not (self._was_read or self.by_env))
         self._was_read = False
         self._guard.credit -= len(room) * size
         if self._guard.credit < 0:
             self._review(len(room) * size)
         self._parts.reserve(room)
         if type(room) is range:
-            self._backlog.open(room, waits=room is not slots)
+            self._backlog.open(room, waits)
 
     def _flush(self) -> None:
         backlog = self._backlog

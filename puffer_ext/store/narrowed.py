@@ -71,7 +71,7 @@ class NarrowedStore(Store):
         if self.is_wide is None and not fits:
             self.is_wide = np.zeros(self.grid.slots, bool)
         target, other = (self.narrow, self.wide) if fits else (self.wide, self.narrow)
-        target.write(slots[:count], *(smalls if fits else values))
+        target.write(slots, *(smalls if fits else values))
         if self.is_wide is not None:
             moved = numbers[self.is_wide[numbers] == fits]
             self.is_wide[numbers] = not fits

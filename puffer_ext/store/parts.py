@@ -20,7 +20,7 @@ _MOST_UNRELEASED_BYTES, _UNRELEASED_SHARE = 1 << 20, 128
 
 class Parts:
     def __init__(self, first: Engine) -> None:
-        self.grid, self.size = first.grid, first.size
+        self.grid, self.size, self._total = first.grid, first.size, first.grid.slots
         self.peak_bytes = 0
         self.filled = 0  # one more than the highest slot that has been written
         self._unreleased = 0  # bytes of the rows that were erased
@@ -31,7 +31,7 @@ class Parts:
         # While there are several parts: the number of each slot's, and how many slots each has.
         # A Ctrl-C can leave a count too high but never too low, so no part is dropped too early.
         self.current, self._number, self.by_number, self._owners = engine, 0, {0: engine}, None
-        self._slots = Counter({0: self.grid.slots})
+        self._slots = Counter({0: self._total})
         self._frozen: set[Engine] = set()
 
     _owners: SparseRegion | None
@@ -83,8 +83,8 @@ class Parts:
         if self._owners:
             self._owners.prepare(slots)
         self.current.write(slots, rows, aside)
-        if (end := end_of(slots)) > self.filled:
-            self.filled = end
+        if self.filled < self._total:
+            self.filled = max(self.filled, end_of(slots))
         if self._owners:
             self.take_over(slots)
 
@@ -99,7 +99,7 @@ class Parts:
         self._slots[self._number] += gained
         owners.array[as_index(slots)] = self._number
         self._unreleased += gained * self.size
-        most = min(_MOST_UNRELEASED_BYTES, self.grid.slots * self.size // _UNRELEASED_SHARE)
+        most = min(_MOST_UNRELEASED_BYTES, self._total * self.size // _UNRELEASED_SHARE)
         is_due = self._unreleased > most
         for number, engine in self.by_number.items():
             if number != self._number and (lost := old.count(number)):

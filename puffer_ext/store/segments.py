@@ -81,7 +81,7 @@ class SegmentStore(HostStore):
                 self._next = self._choice() or self._next
         self._began_at = self._chooser.written
 
-    def _make_room(self, slots: Slots, may_wait: bool = True) -> None:
+    def _make_room(self, slots: Slots, ahead: bool = True) -> None:
         is_step = type(slots) is range and len(slots) > 0 and slots.stop <= self.envs
         if is_step and self._chooser.written - self._began_at >= self.grid.slots:
             # A rollout has begun without `clear`. Coding every segment again at every step would
@@ -91,7 +91,7 @@ class SegmentStore(HostStore):
             if current.codec is Codec.DELTA or current != self._next:
                 self._mover.stop()
                 self._parts.switch(self._new_engine(self._next))
-        super()._make_room(slots, may_wait=False)
+        super()._make_room(slots, ahead)
 
     def _use(self, encoding: Encoding, slots: Slots) -> None:
         parts, self._next = self._parts, encoding

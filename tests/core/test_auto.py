@@ -90,7 +90,7 @@ def test_stacked_rows_stay_as_they_are_when_unstacked_ones_follow(method, rows_m
     before, unstacked = store.stats()["held_bytes"], drifting(1, 1001, (1, 4, 2000), 0.005)
     for t in range(1000):
         rows_moved.append(0)
-        store.write(store.batch(2000 + t), unstacked[t], unstacked[t + 1])
+        store.write(store.step(2000 + t), unstacked[t], unstacked[t + 1])
     assert max(rows_moved[1:]) < 100  # a survey's sample
     assert codecs(store) == [4, 1]
     alone = replay(unstacked, method).stats()["held_bytes"]
@@ -109,7 +109,7 @@ def test_no_write_to_a_full_dense_store_does_work_in_proportion_to_it(still_envs
     noise[:, :, :still_envs] = 7
     for row in [*range(2000)] * 2:
         rows_moved.append(0)
-        store.write(store.batch(row), *noise[:, row])
+        store.write(store.step(row), *noise[:, row])
     assert max(rows_moved[1:]) < 600  # of 16,000: a survey's sample, or a trial's rows
     assert store.stats()["peak_bytes"] <= 1.05 * noise.nbytes
     assert codecs(store) == [None] or still_envs == 4

@@ -95,7 +95,7 @@ def test_segments_for_another_decoder_stay_packable():
 def written(obs, next_obs, method="auto"):
     store = HostStore(len(obs), 1, obs.shape[2:], obs.dtype, method, columns=2)
     for row, pair in enumerate(zip(obs, next_obs, strict=True)):
-        store.write(store.batch(row), *pair)
+        store.write(store.step(row), *pair)
     store.check()
     for column, expected in enumerate([obs, next_obs]):
         assert_same(column_of(reloaded(store), column)[:], expected)

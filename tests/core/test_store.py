@@ -34,7 +34,7 @@ def replay(series, method="auto", rows=None):
 
 def extend(store, series, start=0):
     for t in range(len(series) - 1):
-        store.write(store.batch((start + t) % store.steps), series[t], series[t + 1])
+        store.write(store.step((start + t) % store.steps), series[t], series[t + 1])
     live = np.arange(len(series) - 1)[-store.steps :]
     for column in (0, 1):
         assert_same(column_of(store, column)[(start + live) % store.steps], series[live + column])
@@ -89,7 +89,7 @@ class StoreAgainstArray(RuleBasedStateMachine):
                 if not (bulk or paired):
                     column_of(store, column)[self.row] = self.stack
             if paired:
-                store.write(store.batch(self.row), *self.dense[:, self.row])
+                store.write(store.step(self.row), *self.dense[:, self.row])
             self.row = (self.row + 1) % store.steps
         if bulk:
             store.write_steps(first, *self.dense[:, first : first + steps])
@@ -251,7 +251,7 @@ def test_ctrl_c_at_any_line_leaves_a_store_that_saves_and_goes_on(method, data):
             try:
                 sys.settrace(interrupt_after(lines))
                 for t in range(8):
-                    store.write(store.batch(t), series[t], series[t + 1])
+                    store.write(store.step(t), series[t], series[t + 1])
             finally:
                 sys.settrace(previous)
         reloaded(store).check()
@@ -287,7 +287,7 @@ def test_small_writes_that_wait_are_seen_by_every_reader():
         store = HostStore(5000, 1, (100,), np.uint8, columns=2)
         for row in range(299):
             batches = series[row : row + 2].copy()
-            store.write(store.batch(row), *batches)
+            store.write(store.step(row), *batches)
             batches[...] = 0
             if row % 7 == 0:
                 assert_same(read(store, row), series[row + 1])

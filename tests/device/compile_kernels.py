@@ -18,9 +18,9 @@ from puffer_ext.codec.pixel.canvas import Geometry
 from puffer_ext.device import launch, work
 from puffer_ext.device.storage.log import TileLog
 from puffer_ext.device.uploads import Uploader
-from puffer_ext.engines.frames.packing import PackedPixels
 from puffer_ext.engines.base import Grid
 from puffer_ext.engines.encoding import DELTA
+from puffer_ext.engines.frames.packing import PackedPixels
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import Stack
 

@@ -103,7 +103,7 @@ def test_atari_frames_are_held_once_and_small(captured):
     columns = np.moveaxis(captured["atari-MsPacman"][:, :16, None], 3, -1).copy()
     store = new_store(16, 1, columns.shape[3:], columns=2)
     for row in range(4):
-        store.write(store.batch(row), *tensor(columns[:, row]))
+        store.write(store.step(row), *tensor(columns[:, row]))
     store.write_steps(4, *columns[:, 4:])
     store.check()
     assert_same(store.gather(np.arange(32).reshape(16, 2).T, paired=True), columns[:, :, 0])

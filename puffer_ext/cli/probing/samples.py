@@ -120,7 +120,7 @@ class Replay:
                 began = perf_counter()
                 for row in half:
                     for store, (obs, next_obs) in zip(stores, self.parts, strict=True):
-                        store.write(store.batch(row), obs[row], next_obs[row])
+                        store.write(store.step(row), obs[row], next_obs[row])
                 held.append(sum(store.stats()["held_bytes"] for store in stores))
                 halves.append(perf_counter() - began)
 

@@ -128,7 +128,7 @@ class FramesEngine(TableEngine):
             return None
         space = space_for(self._canvas, threads)
         if needed is None or self._packets is None:
-            return Coder(self._canvas, space, NO_IDS, NO_IDS, _NO_PACKETS)
+            return Coder._make((self._canvas, space, NO_IDS, NO_IDS, _NO_PACKETS))
         ids = t.with_bases(self.entries, needed)
         ids = ids[kinds_of(self.entries, ids) >= t.PIXELS_PACKET]
         packets = split_by_sizes(*self.read_entries(ids))
