@@ -105,7 +105,7 @@ class Chooser:
         chosen = self._choose(current, cost, sample, failed) if cost or current == DENSE else None
         if chosen is None or self._proposed:
             self._next_survey = 0
-            self._look_after(max(self._evidence, wait // 8))
+            self._look_after(max(self._evidence, wait // 2))
             return None
         self._next_survey = age + self._survey_wait(age, chosen)
         return chosen
@@ -128,7 +128,7 @@ class Chooser:
         slides = cost and cost.slides > cost.breaks
         if not self._stacks or self._grid.by_env or current == DENSE or slides:
             return current.stack
-        rows = sample(self._evidence, 1)
+        rows = sample(min(3 * self._evidence, self._sample_sizes()[0]), 1)
         return stack_in(rows, self._row, self._grid.columns) or (FLAT if broken else current.stack)
 
     def _choose(

@@ -19,7 +19,7 @@ from puffer_ext.engines.stacks import Stack, find_stack
 _CODED_PAIRS, _CODED_BYTES, _PACKED_FRAMES = 8, 1 << 22, 3
 _COUNTED_STEPS = 8  # the steps before them only show which frames are known
 _SEGMENT_STEPS = 16
-_STACK_TRIES = 3
+_STACK_TRIES, _CHECKED_STEPS = 3, 12
 # Where the frames engine would hold this much less than chunks, it is worth trying on any data.
 _MUCH_SHARING = 0.6
 
@@ -34,12 +34,16 @@ def stack_in(sample: np.ndarray, row: RowType, columns: int) -> Stack | None:
     # Half of an image can line up with its other half by chance, but not at most steps.
     frames = sample.reshape(*sample.shape[:2], stack.pixels, stack.frames, -1)
     slides = [
-        any(np.array_equal(frames[at - lag, n, :, 1:], frames[at, n, :, :-1]) for lag in lags)
-        for at in tries
+        any(_slid(frames[at - lag, n], frames[at, n]) for lag in lags)
+        for at in range(len(sample) - 1, columns - 1, -1)[: _CHECKED_STEPS * columns]
         for n in range(sample.shape[1])
         if not np.array_equal(frames[at - 1, n], frames[at, n])
     ]
-    return stack if 3 * columns * sum(slides) >= 2 * len(slides) else None
+    return stack if 3 * sum(slides) >= 2 * len(slides) else None
+
+
+def _slid(before: np.ndarray, after: np.ndarray) -> bool:
+    return np.array_equal(before[:, 1:], after[:, :-1])
 
 
 def survey(sample: np.ndarray, row: RowType, stack: Stack, columns: int) -> Measurement:
