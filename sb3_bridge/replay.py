@@ -150,7 +150,7 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
 def _prepare(stores: Iterable[Store], row: int) -> None:
     """A row that can be sampled must not be left half overwritten when room runs out."""
     for store in stores:
-        store.prepare(row % store.steps)
+        store.prepare(store.step(row % store.steps))
 
 
 def _shared_store(first: Any, second: Any, obs: Any, next_obs: Any) -> Store | None:
@@ -180,10 +180,14 @@ def _add_by_key(buffer: Any, obs: dict[str, Any], next_obs: dict[str, Any], *ste
     if rest.observations or rest.next_observations:
         check_batch(buffer, "obs", obs, firsts)
         check_batch(buffer, "next_obs", next_obs, seconds)
-    if buffer.full:
-        _prepare(stores_of(buffer) if rest.observations else stores.values(), row)
-    for key, store in stores.items():
-        store.write(store.step(row), obs[key], next_obs[key])
+        if buffer.full:
+            _prepare(stores_of(buffer), row)
+    if stores:
+        slots = next(iter(stores.values())).step(row)  # the same in each
+        for store in stores.values() if buffer.full else ():
+            store.prepare(slots)
+        for key, store in stores.items():
+            store.write(slots, obs[key], next_obs[key])
     _STOCK_DICT_ADD(rest, as_numpy(obs, stores), as_numpy(next_obs, stores), *step)
 
 

@@ -130,8 +130,8 @@ class Store(ABC):
         """Whether it is of a type that `write` stores as it is."""
         return type(value) is np.ndarray
 
-    def prepare(self, step: int) -> None:
-        """Run out of room now, if at all, and not between the writes to that step's columns."""
+    def prepare(self, slots: range) -> None:
+        """Run out of room now, if at all, and not between the writes to a step's slots."""
         return
 
     @abstractmethod

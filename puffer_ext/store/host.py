@@ -133,8 +133,8 @@ class HostStore(Store):
             slots, matrix = slots[count:], matrix[count:]
         self._backlog.close()
 
-    def prepare(self, step: int) -> None:
-        backlog, slots = self._backlog, self.step(step)
+    def prepare(self, slots: range) -> None:
+        backlog = self._backlog
         if slots.start != backlog.next or slots.stop > backlog.stop:
             try:
                 self._lock.write(self._make_room, slots)

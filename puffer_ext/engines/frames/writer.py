@@ -56,8 +56,25 @@ def _equal_entry(
 
 
 @inline
+def _place_in_latest(tables: Tables, streams: Streams, number: int, entry: int) -> int:
+    """Where `latest` has that entry's frame for that stream, which needs no decoding. Else -1."""
+    known, place = streams.table[number, table.NEWEST], -1
+    for frame in range(tables.depth - 1, -1, -1):
+        if known == entry:
+            place = (number * tables.depth + frame) * tables.width
+        known = tables.entries[known, table.OLDER]
+    return place
+
+
+@inline
 def _find_frames(
-    tables: Tables, streams: Streams, coder: Coder | None, frames: Bytes, start: int, spare: Bytes
+    tables: Tables,
+    streams: Streams,
+    number: int,
+    coder: Coder | None,
+    frames: Bytes,
+    start: int,
+    spare: Bytes,
 ) -> bool:
     """Fill `found` from frame `start` on. False if it needs packets, and has to be called again.
 
@@ -72,7 +89,11 @@ def _find_frames(
                 found[frame, 1] = seen.frame_hash(frames, at, tables.width)
                 guess = seen.candidate(tables, streams.seen, streams.window, found[frame, 1])
             if entries[guess, table.USERS]:
-                equal = _equal_entry(tables, coder, guess, frames, at, spare)
+                place = _place_in_latest(tables, streams, number, guess)
+                if place < 0:
+                    equal = _equal_entry(tables, coder, guess, frames, at, spare)
+                elif records.same(frames, at, streams.latest, place, tables.width):
+                    equal = guess
             if equal:
                 break
         if equal == _NEEDS_PACKETS:
@@ -144,7 +165,7 @@ def _add(
         if not records.same(batch, at, latest, own, size):
             slid = depth > 1 and records.same(batch, at, latest, own + width, older)
             start = depth - 1 if slid else records.blank_rows(batch, at, width, depth)
-            if not _find_frames(tables, streams, coder, batch[at:], start, spare):
+            if not _find_frames(tables, streams, number, coder, batch[at:], start, spare):
                 return i
 
             newest = before if slid else 0
