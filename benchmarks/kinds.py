@@ -1,4 +1,4 @@
-"""SB3's buffers on other kinds of observation than Atari's, on one thread."""
+"""SB3's buffers on other kinds of observation than Atari's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 import numpy as np
-import torch
 import zstandard
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer, RolloutBuffer
@@ -24,6 +23,7 @@ _TITLES = {PIXELS: "Pixel envs", MORE_PIXELS: "More pixel envs", VECTORS: "Vecto
 _MEANS = "memory", "add", "sample(32)", "sample(256)", "zstd1 memory", "zstd1 sample(32)"
 _TIMED_ADDS, _TIMED_SAMPLES = 250, 1024
 _ROLLOUT_ENVS = 8
+_CHANGING = "bigfish", "fruitbot"
 _ACTIONS = spaces.Discrete(2)
 
 
@@ -67,6 +67,14 @@ class Played:
 
 def data_sets(size: Size) -> list[str]:
     return []  # `make bench-data` captures them
+
+
+def is_captured(name: str) -> bool:
+    return (datasets.folder() / f"{name}.npz").exists()
+
+
+def missing_row(name: str) -> Row:
+    return {"data": name, "memory": "missing: run make bench-data"}
 
 
 def _adder(buffer: Any, played: Played) -> Callable[[int, int], None]:
@@ -169,14 +177,28 @@ def dict_row(rounds: int) -> Row:
     return {"data": "160 keys of 12 int32", "add": speedup(times[STOCK], times[OURS])}
 
 
+def changed_row(rounds: int) -> Row:
+    """Half of one game and then half of another, which `auto` codes in another way."""
+    if missing := [name for name in _CHANGING if not is_captured(name)]:
+        return missing_row(missing[0])
+    games = [Played.load(name) for name in _CHANGING]
+    obs, next_obs = (
+        np.concatenate([getattr(game, column)[: len(game.obs) // 2] for game in games])
+        for column in ("obs", "next_obs")
+    )
+    played = Played(obs, next_obs, 1)
+    buffer = _filled(partial(CompressedReplayBuffer, len(obs), played.space, _ACTIONS), played)
+    if not buffer.observations.store._parts.older:
+        raise AssertionError(f"{' and '.join(_CHANGING)} are now held in one encoding")
+    return {"data": ", then ".join(_CHANGING), **replay_row(played, rounds)}
+
+
 def run(size: Size) -> Tables:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     tables: Tables = {title: [] for title in (*_TITLES.values(), "Pixel rollouts")}
     for name, source in SOURCES.items():
         rows = tables[_TITLES[source.group]]
-        if not (datasets.folder() / f"{name}.npz").exists():
-            rows.append({"data": name, "memory": "missing: run make bench-data"})
+        if not is_captured(name):
+            rows.append(missing_row(name))
         elif not size.quick or name == "starpilot":
             played = Played.load(name)
             rows.append({"data": name, **replay_row(played, size.rounds)})
@@ -186,6 +208,7 @@ def run(size: Size) -> Tables:
         if rows and all("add" in row for row in rows):
             means = {column: geometric_mean(row[column] for row in rows) for column in _MEANS}
             rows.append({"data": "geometric mean", **means})
+    if not size.quick:
+        tables["An encoding that changes midway"] = [changed_row(size.rounds)]
     tables["A Dict of many keys"] = [dict_row(size.rounds)]
-    torch.set_num_threads(threads)
     return tables

@@ -34,7 +34,9 @@ class Backlog:
         if is_small:
             writes = self._most_waiting // size if may_wait else _FEW_WRITES
         writes = max(1, min(writes, most // count))
-        return range(slots.start, slots.start + writes * count), is_small and may_wait and writes > 1
+        return range(
+            slots.start, slots.start + writes * count
+        ), is_small and may_wait and writes > 1
 
     def open(self, room: range, waits: bool) -> None:
         self.start = self.next = room.start
