@@ -16,7 +16,7 @@ from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Grid
-from puffer_ext.engines.encoding import DELTA, DENSE, WIDE_FRAME, Codec, Encoding
+from puffer_ext.engines.encoding import DELTA, DENSE, Codec, Encoding
 from puffer_ext.engines.framing import is_image
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT, Stack, possible_stacks
@@ -29,7 +29,8 @@ EARLY_BATCHES = 48  # until then a first choice is being made, and needs no seco
 _EVIDENCE_STEPS, _SEGMENT_EVIDENCE_STEPS = 4, 2  # before a measurement counts
 # Waits are in batches. They grow with the store's age up to these, and fit so often into a lap.
 _LONGEST_LOOK_WAIT, _LONGEST_SURVEY_WAIT, _LEAST_LAP_WAIT = 1024, 1 << 15, 256
-_LOOKS_A_LAP, _NARROW_LOOKS_A_LAP = 4, 16
+_LOOKS_A_LAP = 4
+_NARROW_LOOK_BYTES = 2048  # over the bytes of a frame, which gives more looks to narrow ones
 _SURVEYED_BATCHES, _SURVEYED_ENVS, _SURVEYED_BYTES = 64, 8, 1 << 19
 _CHANGED = 2  # times the bytes that an observation took at the last survey
 _MOST_FOLLOWED = 1.3  # new frames a step, beyond which the frames engine may find more of them
@@ -192,8 +193,9 @@ class Chooser:
 
     def _longest_look_wait(self, current: Encoding) -> int:
         # Should narrow rows turn to noise, their index soon outweighs `auto`'s bound.
-        is_narrow = self._row.size // current.stack.frames < WIDE_FRAME and not self._grid.by_env
-        looks = _NARROW_LOOKS_A_LAP if is_narrow and current != DENSE else _LOOKS_A_LAP
+        looks, width = _LOOKS_A_LAP, self._row.size // current.stack.frames
+        if current != DENSE and not self._grid.by_env:
+            looks = max(looks, _NARROW_LOOK_BYTES // max(width, LINE))
         return min(_LONGEST_LOOK_WAIT, self._grid.batches // looks)
 
     def _survey_wait(self, age: int, chosen: Encoding) -> int:

@@ -1,5 +1,6 @@
 """Measuring a sample of observations for `policy.choose`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -26,20 +27,21 @@ _MUCH_SHARING = 0.6
 
 def stack_in(sample: np.ndarray, row: RowType, columns: int) -> Stack | None:
     """In (batches, streams, size) bytes: from one write to the next, or from step to step."""
-    tries = range(len(sample) - 1, columns - 1, -1)[: _STACK_TRIES * columns]
-    lags = {1, columns}
+    writes, lags = range(len(sample) - 1, columns - 1, -1), {1, columns}
+    tries = writes[: _STACK_TRIES * columns]
     pairs = ((sample[at - lag, 0], sample[at, 0]) for at in tries for lag in lags)
     if not (stack := next(filter(None, (find_stack(row.shape, *pair) for pair in pairs)), None)):
         return None
-    # Half of an image can line up with its other half by chance, but not at most steps.
+    # Half of an image can line up with its other half by chance, but not at most steps. One write
+    # of a step is enough, since an obs follows nothing where actors take turns.
     frames = sample.reshape(*sample.shape[:2], stack.pixels, stack.frames, -1)
-    slides = [
-        any(_slid(frames[at - lag, n], frames[at, n]) for lag in lags)
-        for at in range(len(sample) - 1, columns - 1, -1)[: _CHECKED_STEPS * columns]
-        for n in range(sample.shape[1])
-        if not np.array_equal(frames[at - 1, n], frames[at, n])
-    ]
-    return stack if 3 * sum(slides) >= 2 * len(slides) else None
+    slides: dict[tuple[int, int], bool] = defaultdict(bool)
+    for back, at in enumerate(writes[: _CHECKED_STEPS * columns]):
+        for n in range(sample.shape[1]):
+            if not np.array_equal(frames[at - 1, n], frames[at, n]):
+                slid = any(_slid(frames[at - lag, n], frames[at, n]) for lag in lags)
+                slides[back // columns, n] |= slid
+    return stack if 3 * sum(slides.values()) >= 2 * len(slides) else None
 
 
 def _slid(before: np.ndarray, after: np.ndarray) -> bool:

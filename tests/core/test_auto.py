@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.auto.policy import STAGED, Measurement, PixelCost, choose, sampled, streamed
+from puffer_ext.auto.survey import stack_in
 from puffer_ext.engines.chunks.engine import ChunksEngine
 from puffer_ext.engines.dense import DenseEngine
 from puffer_ext.engines.encoding import DELTA, DENSE, FRAMES, PIXELS
 from puffer_ext.engines.frames.engine import FramesEngine
+from puffer_ext.engines.rows import RowType
 from puffer_ext.store import HostStore
 from tests.core.reference import assert_same, coarse_noise, drifting, state_of
 from tests.core.test_store import codecs, extend, reloaded, replay, stacked
@@ -56,6 +58,21 @@ def test_the_choice(measured, access, expected):
 def test_under_a_compressor_the_smaller_one_wins(measured, expected):
     for current in (STAGED, PIXELS._replace(stage=STAGED.stage)):
         assert choose(measured, current, REPLAY, STAGED.stage).codec == expected.codec
+
+
+@pytest.mark.parametrize(("sliding", "frames"), [(12, 2), (2, None)])
+def test_halves_that_line_up_now_and_then_are_no_stack(sliding, frames):
+    rows = drifting(0, 13, (1, 2, 100), 1)
+    for step in range(13 - sliding, 13):
+        rows[step, :, 0] = rows[step - 1, :, 1]
+    found = stack_in(rows.reshape(13, 1, -1), RowType((2, 100), np.uint8), columns=1)
+    assert (found and found.frames) == frames
+
+
+def test_actors_that_take_turns_show_their_stack_in_one_write_of_two():
+    turns = stacked(drifting(0, 10, (3, 1, 100), 1), 4, 2)[3:]
+    writes = np.stack([turns[:-1], turns[1:]], axis=2).reshape(-1, 1, 400)
+    assert stack_in(writes, RowType((4, 100), np.uint8), columns=2).frames == 4
 
 
 def test_borderline_data_stays_where_it_is():

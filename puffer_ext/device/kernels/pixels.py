@@ -1,4 +1,4 @@
-"""The kernel that applies the records of `codec.pixel.records`, which a pool has checked."""
+"""The kernel that applies the records of `codec.pixel.records`, which an engine has checked."""
 
 import triton
 import triton.language as tl
