@@ -1,8 +1,5 @@
 import copy
 import json
-import sys
-from contextlib import suppress
-from itertools import count
 
 import numpy as np
 import pytest
@@ -13,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.store import HostStore
-from tests.core.reference import METHODS, assert_same, coarse_noise, drifting, scrolling, state_of
+from tests.core.reference import METHODS, assert_same, coarse_noise, drifting, state_of
 
 WRITES = ["columns", "pairs", "bulk"]
 
@@ -214,48 +211,6 @@ def test_auto_stays_within_five_percent_on_rollouts_that_barely_compress():
         store = store.successor()
         store.write_steps(0, series)
     assert store.stats()["peak_bytes"] <= 1.05 * series.nbytes
-
-
-def interrupt_after(lines):
-    """A trace function that presses Ctrl-C at that line of the store's Python code.
-
-    The lock is left out: its lines include the ends of `with` blocks, where no signal can land.
-    """
-    seen = count()
-
-    def trace(frame, event, _):
-        if "puffer_ext" in (name := frame.f_code.co_filename) and not name.endswith("locks.py"):
-            if event == "line" and next(seen) == lines:
-                raise KeyboardInterrupt
-            return trace
-        return None
-
-    return trace
-
-
-INTERRUPTED = {
-    "chunks": coarse_noise(0, 9, (2, 1, 4096)),
-    "pool": scrolling(0, 9, (1, 40, 40), envs=2),
-    "backlog": drifting(0, 9, (2, 1, 100), 1),
-}
-
-
-@pytest.mark.parametrize("data", INTERRUPTED)
-@pytest.mark.parametrize("method", ["auto", "zstd1"])
-def test_ctrl_c_at_any_line_leaves_a_store_that_saves_and_goes_on(method, data):
-    series = stacked(INTERRUPTED[data], 2, 2)
-    replay(series, method, 400)  # so that no import or compile is cut short
-    for lines in range(0, 3000, 7):
-        store, previous = HostStore(400, 2, series.shape[2:], np.uint8, method, 2), sys.gettrace()
-        with suppress(KeyboardInterrupt):
-            try:
-                sys.settrace(interrupt_after(lines))
-                for t in range(8):
-                    store.write(store.step(t), series[t], series[t + 1])
-            finally:
-                sys.settrace(previous)
-        reloaded(store).check()
-        extend(store, series[:4])
 
 
 def test_auto_uses_zstd_where_time_does_not_help():

@@ -45,6 +45,7 @@ def test_what_does_not_compress_costs_at_most_five_percent_over_dense(space, row
     assert_same_rows(ours, stock)
     dense = stock.observations.nbytes + stock.next_observations.nbytes
     assert ours.stats()["peak_bytes"] <= 1.05 * dense
+    assert ours.observations.stats() == ours.next_observations.stats() == ours.stats()
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from sb3_bridge import CompressedReplayBuffer, with_compression
 from sb3_bridge.compressed import CompressedArray
 from tests.files import support as kinds
 from tests.forking import FORK, in_fork
-from tests.limits import file_size_limit
+from tests.limits import file_size_limit, open_files
 from tests.sb3.envs import Chase
 from tests.sb3.support import ACTIONS, assert_same, assert_same_rows, replay_pair
 from tests.sb3.test_growth import SIZE, SPACE, assert_samples_are_whole, fill, noisy, quiet
@@ -37,13 +37,6 @@ def disk_pair(folder, rows, method="auto", space=SPACE):
     ours, stock = replay_pair(space, rows)
     options = {"compression_method": method, "storage_dir": folder}
     return type(ours)(rows, space, ACTIONS, "cpu", **options), stock
-
-
-def open_files(folder):
-    """The sizes on disk of this process's files in that folder, named or not."""
-    links = (f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))
-    found = (os.stat(link) for link in links if os.path.realpath(link).startswith(str(folder)))
-    return list({status.st_ino: 512 * status.st_blocks for status in found}.values())
 
 
 @pytest.mark.parametrize("method", ["auto", "none", "delta", "zstd1"])
