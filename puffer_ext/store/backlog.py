@@ -8,7 +8,6 @@ from puffer_ext.engines.rows import RowType
 _SMALL_BYTES = 1 << 13
 # A hundredth of the dense size may wait, but within these, and never more than an eighth.
 _LEAST_WAITING_BYTES, _MOST_WAITING_BYTES = 1 << 15, 1 << 17
-_MOST_ROOM_BYTES = 1 << 22  # for large writes
 _FEW_WRITES = 4  # small ones that may not wait, after which the next ones might
 
 
@@ -27,16 +26,18 @@ class Backlog:
         self.rows: np.ndarray | None = None
         self.start = self.next = self.stop = 0
 
-    def room_for(self, slots: range, most: int, may_wait: bool) -> tuple[range, bool]:
-        """Room for such writes in a row within `most` slots, and whether they wait."""
+    def room_for(self, slots: range, most: int, credit: int, may_wait: bool) -> tuple[range, bool]:
+        """Room for such writes in a row within `most` slots, and whether they wait.
+
+        Large ones also stay within `credit` bytes.
+        """
         count, size = len(slots), max(1, len(slots) * self._row.size)
-        writes, is_small = _MOST_ROOM_BYTES // size, size <= _SMALL_BYTES
+        writes, is_small = credit // size, size <= _SMALL_BYTES
         if is_small:
             writes = self._most_waiting // size if may_wait else _FEW_WRITES
         writes = max(1, min(writes, most // count))
-        return range(
-            slots.start, slots.start + writes * count
-        ), is_small and may_wait and writes > 1
+        waits = is_small and may_wait and writes > 1
+        return range(slots.start, slots.start + writes * count), waits
 
     def open(self, room: range, waits: bool) -> None:
         self.start = self.next = room.start

@@ -158,7 +158,8 @@ class HostStore(Store):
             until_look = chooser.next_look - chooser.written + len(slots) - 1
             most = min(self.grid.slots - slots.start, until_look)
             # A read stores the backlog, so between reads it would only add a copy.
-            room, waits = self._backlog.room_for(slots, most, not (self._was_read or self.by_env))
+            may_wait = not (self._was_read or self.by_env)
+            room, waits = self._backlog.room_for(slots, most, self._guard.credit, may_wait)
         self._was_read = False
         self._guard.credit -= len(room) * size
         if self._guard.credit < 0:
