@@ -21,7 +21,6 @@ from puffer_ext.device import TensorReader
 from puffer_ext.errors import UsageError
 from puffer_ext.store import HostStore, Stats, Store, sum_stats
 from puffer_ext.store.locks import ReadWriteLock
-from puffer_ext.store.narrowed import new_store
 from puffer_ext.store.stats import make_stats
 from puffer_ext.subclassing import put_users_first
 from sb3_bridge.observations import (
@@ -143,7 +142,6 @@ def new_stores(buffer: Any, columns: int) -> dict[Key, Store]:
     method, folder = buffer._compression.options["compression_method"], buffer._compression.folder
     before, parts = parts_of(vars(buffer).get("observations")), parts_of(buffer.observation_space)
     widens = ROLLOUTS_ARE_FLOAT32 and isinstance(buffer, RolloutBuffer)
-    make: Any = new_store if widens else HostStore
     stores: dict[Key, Store] = {}
     for key, shape in parts_of(buffer.obs_shape).items():
         dtype = np.dtype(np.float32 if widens else parts[key].dtype)
@@ -153,7 +151,7 @@ def new_stores(buffer: Any, columns: int) -> dict[Key, Store]:
             *sizes,
             columns,
         )
-        stores[key] = old.successor() if alike else make(*sizes, method, columns, folder=folder)
+        stores[key] = old.successor() if alike else HostStore(*sizes, method, columns, folder)
     return stores
 
 

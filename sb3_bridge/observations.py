@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
 
 from puffer_ext.arrays.ndarray import StoredArray, column_of
 from puffer_ext.device import on_device
@@ -14,6 +15,7 @@ from puffer_ext.engines.pieces import blocks
 from puffer_ext.errors import warn_caller
 from puffer_ext.store import HostStore, Store
 from sb3_bridge.options import Options
+from sb3_bridge.versions import ROLLOUTS_ARE_FLOAT32
 
 Key = Any
 """The name of a part of a Dict observation, or None for an observation of one part."""
@@ -42,15 +44,21 @@ def stores_of(buffer: Any) -> list[Any]:
     return [*{array.store: 0 for array in arrays_of(buffer) if isinstance(array, StoredArray)}]
 
 
-def placed(store: Store, options: Options, device: Any) -> Store:
+def placed(store: Store, options: Options, device: Any, is_rollout: bool) -> Store:
     """The store, or its copy on the device if the options ask for that."""
-    return on_device(store, torch.device(device)) if options["storage"] == "device" else store
+    if options["storage"] != "device":
+        return store
+    return on_device(store, torch.device(device), narrows=is_rollout and ROLLOUTS_ARE_FLOAT32)
+
+
+def _placed_for(buffer: Any, store: Store) -> Store:
+    options = buffer._compression.options
+    return placed(store, options, buffer.device, isinstance(buffer, RolloutBuffer))
 
 
 def attach(buffer: Any, stores: Mapping[Key, Store]) -> None:
     """Put the stores' columns where stock keeps its arrays."""
-    options = buffer._compression.options
-    stores = {key: placed(store, options, buffer.device) for key, store in stores.items()}
+    stores = {key: _placed_for(buffer, store) for key, store in stores.items()}
     for number, name in enumerate(ARRAY_NAMES[: max(store.columns for store in stores.values())]):
         setattr(
             buffer, name, joined({key: column_of(store, number) for key, store in stores.items()})
@@ -122,7 +130,7 @@ class ObservationArrays:
         empty = HostStore(
             *sizes, array.dtype, options["compression_method"], folder=buffer._compression.folder
         )
-        store = placed(empty, options, buffer.device)
+        store = _placed_for(buffer, empty)
         for rows in row_batches(array, len(array)):
             batch = np.ascontiguousarray(array[rows])
             if batch.view(np.uint8).any():  # a store starts as zeros

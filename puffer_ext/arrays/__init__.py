@@ -1,9 +1,12 @@
 """`zeros` and `zeros_pair`: compressed arrays for any training loop. See docs/any-loop.md."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from numbers import Integral
 from typing import Any
 
+from puffer_ext.arrays.layout import Layout
 from puffer_ext.arrays.ndarray import StoredArray
 from puffer_ext.arrays.shared import Shared, empty_store, layouts_of
 from puffer_ext.atomic import StrPath
@@ -20,13 +23,17 @@ def zeros(
     device: Any = None,
     compression: str = "auto",
     storage_dir: StrPath | None = None,
+    time_axis: int = 0,
+    views: bool = False,
 ) -> Any:
     """A compressed array of zeros with the shape `(*leading, *obs_shape)`.
 
-    `leading` is `(steps,)` or `(steps, envs)`. A torch dtype gives a tensor on `device`, and any
-    other dtype a NumPy array.
+    `leading` is `(steps,)` or `(steps, envs)`, or `(envs, steps)` with `time_axis=1`. A torch dtype
+    gives a tensor on `device`, and any other dtype a NumPy array. With `views`, integers and slices
+    of that give views that write through, as a tensor's always do.
     """
-    return _columns(1, leading, obs_shape, dtype, device, compression, storage_dir)[0]
+    options = device, compression, storage_dir, time_axis, views
+    return _columns(1, leading, obs_shape, dtype, *options)[0]
 
 
 def zeros_pair(
@@ -37,9 +44,12 @@ def zeros_pair(
     device: Any = None,
     compression: str = "auto",
     storage_dir: StrPath | None = None,
+    time_axis: int = 0,
+    views: bool = False,
 ) -> tuple[Any, Any]:
     """Two such arrays, for observations and next observations, which share their frames."""
-    first, second = _columns(2, leading, obs_shape, dtype, device, compression, storage_dir)
+    options = device, compression, storage_dir, time_axis, views
+    first, second = _columns(2, leading, obs_shape, dtype, *options)
     return first, second
 
 
@@ -51,21 +61,39 @@ def _columns(
     device: Any,
     compression: str,
     folder: StrPath | None,
+    time_axis: int,
+    views: bool,
 ) -> list[Any]:
     lead, item = _sizes("leading", leading), _sizes("obs_shape", obs_shape)
     if not lead or min(lead) < 1:
         raise UsageError(f"leading is {leading!r}. Use (steps,) or (steps, envs), each at least 1.")
+    if isinstance(time_axis, bool) or not (
+        isinstance(time_axis, Integral) and 0 <= time_axis < len(lead)
+    ):
+        raise UsageError(
+            f"time_axis is {time_axis!r}, and leading is {lead}. Give the place of the steps in "
+            "leading: 0 for (steps, envs), or 1 for (envs, steps)."
+        )
+    time_first = lead[time_axis], *lead[:time_axis], *lead[time_axis + 1 :]
+    new_store = partial(empty_store, count, time_first, item, method=compression, folder=folder)
+    shared: Shared
     if type(dtype).__module__ == "torch":
-        from puffer_ext.arrays.tensor import new_tensors
+        from puffer_ext.arrays.tensor import StoredTensor
+        from puffer_ext.arrays.transfer import new_rows
 
-        return new_tensors(count, lead, item, dtype, device, compression, folder)
-    if device is not None and str(device) != "cpu":
+        shared = rows = new_rows(new_store, dtype, device)
+        array_of: Callable[[Layout], Any] = partial(StoredTensor.of, rows)
+    elif device is None or str(device) == "cpu":
+        shared = Shared(new_store(dtype), has_views=bool(views))
+        array_of = partial(StoredArray, shared.store, shared=shared)
+    else:
         raise UsageError(
             f"device={device!r} needs a torch dtype, and {dtype!r} makes a NumPy array. "
             "Pass one such as torch.uint8, or leave device out."
         )
-    shared = Shared(empty_store(count, lead, item, dtype, compression, folder))
-    return [StoredArray(shared.store, layout, shared) for layout in layouts_of(shared.store, lead)]
+    shared.watch_axes()
+    axes = *range(1, time_axis + 1), 0, *range(time_axis + 1, len(lead))
+    return [array_of(layout.turned(axes)) for layout in layouts_of(shared.store, time_first)]
 
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:

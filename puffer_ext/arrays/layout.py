@@ -46,24 +46,38 @@ class Layout(NamedTuple):
         """
         parts = index if type(index) is tuple else () if index is Ellipsis else (index,)
         lead, strides, axis = self.lead, self.strides, len(self.lead)
-        if len(parts) > axis or self.earlier:
+        if len(parts) > axis:
             return None
         shape: Shape = ()
-        start, count = self.offset, 1
+        start, count, gap = self.start, 1, 1  # so many places, so far apart
         while axis:
             axis -= 1
             part, size = parts[axis] if axis < len(parts) else _ALL, lead[axis]
             if type(part) is slice:
                 first, stop, step = part.indices(size)
-                if step != 1 or stop <= first or (strides[axis] != count and stop - first > 1):
+                length = (stop - first + step - 1) // step
+                if count == 1:
+                    gap = strides[axis] * step
+                if step < 1 or length < 1 or (length > 1 and strides[axis] * step != gap * count):
                     return None
-                count, shape = count * (stop - first), (stop - first, *shape)
+                count, shape = count * length, (length, *shape)
             elif (type(part) is int or isinstance(part, np.integer)) and -size <= part < size:
                 first = int(part) % size
             else:
                 return None
             start += first * strides[axis]
-        return range(start, start + count), shape
+        for lead, strides, *own_start in self.earlier:
+            place = _unravel(start, lead)
+            if count > 1:  # they must lie along one axis
+                axis, passed = len(lead) - 1, 1
+                while axis and passed * lead[axis] <= gap:
+                    axis, passed = axis - 1, passed * lead[axis]
+                if passed != gap or place[axis] + count > lead[axis]:
+                    return None
+                gap = strides[axis]
+            start = _dot(place, strides) + sum(own_start)
+        start += self.offset
+        return (range(start, start + count), shape) if gap == 1 or count == 1 else None
 
     def sliced(self, parts: tuple[Any, ...]) -> "Layout | None":
         """None unless the index has only integers and forward slices, and takes whole rows."""
@@ -95,7 +109,8 @@ class Layout(NamedTuple):
     def reshaped(self, shape: Shape) -> "Layout | None":
         """None unless some leading axes of `shape`, which has as many items, hold whole rows."""
         rows = math.prod(self.lead)
-        split = next((n for n in range(1, len(shape) + 1) if math.prod(shape[:n]) == rows), None)
+        splits = range(1 if self.lead else 0, len(shape) + 1)
+        split = next((n for n in splits if math.prod(shape[:n]) == rows), None)
         if split is None:
             return None
         # Axes of one item pick rows or lie within them as they did before, where that is possible.
@@ -113,7 +128,11 @@ class Layout(NamedTuple):
         count = len(self.lead)
         if list(axes[count:]) != list(range(count, len(axes))):
             return None
-        lead, strides = (tuple(old[a] for a in axes[:count]) for old in (self.lead, self.strides))
+        return self.turned(axes[:count])
+
+    def turned(self, axes: Sequence[int]) -> "Layout":
+        """With the leading axes in that order."""
+        lead, strides = (tuple(old[axis] for axis in axes) for old in (self.lead, self.strides))
         return self._replace(lead=lead, strides=strides)
 
 

@@ -14,9 +14,17 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from puffer_ext.arrays.copies import ArrayCopy, as_copy, map_nested, mark_assigned, undispatched
-from puffer_ext.arrays.layout import Layout, Shape
-from puffer_ext.arrays.selection import read_block, select, short_run, write_block
+from puffer_ext.arrays.layout import Layout, Shape, dense_strides
+from puffer_ext.arrays.selection import (
+    along_axis,
+    read_block,
+    run_to_write,
+    select,
+    short_run,
+    write_block,
+)
 from puffer_ext.arrays.shared import Shared, layouts_of
+from puffer_ext.memory.slots import Slots
 from puffer_ext.store import Stats, Store
 
 # These look at no value.
@@ -31,6 +39,9 @@ _METHOD_FUNCTIONS = {np.reshape, np.swapaxes, np.transpose, np.moveaxis, np.take
 class StoredArray(NDArrayOperatorsMixin):
     """An index decodes the rows that it names, and the leading axes are rearranged lazily.
     Everything else runs on the decoded array, and what it changes there is stored.
+
+    If it has views, integers and slices on the leading axes decode nothing until the result is
+    used, and that writes through.
     """
 
     def __init__(
@@ -69,6 +80,20 @@ class StoredArray(NDArrayOperatorsMixin):
         return self.size * self.itemsize
 
     @property
+    def strides(self) -> Shape:
+        """Those of the decoded array."""
+        return tuple(self.itemsize * stride for stride in dense_strides(self.shape))
+
+    @property
+    def flags(self) -> Any:
+        """Those of the decoded array, from a small one."""
+        return np.empty([min(size, 2) for size in self.shape], self.dtype).flags
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    @property
     def flat(self) -> Any:
         return self.reshape(-1)  # NumPy's iterator would write to a copy without a word
 
@@ -85,6 +110,8 @@ class StoredArray(NDArrayOperatorsMixin):
         store, layout = self.store, self.layout
         if store.device and (helper := _on_device()).is_there(store, index):
             return helper.read(self, index)
+        if self._shared and self._shared.has_views and (view := self._view(index)):
+            return self.rearranged(view)
         run = short_run(store, layout, index)
         if run and (shape := run[1] + layout.item) and len(run[0]) < store.steps * store.envs:
             block = store.read(np.arange(run[0].start, run[0].stop, dtype=np.int64))
@@ -99,14 +126,29 @@ class StoredArray(NDArrayOperatorsMixin):
             result = block if block.ndim else block[()]
         return as_copy(result, block, self.store.notices) if selection.is_view else result
 
+    def _view(self, index: Any) -> Layout | None:
+        view = self.layout.sliced(index if type(index) is tuple else (index,))
+        return view if view and view.shape else None  # NumPy gives a single number as a copy
+
     def __setitem__(self, index: Any, value: Any) -> None:
+        slots = self._assign(index, value)
+        if slots is not None and self._shared and self._shared.stepping:
+            self._shared.stepping.note(slots)
+
+    def _assign(self, index: Any, value: Any) -> Slots | None:
+        """Returns the slots, unless only a device knows them."""
         store = self.store
         if type(value) is not np.ndarray:
             mark_assigned(value)
-        if store.takes(value) and (run := short_run(store, self.layout, index)):
+            if isinstance(value, StoredArray):
+                if value.store is store and value.layout == self._view(index):
+                    return None  # the end of `rows[i] += 1`, which has been stored
+                value = np.asarray(value)
+        if store.takes(value) and (run := run_to_write(store, self.layout, index)):
             shape = run[1] + self.layout.item
             if value.shape == shape or value.shape == (1, *shape):
-                return store.write(run[0], value.reshape(len(run[0]), *store.shape))
+                store.write(run[0], value.reshape(len(run[0]), *store.shape))
+                return run[0]
         if store.device:
             helper = _on_device()
             index = helper.on_host(index)
@@ -120,6 +162,7 @@ class StoredArray(NDArrayOperatorsMixin):
             block = read_block(self.store, self.layout, selection._replace(is_view=False))
             block[... if within is None else within] = value
         write_block(self.store, slots, block)
+        return slots
 
     def _broadcast(self, value: Any, shape: Shape) -> np.ndarray:
         """The value as NumPy would assign it, but never spread out or cast in one piece."""
@@ -133,6 +176,11 @@ class StoredArray(NDArrayOperatorsMixin):
             raise ValueError(
                 f"Could not broadcast a value of shape {value.shape} into shape {shape}."
             ) from None
+
+    def fill(self, value: Any) -> None:
+        number = np.empty((), self.dtype)
+        number.fill(value)
+        self[...] = number
 
     def reshape(self, *shape: Any, order: str = "C", **options: Any) -> Any:
         layout = None
@@ -156,6 +204,13 @@ class StoredArray(NDArrayOperatorsMixin):
         axis = _numbered_axes(self.ndim).swapaxes(0, axis).strides[0]
         picked = np.arange(self.shape[axis], dtype=np.int64).take(indices, mode=mode)
         return self[(*[slice(None)] * axis, np.reshape(picked, (1, *picked.shape)))].squeeze(axis)
+
+    def _take_along(self, indices: Any, axis: int | None = -1) -> Any:
+        is_usual = isinstance(indices, np.ndarray) and indices.dtype.kind in "iu"
+        if axis is None or not (is_usual and indices.ndim == self.ndim):
+            return undispatched(np.take_along_axis)(self, indices, axis)
+        axis = _numbered_axes(self.ndim).swapaxes(0, axis).strides[0]
+        return self[along_axis(self.layout, axis, indices, self.shape)]
 
     def _lazily(self, layout: Layout | None, method: str, *args: Any, **kwargs: Any) -> Any:
         if layout is None:
@@ -181,19 +236,33 @@ class StoredArray(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in _SHAPE_FUNCTIONS and args and args[0] is self:
             return function(self._blank(), *args[1:], **kwargs)
+        if function is np.copyto and len(args) == 2 and args[0] is self and not kwargs:
+            return self._copy_from(args[1])
+        if function is np.take_along_axis and args and args[0] is self:
+            return self._take_along(*args[1:], **kwargs)
         if function in _METHOD_FUNCTIONS and args and args[0] is self:
             return undispatched(function)(*args, **kwargs)
         return _on_dense(undispatched(function), *args, **kwargs)
 
+    def _copy_from(self, source: Any) -> None:
+        """`np.copyto`, without decoding the rows that it replaces."""
+        if not (type(source) is np.ndarray and source.dtype == self.dtype):
+            given, source = source, np.empty(np.shape(source), self.dtype)
+            np.copyto(source, given)  # which refuses some casts that an assignment makes
+        self[...] = source
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A buffer's array, apart from its buffer, is pickled and copied as the dense array."""
-        if self._shared is None:
+        if self._is_copied_dense():
             return np.asarray(self).__reduce_ex__(protocol)
         return restore, (self._shared, tuple(self.layout))
 
     def __copy__(self) -> Any:
         """NumPy's own has values of its own too."""
-        return copy.deepcopy(self) if self._shared else np.asarray(self)
+        return np.asarray(self) if self._is_copied_dense() else copy.deepcopy(self)
+
+    def _is_copied_dense(self) -> bool:
+        """A buffer's array is, apart from its buffer, and so is a small view."""
+        return self._shared is None or self._shared.is_small_part(self.layout)
 
 
 def restore(shared: Shared, layout: tuple[Any, ...]) -> StoredArray:

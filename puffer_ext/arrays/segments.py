@@ -58,7 +58,6 @@ def segments_tensor(
 class SegmentRows(TensorRows):
     """A step may be encoded on another thread, and whole segments decoded on the device."""
 
-    has_views = False
     store: SegmentStore
 
     def __init__(
@@ -68,7 +67,7 @@ class SegmentRows(TensorRows):
         writer: EarlyWriter | None,
         reader: SegmentReader | None,
     ) -> None:
-        super().__init__(store, like)
+        super().__init__(store, like, has_views=False)
         self.layout = Layout((store.envs, store.steps), store.shape, (1, store.envs))
         self._writer, self._segment_reader = writer, reader
 

@@ -19,7 +19,8 @@ from puffer_ext.store.base import AT_ONCE_BYTES
 
 _ALL = slice(None)
 _INDEX_TYPES = np.dtype(np.int64), np.dtype(np.int32)  # the latter is NumPy 1's on Windows
-_NUMBERING_BYTES = 32  # what it takes to find and sort one row's slot
+_LEAST_FILL_BYTES = 1 << 26  # less is quickly written row by row, and then needs no further part
+NUMBERING_BYTES = 32  # what it takes to find and sort one row's slot
 
 
 class Selection(NamedTuple):
@@ -28,7 +29,7 @@ class Selection(NamedTuple):
     is_view: bool  # whether the index of a dense array would have given a view
 
 
-def select(layout: Layout, index: Any, row_bytes: int = _NUMBERING_BYTES) -> Selection:
+def select(layout: Layout, index: Any, row_bytes: int = NUMBERING_BYTES) -> Selection:
     """Where `within` is not None, no slot is named twice. Slices are refused at once if
     `row_bytes` for each of their rows do not fit.
     """
@@ -105,6 +106,26 @@ def batch_slots(layout: Layout, parts: tuple[Any, ...]) -> np.ndarray | None:
     return None
 
 
+def along_axis(layout: Layout, axis: int, picks: np.ndarray, sizes: Shape) -> tuple[Any, ...]:
+    """The index that takes `picks` along one axis, and so many places along each of the others.
+
+    Where the picks are the same all over each row, it names only those rows.
+    """
+    count, axes = len(layout.lead), len(sizes)
+    index = [_along(n, axes, np.arange(size, dtype=np.int64)) for n, size in enumerate(sizes)]
+    index[axis] = picks
+    spans = all(
+        own in (1, size) for own, size in zip(picks.shape[count:], layout.item, strict=True)
+    )
+    if not (axis < count and picks.size and spans and sizes[count:] == layout.item):
+        return tuple(index)
+    # An axis that was expanded has only one value to compare.
+    distinct = picks[tuple(_ALL if stride else slice(1) for stride in picks.strides)]
+    if (distinct != distinct[(..., *[slice(1)] * (axes - count))]).any():
+        return tuple(index)
+    return tuple(part[(..., *[0] * (axes - count))] for part in index[:count])
+
+
 def _along(axis: int, axes: int, values: np.ndarray) -> np.ndarray:
     return values.reshape([len(values) if n == axis else 1 for n in range(axes)])
 
@@ -158,11 +179,18 @@ def _axes_taken(part: Any) -> int:
     return part.ndim if isinstance(part, np.ndarray) and part.dtype == bool else 1
 
 
-def require_room(store: Store, layout: Layout, rows: int, announce: bool = False) -> None:
-    """Refuse to decode more than fits. `announce`: warn if it is a whole, large array."""
+def require_room(store: Store, layout: Layout, rows: int) -> None:
+    """Refuse to decode more than fits."""
     _require_room(layout, rows, store.row_type.size)
-    if announce and rows == math.prod(layout.lead):
-        store.notices.decoding_everything(layout.shape, rows * store.row_type.size)
+
+
+def before_decoding(store: Store, layout: Layout, rows: int, is_view: bool) -> None:
+    """The same, and warn if it is all of an array, where a dense one would be cheap."""
+    require_room(store, layout, rows)
+    if rows > 1 and rows == math.prod(layout.lead):
+        # A batch of all rows is a copy for dense arrays too, and a part may be all that is needed.
+        adds_up = is_view and rows == store.steps * store.envs
+        store.notices.decoding_everything(layout.shape, rows * store.row_type.size, adds_up)
 
 
 def _require_room(layout: Layout, rows: int, row_bytes: int) -> None:
@@ -178,7 +206,7 @@ def _require_room(layout: Layout, rows: int, row_bytes: int) -> None:
 
 def read_block(store: Store, layout: Layout, selection: Selection) -> np.ndarray:
     slots = selection.slots
-    require_room(store, layout, slots.size, selection.is_view)
+    before_decoding(store, layout, slots.size, selection.is_view)
     return store.read(slots).reshape(slots.shape + layout.item)
 
 
@@ -192,11 +220,40 @@ def short_run(store: Store, layout: Layout, index: Any) -> tuple[range, Shape] |
     return None
 
 
+def run_to_write(store: Store, layout: Layout, index: Any) -> tuple[range, Shape] | None:
+    """`short_run`, where one array may stand for a slice, as for envs that lie in blocks."""
+    if found := short_run(store, layout, index):
+        return found
+    parts = index if type(index) is tuple else (index,)
+    places = [n for n, part in enumerate(parts) if type(part) is not int]
+    if len(places) != 1 or (at := places[0]) >= len(layout.lead):
+        return None
+    # To look at an index on a device would be to wait for it.
+    is_here = type(parts[at]) is np.ndarray or getattr(parts[at], "is_cpu", False)
+    if not is_here or parts[at].ndim != 1 or not 1 < len(parts[at]) <= store.envs:
+        return None
+    picks = parts[at].tolist()
+    is_plain = type(picks[0]) is int and parts[at].itemsize >= 4  # torch takes no smaller ones
+    if not (is_plain and 0 <= picks[0] < picks[1] and picks[-1] < layout.lead[at]):
+        return None
+    ends = picks[0], picks[-1] + 1, picks[1] - picks[0]
+    sliced = *parts[:at], slice(*ends), *parts[at + 1 :]
+    return short_run(store, layout, sliced) if picks == [*range(*ends)] else None
+
+
 def write_block(store: Store, slots: np.ndarray, *columns: Any) -> None:
     """Write arrays or tensors with the shape of `slots` in front. The last of a slot's rows wins.
 
     They may be broadcast, as they are copied only a few megabytes at a time.
     """
+    is_step = len(columns) == 1 and slots.size <= store.envs
+    if is_step and isinstance(run := compact(slots.ravel()), range):
+        store.write(run, columns[0].reshape(len(run), *store.shape))
+        return
+    if len(columns) == 1 and _is_large_fill(store, slots, columns[0]):
+        row = columns[0][(0,) * slots.ndim].reshape(1, *store.shape)
+        if store.fill(compact(np.unique(slots)), row):
+            return
     distinct, from_end = np.unique(slots.ravel()[::-1], return_index=True)
     order = store.best_order(distinct)
     distinct, last = distinct[order], slots.size - 1 - from_end[order]
@@ -208,3 +265,10 @@ def write_block(store: Store, slots: np.ndarray, *columns: Any) -> None:
             store.write_pairs(distinct[part], *rows)
         else:
             store.write(compact(distinct[part]), *rows)
+
+
+def _is_large_fill(store: Store, slots: np.ndarray, block: Any) -> bool:
+    if type(block) is not np.ndarray or slots.size * store.row_type.size < _LEAST_FILL_BYTES:
+        return False
+    steps = zip(slots.shape, block.strides, strict=False)
+    return slots.size > store.envs and not any(stride for size, stride in steps if size > 1)

@@ -1,6 +1,6 @@
 """What the arrays of one `zeros` or `zeros_pair` share. Pickled together, they still share it.
 
-Saved pickles call `restore` by module and name, so neither may change.
+Saved pickles call the two `restore` functions by module and name, so none of those may change.
 """
 
 import math
@@ -10,17 +10,35 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from puffer_ext.arrays.layout import Layout, Shape, dense_strides
+from puffer_ext.arrays.stepping import Stepping
 from puffer_ext.atomic import StrPath
-from puffer_ext.store import Store
-from puffer_ext.store.narrowed import new_store
+from puffer_ext.codec.delta.records import LINE
+from puffer_ext.store import HostStore, Stats, Store
 
 
 class Shared:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, has_views: bool = False) -> None:
+        """`has_views`: whether integers and slices give true views, and not copies."""
+        self.store, self.has_views = store, has_views
+        self.stepping: Stepping | None = None
+
+    def watch_axes(self) -> None:
+        """For arrays whose user chose the axis of time, and so can choose another."""
+        store = self.store
+        if store.envs > 1 and store.method.name != "none" and store.row_type.size >= LINE:
+            self.stepping = Stepping(store)
+
+    def stats(self) -> Stats:
+        return self.store.stats()
+
+    def is_small_part(self, layout: Layout) -> bool:
+        """Whether that view takes less when it is decoded than all the compressed rows do."""
+        rows, store = math.prod(layout.lead), self.store
+        is_part = rows != store.steps * store.envs
+        return is_part and rows * store.row_type.size < self.stats()["held_bytes"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (self._payload(),)
+        return restore_with_views if self.has_views else restore, (self._payload(),)
 
     def _payload(self) -> Any:
         from puffer_ext.files.stores import dump_stores  # as in `loaded`
@@ -35,6 +53,10 @@ class Shared:
 
 def restore(payload: Any, folder: Path | None = None) -> Shared:
     return Shared(loaded(payload, folder))
+
+
+def restore_with_views(payload: Any, folder: Path | None = None) -> Shared:
+    return Shared(loaded(payload, folder), has_views=True)
 
 
 def loaded(payload: Any, folder: Path | None) -> Store:
@@ -54,7 +76,7 @@ def empty_store(
 ) -> Store:
     """One for arrays of shape (steps, *envs, *inner_steps, *item)."""
     steps, envs = lead[0] * math.prod(inner_steps), math.prod(lead[1:])
-    return new_store(steps, envs, item, dtype, method, columns, folder)
+    return HostStore(steps, envs, item, dtype, method, columns, folder)
 
 
 def layouts_of(store: Store, lead: Shape, inner_steps: Shape = ()) -> list[Layout]:

@@ -4,7 +4,6 @@ Saved pickles call `restore` by module and name, so neither may change.
 """
 
 import copy
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -18,11 +17,18 @@ from typing_extensions import Self
 from puffer_ext.arrays import torch_functions as known
 from puffer_ext.arrays.copies import as_copy, map_nested, mark_assigned
 from puffer_ext.arrays.layout import Layout, Shape
-from puffer_ext.arrays.selection import Selection, require_room, select, short_run
-from puffer_ext.arrays.shared import empty_store, layouts_of
+from puffer_ext.arrays.selection import (
+    NUMBERING_BYTES,
+    Selection,
+    along_axis,
+    before_decoding,
+    require_room,
+    run_to_write,
+    select,
+    short_run,
+)
 from puffer_ext.arrays.tensor_copies import Mark, as_copies
-from puffer_ext.arrays.transfer import TensorRows, held_as, placed
-from puffer_ext.atomic import StrPath
+from puffer_ext.arrays.transfer import TensorRows
 from puffer_ext.errors import UsageError
 from puffer_ext.store import Stats
 
@@ -81,12 +87,12 @@ class StoredTensor(Tensor):
                 return None  # the end of `rows[i] += 1`, which has been stored
             value = self._as_tensor(value)
         if isinstance(value, Tensor):
-            run = short_run(rows.store, layout, index)
-            if run or self._sliced(index):  # torch casts only into a view
-                value = value if value.dtype is rows.dtype else value.to(rows.dtype)
+            if value.dtype is not rows.dtype and self._sliced(index):
+                value = value.to(rows.dtype)  # torch casts only into a view
+            run = value.dtype is rows.dtype and run_to_write(rows.store, layout, index)
             if run and value.shape == run[1] + layout.item:
                 return rows.write(run[0], value)
-        self._assign(self._select(index), value)
+        self._assign(self._select(index, decodes=False), value)
 
     def _as_tensor(self, value: Any) -> Any:
         if type(value) in (int, float, bool):
@@ -145,10 +151,7 @@ class StoredTensor(Tensor):
 
     def _is_copied_dense(self) -> bool:
         """A trainer's tensor is, and so is a view that takes less than all the compressed rows."""
-        store = self._rows.store
-        is_part = math.prod(self._layout.lead) != store.steps * store.envs
-        is_small = is_part and self._blank.nbytes < self.stats()["held_bytes"]
-        return is_small or not self._rows.has_views
+        return not self._rows.has_views or self._rows.is_small_part(self._layout)
 
     def _sliced(self, index: Any) -> Layout | None:
         if type(index) is Tensor and index.ndim:  # a batch
@@ -156,16 +159,17 @@ class StoredTensor(Tensor):
         parts = index if type(index) is tuple else (index,)
         return self._layout.sliced(tuple(map(_as_number, parts)))
 
-    def _select(self, index: Any) -> Selection:
+    def _select(self, index: Any, decodes: bool = True) -> Selection:
         parts = index if isinstance(index, tuple) else (index,)
         for part in parts:
             if isinstance(part, slice) and part.step is not None and part.step < 1:
                 raise ValueError(f"The step of {part} must be greater than zero.")
-        return select(self._layout, tuple(map(_in_numpy, parts)), self._rows.store.row_type.size)
+        row_bytes = self._rows.store.row_type.size if decodes else NUMBERING_BYTES
+        return select(self._layout, tuple(map(_in_numpy, parts)), row_bytes)
 
     def _read(self, selection: Selection) -> Tensor:
         slots, rows = selection.slots, self._rows
-        require_room(rows.store, self._layout, slots.size, selection.is_view and slots.size > 1)
+        before_decoding(rows.store, self._layout, slots.size, selection.is_view)
         with torch.inference_mode(False):  # where tensors keep no count of their changes
             return rows.read(slots).view(slots.shape + self._layout.item)
 
@@ -223,15 +227,28 @@ class StoredTensor(Tensor):
             return self
         if function in known.INDEX_SELECT:
             return self._index_select(*args, **kwargs)
+        if function in known.GATHER:
+            return self._gather(*args, **kwargs)
+        if function in known.TAKE_ALONG:
+            return self._take_along(*args, **kwargs)
+        if function in known.OF_THE_TYPE and not (args or kwargs):
+            return function(rows.like)
+        if function in known.UNCOUNTED:
+            return self.copy_(function(self._dense(), *map(dense_of, args), **kwargs))
+        if function in known.EXPORTING:
+            function(rows.like)  # or it has no such attribute
+            raise _unsupported("lend its memory to another library")
+        if function is Tensor.data_ptr:  # not refused, since tensordict compares them
+            rows.store.notices.address_taken()
+            return None
+        if function is Tensor.storage_offset:
+            return self._blank.storage_offset()
         if function in known.RESHAPING or function in known.TRANSPOSING:
             return self._rearranged(function, args, kwargs)
         if not rows.has_views:
             return None
         if function in known.UNSUPPORTED:
-            raise UsageError(
-                f"A compressed tensor cannot {known.UNSUPPORTED[function]}. Use its `clone()`, "
-                "which is an ordinary tensor."
-            )
+            raise _unsupported(known.UNSUPPORTED[function])
         if function is Tensor.requires_grad_:
             return self._dense().requires_grad_(*args, **kwargs)
         if function is Tensor.numpy:
@@ -242,6 +259,29 @@ class StoredTensor(Tensor):
     def _index_select(self, dim: int, index: Tensor) -> Tensor:
         picked = torch.arange(self._blank.shape[dim], device=index.device).index_select(0, index)
         return self[(*[slice(None)] * (dim % self._blank.ndim), picked)]
+
+    def _gather(self, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor | None:
+        return self._along(lambda a, picks: a.gather(dim, picks), dim, index, tuple(index.shape))
+
+    def _take_along(self, indices: Tensor, dim: int | None = None) -> Tensor | None:
+        if dim is None:
+            return None
+        shape = self._layout.shape
+        return self._along(lambda a, picks: a.take_along_dim(picks, dim), dim, indices, shape)
+
+    def _along(self, stock: Any, dim: int, index: Tensor, sizes: Shape) -> Tensor | None:
+        """`stock(tensor, index)` checks the index, on zeros that take no memory."""
+        shape = self._layout.shape
+        zeros = self._rows.like.new_zeros(()).expand(shape)
+        if not (index.numel() and index.ndim == len(shape) and -index.ndim <= dim < index.ndim):
+            return None if index.numel() else stock(zeros, index)
+        distinct = index[tuple(slice(None if stride else 1) for stride in index.stride())]
+        axis, picks = dim % index.ndim, np.broadcast_to(distinct.numpy(force=True), index.shape)
+        parts = [*along_axis(self._layout, axis, picks, sizes)]
+        first: Any = (..., *[slice(1)] * (index.ndim - len(parts)))  # item, of whole rows
+        stock(zeros[first], index[first])
+        parts[axis] = parts[axis] % shape[axis]  # where a torch has let it pass, it wraps around
+        return self[tuple(parts)]
 
     def _rearranged(self, function: Any, args: Any, kwargs: Any) -> "StoredTensor | None":
         """The result of a function that only moves axes, if those are leading ones."""
@@ -273,25 +313,16 @@ class StoredTensor(Tensor):
         return views[0] if is_one else tuple(views)
 
 
-def new_tensors(
-    columns: int,
-    lead: Shape,
-    item: Shape,
-    dtype: torch.dtype,
-    device: Any,
-    method: str,
-    folder: StrPath | None,
-) -> list[StoredTensor]:
-    like = torch.empty(0, dtype=dtype, device=device)
-    store = placed(empty_store(columns, lead, item, held_as(dtype), method, folder), like.device)
-    rows = TensorRows(store, like)
-    return [StoredTensor.of(rows, layout) for layout in layouts_of(store, lead)]
-
-
 def restore(rows: TensorRows, layout: tuple[Any, ...], strides: Shape) -> StoredTensor:
     view = Layout(*layout)
     blank = torch.empty_strided(view.shape, strides, dtype=rows.dtype, device="meta")
     return StoredTensor.of(rows, view, blank)
+
+
+def _unsupported(action: str) -> UsageError:
+    return UsageError(
+        f"A compressed tensor cannot {action}. Use its `clone()`, which is an ordinary tensor."
+    )
 
 
 def _eagerly(function: Any, *arguments: Any) -> Any:

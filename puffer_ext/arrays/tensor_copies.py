@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from puffer_ext.arrays.copies import IN_PLACE_OPERATORS, Copy, map_nested
 from puffer_ext.store.notices import Notices
@@ -62,6 +63,8 @@ def as_copies(result: Any, source: torch.Tensor, notices: Notices) -> Any:
 
     def wrap(value: Any) -> Any:
         if type(value) is not torch.Tensor or value.layout != torch.strided:
+            return value
+        if is_functorch_wrapped_tensor(value):  # under `vmap` or `grad`, where it has no storage
             return value
         if value.untyped_storage().data_ptr() != source.untyped_storage().data_ptr():
             return value

@@ -31,9 +31,12 @@ LIKE = _named(
 )
 RESHAPING = _named("reshape reshape_as view view_as flatten unflatten squeeze unsqueeze detach")
 TRANSPOSING = _named("transpose swapaxes swapdims permute movedim moveaxis")
-INDEX_SELECT = _named("index_select")
+OF_THE_TYPE = _named("type is_pinned")  # an empty tensor answers these
+INDEX_SELECT, GATHER, TAKE_ALONG = map(_named, ("index_select", "gather", "take_along_dim"))
 CONVERTING = _named("to type_as cpu cuda float double half bfloat16 byte int long bool")
 CUTTING = _named("narrow select unbind split chunk tensor_split")
+UNCOUNTED = _named("apply_ map_ map2_")  # writes that autograd does not count
+EXPORTING = _named("__cuda_array_interface__")
 UNSUPPORTED = {
     Tensor.share_memory_: "be shared between processes",
     Tensor.requires_grad.__set__: "have requires_grad set",  # type: ignore[attr-defined]

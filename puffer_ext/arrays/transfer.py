@@ -3,6 +3,7 @@
 Saved pickles call `restore` by module and name, so neither may change.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,8 @@ _STORING_DEVICES = ("cuda",)
 class TensorRows(Shared):
     """`like` is an empty tensor of the dtype and device, so `torch.load` can map that device."""
 
-    has_views = True  # whether integers and slices give true views, and not copies
-
-    def __init__(self, store: Store, like: Tensor) -> None:
-        super().__init__(store)
+    def __init__(self, store: Store, like: Tensor, has_views: bool = True) -> None:
+        super().__init__(store, has_views)
         self.like, self.dtype, self.device = like, like.dtype, like.device
         self._held_as, self._reader = torch_dtype(store.dtype), TensorReader()
 
@@ -52,6 +51,8 @@ class TensorRows(Shared):
             self.store.write(slots, rows if rows.shape == shape else rows.reshape(shape))
         else:
             write_block(self.store, slots, *map(self._for_store, blocks))
+        if self.stepping:
+            self.stepping.note(slots)
 
     def _typed(self, batch: Tensor) -> Tensor:
         return batch if self.dtype is self._held_as else batch.view(self.dtype)
@@ -71,7 +72,12 @@ class TensorRows(Shared):
 def placed(store: Store, device: torch.device) -> Store:
     """The store, or its copy on a device that can hold it."""
     stays_on_host = store.folder or store.method.stage or device.type not in _STORING_DEVICES
-    return store if stays_on_host else on_device(store, device)
+    return store if stays_on_host else on_device(store, device, narrows=True)
+
+
+def new_rows(new_store: Callable[[np.dtype], Store], dtype: torch.dtype, device: Any) -> TensorRows:
+    like = torch.empty(0, dtype=dtype, device=device)
+    return TensorRows(placed(new_store(held_as(dtype)), like.device), like)
 
 
 def restore(payload: Any, like: Tensor, folder: Path | None = None) -> TensorRows:

@@ -8,16 +8,17 @@ import torch
 
 from puffer_ext.codec import Packed
 from puffer_ext.codec.delta.chunks import JOB_COLUMNS
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import Interleaving
 from puffer_ext.device.decoder import Decoder, decoder_for, parse_decode
 from puffer_ext.device.resident import FramesCopy
-from puffer_ext.device.storage.store import DeviceStore
+from puffer_ext.device.storage.store import TensorStore
 from puffer_ext.device.uploads import torch_dtype
+from puffer_ext.device.widening import widened
 from puffer_ext.device.work import Work
 from puffer_ext.engines.frames.packing import LISTED, PackedPixels
 from puffer_ext.store import HostStore, Stats
 from puffer_ext.store.base import Store
-from puffer_ext.store.narrowed import NarrowedStore
 from puffer_ext.store.stats import make_stats
 
 # Stock SB3 keeps rollouts on the host, so a large one must not take the model's memory.
@@ -62,20 +63,20 @@ class TensorReader:
     def _read(
         self, store: Store, slots: np.ndarray, device: torch.device | str, paired: bool
     ) -> torch.Tensor:
-        if isinstance(store, NarrowedStore):  # its bytes travel, and become floats on the device
-            return store.merged(
-                slots,
-                paired,
-                lambda part, at, both: self._read(part, at, device, both),
-                torch.Tensor.float,
-            )
-        if isinstance(store, DeviceStore):
+        if isinstance(store, TensorStore):
             return store.gather(slots, paired).to(device)
-        if isinstance(store, HostStore) and self._uses_device(device) and slots.size:
+        uses_device = self._uses_device(device)
+        if isinstance(store, HostStore) and slots.size and (uses_device or not self._on_host):
             with self._lock:
-                batch = self._read_on_device(store, slots)
+                batch = self._read_on_device(store, slots) if uses_device else None
+            if batch is None and (narrow := store.read_narrow(slots, paired)):
+
+                def send(array: np.ndarray) -> torch.Tensor:
+                    return torch.from_numpy(array).to(device)
+
+                batch = widened(send(narrow[0]).view(-1), narrow[1], send)
             if batch is not None:
-                return batch
+                return batch.view(torch_dtype(store.dtype)).view(slots.shape + store.shape)
         return torch.from_numpy(store.read(slots, paired)).to(device)
 
     def stats(self) -> Stats:
@@ -97,47 +98,47 @@ class TensorReader:
         return self._decoder is not None and self._decoder.works
 
     def _read_on_device(self, store: HostStore, slots: np.ndarray) -> torch.Tensor | None:
-        decoder, size, changes = self._decoder, store.row_type.size, store.changes
+        """The batch's flat bytes."""
+        decoder, changes = self._decoder, store.changes
         found = decoder and self._work(decoder, store, slots.reshape(-1))
         if not (decoder and found):
             return None
-        work, depth, order = found
+        work, depth, order, narrowing = found
+        size = store.row_type.under(narrowing).size
 
         def decode() -> torch.Tensor:
             if isinstance(work, Work):
                 frames = decoder.rows(work, slots.size * depth, size // depth)
             else:
                 frames = decoder.frames(work)
-            if order.pixels == 1:
-                return frames.flatten()
-            return (
-                frames.view(-1, order.channels, order.pixels, order.cell).swapaxes(1, 2).flatten()
-            )
+            if order.pixels > 1:
+                frames = frames.view(-1, order.channels, order.pixels, order.cell).swapaxes(1, 2)
+            data = frames.flatten()
+            return widened(data, narrowing, decoder.uploader.send) if narrowing else data
 
         def on_host() -> np.ndarray | None:
             expected = store.read(slots)
             return expected if store.changes == changes else None
 
-        batch = decoder.read((isinstance(work, Work), size, depth, order), decode, on_host)
-        if batch is None:
+        kind = isinstance(work, Work), size, depth, order, narrowing and narrowing.name
+        if (batch := decoder.read(kind, decode, on_host)) is None:
             self._copies.clear()
-            return None
-        return batch.view(torch_dtype(store.dtype)).view(slots.shape + store.shape)
+        return batch
 
     def _work(
         self, decoder: Decoder, store: HostStore, slots: np.ndarray
-    ) -> tuple[Work | PackedPixels, int, Interleaving] | None:
+    ) -> tuple[Work | PackedPixels, int, Interleaving, Narrowing | None] | None:
         """None if the host has to decode the batch, or is faster at it."""
         if self._resident and (copy := self._current_copy(decoder, store)):
-            return copy.work(slots), copy.depth, copy.order
+            return copy.work(slots), copy.depth, copy.order, copy.narrowing
         forced, size = self.decode == "device", slots.size * store.row_type.size
         found = store.pack(slots) if forced or size >= SMALL_BATCH_BYTES else None
         if found is None:
             return None
         if isinstance(found.packed, Packed):
-            return decoder.upload(found.packed), found.depth, found.order
+            return decoder.upload(found.packed), *found[1:]
         is_faster = forced or _is_faster_on_device(found.packed, size)
-        return (found.packed, found.depth, found.order) if is_faster else None
+        return (found.packed, *found[1:]) if is_faster else None
 
     def _current_copy(self, decoder: Decoder, store: HostStore) -> FramesCopy | None:
         if store in self._copies and self._copies[store].changes != store.changes:

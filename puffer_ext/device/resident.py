@@ -55,7 +55,7 @@ class FramesCopy:
     """Every chunk of a store. The jobs stay on the host, where SB3 draws its indices."""
 
     def __init__(self, changes: int, frames: PackedFrames, decoder: Decoder) -> None:
-        packed, self.depth, self.order = frames
+        packed, self.depth, self.order, self.narrowing = frames
         assert isinstance(packed, Packed)
         self.changes, depth = changes, self.depth
         self._width, self._send = packed.width, decoder.uploader.send

@@ -8,6 +8,7 @@ import numpy as np
 
 from puffer_ext.codec import Packed
 from puffer_ext.codec.compressors.stages import Stage
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import Interleaving
 from puffer_ext.engines.checks import Arrays, Exported, Json
 from puffer_ext.engines.encoding import Codec, Encoding
@@ -50,6 +51,7 @@ class PackedFrames(NamedTuple):
     packed: "Packed | PackedPixels"
     depth: int  # frames in each
     order: Interleaving  # how the observation interleaves their bytes
+    narrowing: Narrowing | None = None  # which is still to be undone
 
 
 class Engine(ABC):
@@ -61,6 +63,9 @@ class Engine(ABC):
 
     leaves_holes: ClassVar[bool] = False
     """Whether an overwritten row's bytes stay until those that were written beside it go too."""
+    is_writable: ClassVar[bool] = True
+    narrowing: Narrowing | None = None
+    """What its store makes its rows with, before they come here. The engine never uses it."""
 
     def __init__(
         self, grid: Grid, row: RowType, encoding: Encoding, folder: Path | None = None

@@ -10,21 +10,19 @@ from puffer_ext.engines.pieces import Pieces, Sliceable, blocks
 
 
 class Owned:
-    def __init__(self, owners: np.ndarray, number: int, envs: int) -> None:
-        """`owners` has the number of each batch's part."""
-        self._owners, self._number, self._envs = owners, number, envs
-        self.count = envs * sum(
+    def __init__(self, owners: np.ndarray, number: int, run: int = 1) -> None:
+        """`owners` has the number of a part for each `run` of slots."""
+        self._owners, self._number, self._run = owners, number, run
+        self.count = run * sum(
             int(np.count_nonzero(owners[at] == number)) for at in blocks(len(owners))
         )
 
     def blocks(self, row_bytes: int) -> Iterator[np.ndarray]:
         """Ascending slots, few enough at a time for that many bytes each."""
         most = min(pieces.BLOCK_ROWS, pieces.rows_a_piece(row_bytes))
-        for at in blocks(len(self._owners), max(1, pieces.BLOCK_ROWS // self._envs)):
-            batches = np.flatnonzero(self._owners[at] == self._number).astype(np.int64) + at.start
-            slots = np.add.outer(
-                batches * self._envs, np.arange(self._envs, dtype=np.int64)
-            ).ravel()
+        for at in blocks(len(self._owners), max(1, pieces.BLOCK_ROWS // self._run)):
+            runs = np.flatnonzero(self._owners[at] == self._number).astype(np.int64) + at.start
+            slots = np.add.outer(runs * self._run, np.arange(self._run, dtype=np.int64)).ravel()
             yield from (slots[part] for part in blocks(len(slots), most))
 
     def exported(self, read: Callable[[np.ndarray], np.ndarray], dtype: type, *item: int) -> Pieces:

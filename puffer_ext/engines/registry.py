@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.engines.base import Engine, Grid
 from puffer_ext.engines.chunks.engine import ChunksEngine
+from puffer_ext.engines.constant import ConstantEngine
 from puffer_ext.engines.dense import DenseEngine
 from puffer_ext.engines.encoding import Codec, Encoding
 from puffer_ext.engines.frames.engine import FramesEngine
@@ -15,6 +17,7 @@ LAYOUTS: dict[str, type[Engine]] = {
     "dense": DenseEngine,
     "chunks": ChunksEngine,
     "frames": FramesEngine,
+    "constant": ConstantEngine,
 }
 # For rows that are sampled, and for rows that are read by env.
 _ENGINES: dict[Codec, tuple[type[Engine], type[Engine]]] = {
@@ -25,5 +28,13 @@ _ENGINES: dict[Codec, tuple[type[Engine], type[Engine]]] = {
 }
 
 
-def new_engine(grid: Grid, row: RowType, encoding: Encoding, folder: Path | None = None) -> Engine:
-    return _ENGINES[encoding.codec][grid.by_env](grid, row, encoding, folder)
+def new_engine(
+    grid: Grid,
+    row: RowType,
+    encoding: Encoding,
+    narrowing: Narrowing | None = None,
+    folder: Path | None = None,
+) -> Engine:
+    engine = _ENGINES[encoding.codec][grid.by_env](grid, row.under(narrowing), encoding, folder)
+    engine.narrowing = narrowing
+    return engine

@@ -11,6 +11,7 @@ from puffer_ext.codec import Packed
 from puffer_ext.codec.delta.chunks import DEST
 from puffer_ext.codec.delta.records import LINE, MAX_WIDTH
 from puffer_ext.codec.delta.workspace import aligned_empty
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR, Interleaving, to_planes
 from puffer_ext.errors import UsageError
 
@@ -43,6 +44,10 @@ class RowType:
         pixels, channels = math.prod(self.shape[1:]), math.prod(self.shape[:1])
         self._channels_last = Interleaving(pixels, channels, self.dtype.itemsize)
 
+    def under(self, narrowing: Narrowing | None) -> "RowType":
+        """That of the rows which an engine holds."""
+        return RowType(self.shape, narrowing.narrow) if narrowing else self
+
     def rows(self, values: Sequence[Any], count: int) -> Rows:
         """One or two values of `count` observations in all, each cast and broadcast as NumPy would
         assign it. They are copied only if they must be.
@@ -73,6 +78,20 @@ def in_planes(rows: Rows) -> Rows:
     if order.pixels == 1:
         return rows
     return to_planes(first, order), to_planes(second, order), PLANAR
+
+
+def narrowed(rows: Rows, narrowing: Narrowing | None) -> Rows | None:
+    """None if they do not fit."""
+    if narrowing is None:
+        return rows
+    first, second, order = rows if narrowing.takes(rows[2]) else in_planes(rows)
+    if (small := narrowing.narrowed(first, order)) is None:
+        return None
+    if (other := narrowing.narrowed(second, order) if len(second) else second) is None:
+        return None
+    if order.pixels > 1:
+        order = order._replace(cell=narrowing.narrow.itemsize)
+    return small, other, order
 
 
 def as_matrix(rows: Rows, count: int) -> np.ndarray:

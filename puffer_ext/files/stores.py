@@ -10,9 +10,8 @@ from puffer_ext.engines.checks import Exported, under
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.checks import Arrays, Json
-from puffer_ext.store import HostStore, Store
+from puffer_ext.store import HostStore, Store, two_stores
 from puffer_ext.store.base import holding
-from puffer_ext.store.narrowed import NarrowedStore
 
 KIND = "observations"
 
@@ -55,7 +54,7 @@ def _restored(meta: Any, arrays: Arrays, folder: Path | None) -> Store:
         HostStore.from_state(checks.field(meta, name, dict), under(name, arrays), folder)
         for name in ("narrow", "wide")
     )
-    return NarrowedStore.from_parts(meta, arrays, narrow, wide)
+    return two_stores.joined(meta, arrays, narrow, wide)
 
 
 def dump_stores(stores: Iterable[Store], folder: Path | None = None) -> Any:

@@ -89,6 +89,10 @@ class Store(ABC):
     @abstractmethod
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None: ...
 
+    def fill(self, slots: Slots, row: np.ndarray) -> bool:
+        """Write one observation to many slots, if that can be done without a copy for each."""
+        return False
+
     def write_pairs(self, slots: np.ndarray, obs: Any, next_obs: Any) -> None:
         """Write to slots of the first column and to the same of the second, step by step, as frames
         are shared only in that order.
@@ -154,9 +158,6 @@ class Store(ABC):
         within `holding`, as they may be made while they are read.
         """
 
-    def _with_inner_stores(self) -> list["Store"]:
-        return [self]
-
     def _settle_for_export(self) -> None:
         return
 
@@ -167,7 +168,7 @@ class Store(ABC):
 
 def holding(stores: Iterable[Store], work: Callable[[], T]) -> T:
     """Do the work while nothing is written to those stores."""
-    every = [inner for store in stores for inner in store._with_inner_stores()]
+    every = list(stores)
 
     def held() -> T:
         with ExitStack() as kept:

@@ -11,14 +11,17 @@ from numpy.typing import DTypeLike
 from puffer_ext.atomic import StrPath
 from puffer_ext.auto import policy
 from puffer_ext.auto.chooser import EARLY_BATCHES, Chooser
+from puffer_ext.auto.narrower import Narrower
 from puffer_ext.codec import Method, clock
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines.base import PackedFrames
 from puffer_ext.engines.checks import Arrays, Exported, Json
+from puffer_ext.engines.constant import ConstantEngine
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
 from puffer_ext.engines.pieces import blocks, rows_a_piece
 from puffer_ext.engines.registry import new_engine
-from puffer_ext.engines.rows import NO_BYTES, Rows, as_matrix
+from puffer_ext.engines.rows import NO_BYTES, Rows, RowType, as_matrix, narrowed
 from puffer_ext.memory.forecast import Forecast, Size
 from puffer_ext.memory.guard import MOST_CREDIT, Guard, out_of_memory
 from puffer_ext.memory.mappings import PAGE
@@ -35,6 +38,7 @@ from puffer_ext.store.stats import Stats, make_stats
 T = TypeVar("T")
 
 _MOST_BATCHES_UNREVIEWED = 1024
+_MOST_FILLS = 8  # each is a part, for as long as one of its rows is left
 # A store that has so few rows is still trying the data, and moves them when it finds better.
 _LONGEST_TRIAL, _TRIAL_BYTES = 512, 1 << 23
 _LEAST_PIECE_BYTES, _PIECE_SHARE = 1 << 14, 128  # of a long write, and of the dense size
@@ -58,6 +62,7 @@ class HostStore(Store):
         columns: int = 1,
         folder: StrPath | None = None,
         encoding: Encoding | None = None,
+        narrowing: Narrowing | None = None,
     ) -> None:
         super().__init__(steps, envs, shape, dtype, method, columns)
         grid, row = self.grid, self.row_type
@@ -66,28 +71,40 @@ class HostStore(Store):
         self._scratch = None if folder is None else Scratch(folder, grid.slots)
         self.folder = self._scratch.folder if self._scratch else None
         self._new_engine = partial(new_engine, grid, row, folder=self.folder)
-        self._chooser = Chooser(grid, row, self._codecs(), self.method.stage)
+        self._narrower = Narrower(row, grid.slots, self.method.name != "none" and not self.by_env)
+        self._choosers: dict[Narrowing | None, Chooser] = {}  # each measures its own parts' rows
+        self._chooser = self._chooser_for(narrowing)
         self._backlog, self._was_read = Backlog(row, grid.slots), False
         self._guard = Guard(min(_MOST_BATCHES_UNREVIEWED * grid.envs * row.size, MOST_CREDIT))
         self._forecast = Forecast(self.steps, self.envs, self.folder, self.cures)
         try:
-            self._start_with(Parts(self._new_engine(encoding or self._chooser.first)))
+            self._start_with(Parts(self._new_engine(encoding or self._chooser.first, narrowing)))
         except MemoryError as error:
             raise self._out_of_memory(error, 0) from None
 
-    def _codecs(self) -> Set[Codec]:
-        return policy.sampled_codecs(self.method, self.grid, self.row_type)
+    def _codecs(self, row: RowType) -> Set[Codec]:
+        return policy.sampled_codecs(self.method, self.grid, row)
+
+    def _chooser_for(self, narrowing: Narrowing | None) -> Chooser:
+        if narrowing not in self._choosers:
+            row = self.row_type.under(narrowing)
+            self._choosers[narrowing] = Chooser(
+                self.grid, row, self._codecs(row), self.method.stage
+            )
+        return self._choosers[narrowing]
 
     def _start_with(self, parts: Parts) -> None:
         self._parts, self._journal = parts, Journal(self.grid, parts.filled)
         self._mover = Mover(
-            parts, self._journal, self._new_engine, partial(_for_all, self._chooser)
+            parts, self._journal, self._new_engine, partial(_for_all, self._choosers)
         )
 
     def successor(self) -> "HostStore":
         sizes, stats = (self.steps, self.envs, self.shape, self.dtype), self.stats()
-        encoding = self._parts.current.encoding
-        store = HostStore(*sizes, self.method, self.columns, self.folder, encoding)
+        current = self._parts.current
+        form = current.encoding, current.narrowing and current.narrowing.copy()
+        store = HostStore(*sizes, self.method, self.columns, self.folder, *form)
+        store._narrower = self._narrower.copy()
         vars(store._chooser).update(vars(self._chooser))
         store._parts.peak_bytes = stats["peak_bytes"]
         store._guard.take_as_usual(stats["host_bytes"])
@@ -133,6 +150,24 @@ class HostStore(Store):
             slots, matrix = slots[count:], matrix[count:]
         self._backlog.close()
 
+    def fill(self, slots: Slots, row: np.ndarray) -> bool:
+        if self.method.name == "none" or self.by_env or len(self._parts.by_number) > _MOST_FILLS:
+            return False
+        value = as_matrix(self.row_type.rows([row], 1), 1)[0].copy()
+        self._lock.write(self._fill, slots, ConstantEngine(self.grid, self.row_type, value))
+        return True
+
+    def _fill(self, slots: Slots, engine: ConstantEngine) -> None:
+        self.changes += 1
+        self._flush()
+        if self._scratch and self._scratch.inherited_at:
+            self._copy_to_own_files(self._scratch)
+        if self._scratch:
+            self._scratch.overwriting(slots, self._parts.filled)
+        self._mover.stop()
+        self._journal.note(slots)
+        self._parts.give(engine, slots)
+
     def prepare(self, slots: range) -> None:
         backlog = self._backlog
         if slots.start != backlog.next or slots.stop > backlog.stop:
@@ -175,7 +210,10 @@ class HostStore(Store):
         backlog.close()
 
     def _put(self, slots: Slots, rows: Rows) -> None:
-        began = clock()
+        began, narrower = clock(), self._narrower
+        narrower.writes += 1
+        if narrower.writes >= narrower.next_look or self._parts.current.narrowing:
+            rows = self._narrowed(slots, rows)
         if self._scratch:
             self._scratch.overwriting(slots, self._parts.filled)
         self._journal.note(slots)
@@ -183,7 +221,39 @@ class HostStore(Store):
         self._chooser.written += len(slots)
         self._seconds += clock() - began
 
-    # Looking after the encoding, the holes and the memory.
+    # Looking after the narrowing, the encoding, the holes and the memory.
+
+    def _narrowed(self, slots: Slots, rows: Rows) -> Rows:
+        """The rows as the current part takes them, which may be another one afterwards."""
+        parts, narrower, current = self._parts, self._narrower, self._parts.current.narrowing
+        own = narrowed(rows, current)
+        is_due = narrower.writes >= narrower.next_look
+        if own and is_due and self._mover.is_scattered and 3 * parts.held_bytes > self._dense_bytes:
+            narrower.put_off()  # the wide rows would keep their pages, beside the narrow ones
+        elif own is None or is_due:
+            chosen = narrower.choose(rows, current, own is not None, parts.narrowings)
+            if chosen is not current:
+                own = narrowed(rows, chosen)
+                self._narrow_to(chosen, slots)
+            elif parts.movable and not (narrower.proposed or self._mover.is_busy):
+                self._drain_if_young()  # only now, since a single misfit must not widen them all
+        assert own
+        return own
+
+    def _narrow_to(self, narrowing: Narrowing | None, slots: Slots) -> None:
+        parts, chooser = self._parts, self._chooser_for(narrowing)
+        engine = next(iter(parts.usable(narrowing)), None)
+        engine = engine or self._new_engine(chooser.first, narrowing)
+        engine.reserve(slots)
+        self._mover.stop()
+        self._backlog.stop = 0  # the room that was made ahead is in another part
+        if parts.filled:
+            parts.switch(engine)
+        else:
+            parts.keep_only(engine)
+        self._chooser = chooser
+        for gone in self._choosers.keys() - {e.narrowing for e in parts.by_number.values()}:
+            del self._choosers[gone]
 
     def _look_after(self, slots: Slots) -> None:
         """Should memory or the disk run out, the encoding stays as it is."""
@@ -193,7 +263,10 @@ class HostStore(Store):
                 self._use(encoding, slots)
             if self._journal.strays >= mover.due:
                 self._guard.credit -= mover.work(len(slots) * self.row_type.size)
-                if self._is_judged_whole() and self._is_nearly_dense():
+                if mover.is_scattered and mover.staying and self._is_nearly_dense():
+                    self._narrow_to(None, slots)  # so that all rows can share their pages
+                    self._narrower.put_off()
+                elif self._is_judged_whole() and self._is_nearly_dense():
                     self._use(DENSE, slots)
                     chooser.put_off(laps=2)  # a sample said otherwise, and might again
         self._seconds += clock() - began
@@ -220,28 +293,32 @@ class HostStore(Store):
         return self._chooser.adapts and is_coded and is_idle and not self.by_env
 
     def _is_nearly_dense(self) -> bool:
-        size = self.row_type.size
+        size = max(engine.size for engine in self._parts.by_number.values())
         streams = self.envs * (4 * size + PAGE) + 4 * PAGE
         return self._held_bytes() > NEARLY_DENSE * self._journal.length * size + streams
 
     def _use(self, encoding: Encoding, slots: Slots) -> None:
-        parts = self._parts
-        engine = parts.adopting(encoding) or self._new_engine(encoding)
+        parts, narrowing = self._parts, self._parts.current.narrowing
+        adopting = (engine for engine in parts.usable(narrowing) if engine.adopt(encoding))
+        engine = next(adopting, None) or self._new_engine(encoding, narrowing)
         if engine is parts.current:
             return
         engine.reserve(slots)
         self._mover.stop()
         parts.switch(engine)
-        # The first few rows are moved too, or a whole lap would hold a part for their sake.
-        written = self._journal.length
-        fits = parts.held_bytes + written * self.row_type.size <= self._dense_bytes
+        self._drain_if_young()
+        self._mover.due = 0
+
+    def _drain_if_young(self) -> None:
+        """The first few rows are moved too, or a whole lap would hold a part for their sake."""
+        parts, written = self._parts, self._journal.length
+        fits = parts.held_bytes + written * parts.current.size <= self._dense_bytes
         if written <= self._trial_batches * self.envs and fits:
             self._mover.drain()
-        self._mover.due = 0
 
     @property
     def _trial_batches(self) -> int:
-        cheap = _TRIAL_BYTES // max(1, self.envs * self.row_type.size)
+        cheap = _TRIAL_BYTES // max(1, self.envs * self._parts.current.size)
         return max(EARLY_BATCHES, min(cheap, _LONGEST_TRIAL))
 
     def _review(self, incoming: int) -> None:
@@ -251,7 +328,7 @@ class HostStore(Store):
         is_settled = parts.filled == self.grid.slots and not (parts.older or self._mover.is_busy)
         if is_settled and parts.current.is_hollow:
             with suppress(MemoryError, OSError):
-                parts.switch(self._new_engine(parts.current.encoding))
+                parts.switch(self._new_engine(parts.current.encoding, parts.current.narrowing))
         host = self._held_bytes() - (disk := parts.disk_bytes)
         self._forecast.update(Size(parts.filled // (self.columns * self.envs), host, disk))
         self._guard.check(host, 0 if self._scratch else incoming)
@@ -259,13 +336,19 @@ class HostStore(Store):
     def _copy_to_own_files(self, inherited: Scratch) -> None:
         """A forked process must not write to its parent's."""
         old, scratch = self._parts, Scratch(inherited.folder, self.grid.slots)
-        new = Parts(self._new_engine(old.current.encoding))
+        is_alike = old.movable == old.older
+        narrowing = old.current.narrowing if is_alike else None
+        chooser = self._chooser_for(narrowing)
+        new = Parts(
+            self._new_engine(old.current.encoding if is_alike else chooser.first, narrowing)
+        )
+        read = old.read_as_current if is_alike else old.read
         with inherited.reading():
             for block in blocks(old.filled, rows_a_piece(self.row_type.size)):
                 slots = range(block.start, block.stop)
-                new.write(slots, (old.read(as_array(slots)).ravel(), NO_BYTES, PLANAR))
+                new.write(slots, (read(as_array(slots)).ravel(), NO_BYTES, PLANAR))
         self._start_with(new)
-        self._scratch = scratch
+        self._scratch, self._chooser = scratch, chooser
 
     def _held_bytes(self) -> int:
         return self._parts.held_bytes + self._journal.held_bytes
@@ -296,6 +379,18 @@ class HostStore(Store):
         self._seconds += clock() - began
         return data
 
+    def read_narrow(self, slots: np.ndarray, paired: bool) -> tuple[np.ndarray, Narrowing] | None:
+        """The bytes of the rows before they are widened, if one narrowed part has them all."""
+
+        def read() -> tuple[np.ndarray, Narrowing] | None:
+            engine = self._parts.holder(slots)
+            if not (engine and engine.narrowing):
+                return None
+            with self._unchanged(slots):
+                return engine.read(slots if paired else slots.ravel()), engine.narrowing
+
+        return self._reading(read)
+
     def _unchanged(self, slots: np.ndarray | None) -> AbstractContextManager[None]:
         return self._scratch.reading(slots) if self._scratch else nullcontext()
 
@@ -313,7 +408,8 @@ class HostStore(Store):
             if most_bytes is not None and not (is_plain and engine.held_bytes <= most_bytes):
                 return None
             with self._unchanged(slots):
-                return engine.pack(slots, run)
+                found = engine.pack(slots, run)
+            return found and found._replace(narrowing=engine.narrowing)
 
         return self._reading(pack)
 
@@ -340,19 +436,8 @@ class HostStore(Store):
     # Saving and loading.
 
     def _settle_for_export(self) -> None:
-        """The format gives each batch to one part."""
         if self._backlog.rows is not None:
             self._lock.write(self._flush)
-        if len(self._parts.split_batches()):
-            self._lock.write(self._unite_batches)
-
-    def _unite_batches(self) -> None:
-        self._backlog.close()
-        if self._scratch and self._scratch.inherited_at:
-            self._copy_to_own_files(self._scratch)
-        split, envs = self._parts.split_batches(), np.arange(self.envs, dtype=np.int64)
-        for block in blocks(len(split), rows_a_piece(8 * self.envs)):
-            self._mover.move(np.add.outer(split[block] * self.envs, envs).ravel())
 
     def export(self) -> tuple[Json, Exported]:
         layout, arrays = state.export(self._parts)
@@ -384,7 +469,8 @@ class HostStore(Store):
                 ) from None
         store._start_with(parts)
         store._guard.take_as_usual(parts.held_bytes - parts.disk_bytes)
-        chooser, loaded = store._chooser, parts.current.encoding
+        store._chooser = chooser = store._chooser_for(parts.current.narrowing)
+        loaded = parts.current.encoding
         chooser.written = min(parts.filled, (store._trial_batches + 1) * store.envs)
         if not chooser.allows(loaded):
             stack = DENSE.stack if chooser.first == DENSE else loaded.stack
@@ -393,6 +479,7 @@ class HostStore(Store):
         return store
 
 
-def _for_all(chooser: Chooser, parts: Parts, runs: Runs) -> Encoding:
+def _for_all(choosers: dict[Narrowing | None, Chooser], parts: Parts, runs: Runs) -> Encoding:
+    chooser = choosers[parts.current.narrowing]
     sample = partial(samples.of_all_ages, parts, runs, chooser.written)
     return chooser.choose_for_all(parts.current.encoding, sample)

@@ -3,7 +3,8 @@
 Laps that are written in order need neither, as they free whole chunks and drain an older part by
 themselves. After writes in any other order, one live row can keep a whole chunk, chain or page.
 Such rows are read and written again, in the order in which they were first written. They then take
-what they would in a new store.
+what they would in a new store. A row that the current part's narrowing might not take is written
+again in its own part.
 """
 
 from collections.abc import Callable, Generator
@@ -11,6 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Engine
@@ -41,21 +43,30 @@ class Mover:
         self,
         parts: Parts,
         journal: Journal,
-        new_engine: Callable[[Encoding], Engine],
+        new_engine: Callable[[Encoding, Narrowing | None], Engine],
         choose: Callable[[Parts, Runs], Encoding],
     ) -> None:
         """`choose` gives the encoding for rows that are about to be written again."""
         self._choose = choose
         self.has_found_holes = False
         self._parts, self._journal, self._new_engine = parts, journal, new_engine
-        self._size = max(1, parts.size)
-        self._dense = parts.grid.slots * self._size
-        piece = min(max(self._dense // _PIECE_SHARE, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
-        self._piece = 1 + piece // self._size
         self._job: Job | None = None
         self.due = 1
         self._holes = 0  # since they were last closed
         self._live, self._row_bytes = 0, 0.0  # the rows when last counted, and one's size with none
+
+    @property
+    def _size(self) -> int:
+        return max(1, self._parts.current.size)
+
+    @property
+    def _dense(self) -> int:
+        return self._parts.grid.slots * self._size
+
+    @property
+    def _piece(self) -> int:
+        piece = min(max(self._dense // _PIECE_SHARE, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
+        return 1 + piece // self._size
 
     @property
     def is_busy(self) -> bool:
@@ -70,8 +81,8 @@ class Mover:
         self._job = None
 
     def drain(self) -> None:
-        """Start to move every row of the older parts to the current one."""
-        in_order = all(engine.leaves_holes for engine in self._parts.older)
+        """Start to move every row of the movable parts to the current one."""
+        in_order = all(engine.leaves_holes for engine in self._parts.movable)
         self._job, self.due = self._recode() if in_order else self._sweep(aside=False), 0
 
     def work(self, incoming: int) -> int:
@@ -103,14 +114,15 @@ class Mover:
 
     def _plan(self) -> Job | None:
         parts, journal = self._parts, self._journal
-        current, leaving = parts.current, [part.leaves_holes for part in parts.by_number.values()]
-        if not any(leaving):
+        current = parts.current
+        leaving = [part.leaves_holes for part in (current, *parts.movable)]
+        if not any(part.leaves_holes for part in parts.by_number.values()):
             journal.forget()
             return None
         parts.release()
         # Dense rows take and give back whole pages, so they have to be moved in slot order.
         is_due = current.leaves_holes or parts.held_bytes > NEARLY_DENSE * self._dense
-        if self.is_scattered and not all(leaving) and is_due:
+        if self.is_scattered and parts.movable and not all(leaving) and is_due:
             return self._sweep(aside=True)
         if current.leaves_holes and not all(leaving):
             return None
@@ -144,7 +156,7 @@ class Mover:
             if parts.current.leaves_holes and 2 * self._row_bytes < self._size:
                 encoding = self._choose(parts, runs)
                 if not parts.current.adopt(encoding):
-                    parts.switch(self._new_engine(encoding))
+                    parts.switch(self._new_engine(encoding, parts.current.narrowing))
             yield from self._recode(aside=True)
         elif matter:
             self._row_bytes = min(self._row_bytes, self._coded_bytes / live)
@@ -170,19 +182,21 @@ class Mover:
             for block in blocks(len(runs), self._piece):
                 slots = runs.slots(block.start, block.stop)
                 if in_place:
-                    yield self._rewrite_in_place(slots)
+                    yield self._rewrite_in_place(slots, parts.older)
                     continue
                 are_current = parts.holds(parts.current, slots)
                 stale = ~are_current | (aside & ~journal.was_rewritten(slots))
                 if parts.current.is_shared and (stale & are_current).any():
                     break
+                if aside and (staying := self.staying):
+                    self._rewrite_in_place(slots, staying)
                 yield self._move(slots[stale], aside)
             else:
                 self._holes = 0
                 self._finish(in_place)
                 return
         # Its file has to stay as it is, so all its rows go to another.
-        parts.switch(self._new_engine(parts.current.encoding))
+        parts.switch(self._new_engine(parts.current.encoding, parts.current.narrowing))
         yield from self._recode(aside)
 
     def _sweep(self, aside: bool) -> Job:
@@ -191,7 +205,7 @@ class Mover:
         if parts.current.leaves_holes:
             self._journal.list_all(parts.filled)
         for block in blocks(parts.filled, self._piece):
-            if not parts.older:
+            if not parts.movable:
                 return
             # Coded rows lie in another order, and so give back little until their holes are closed.
             is_tight = aside and not parts.current.leaves_holes and parts.held_bytes > self._dense
@@ -201,25 +215,33 @@ class Mover:
             yield self._move(range(block.start, block.stop), aside)
         self._finish(in_place=False)
 
+    @property
+    def staying(self) -> list[Engine]:
+        """The older parts that are not movable."""
+        movable = self._parts.movable
+        return [engine for engine in self._parts.older if engine not in movable]
+
     def _finish(self, in_place: bool) -> None:
         self._parts.release()
-        if not in_place:  # the older parts have only slots that were never written
+        if not (in_place or self.staying):  # the older parts have only slots never written
             self._parts.keep_only(self._parts.current)
 
     def _move(self, slots: Slots, aside: bool) -> int:
         """Write rows to the current part. Of a range, only those that are not there already."""
-        parts, wanted = self._parts, as_array(slots)
+        parts, wanted, count = self._parts, as_array(slots), len(slots)
         if isinstance(slots, range):
             wanted = wanted[~parts.holds(parts.current, wanted)]
-        for engine in parts.older:
+        for engine in self.staying:
+            slots = wanted = wanted[~parts.holds(engine, wanted)]
+        for engine in parts.movable:
             if engine.is_shared:
                 parts.freeze(engine)
-        _write_again(wanted, parts.read(wanted), parts.current, aside)
+        _write_again(wanted, parts.read_as_current(wanted), parts.current, aside)
         parts.take_over(slots)
-        return max(len(wanted) * self._size, len(slots), PAGE)
+        return max(len(wanted) * self._size, count, PAGE)
 
-    def _rewrite_in_place(self, slots: np.ndarray) -> int:
-        for engine in self._parts.older:
+    def _rewrite_in_place(self, slots: np.ndarray, engines: list[Engine]) -> int:
+        for engine in engines:
             if engine.leaves_holes and not engine.is_shared:
                 own = slots[self._parts.holds(engine, slots)]
                 _write_again(own, engine.read(own), engine, aside=True)

@@ -1,4 +1,4 @@
-"""The two warnings that a store's arrays give, each once."""
+"""The warnings that a store's arrays give, each once."""
 
 from puffer_ext.errors import warn_caller
 from puffer_ext.memory.limits import size_text
@@ -9,13 +9,16 @@ LARGE_BYTES = 256 << 20
 class Notices:
     def __init__(self) -> None:
         self._given: set[str] = set()
+        self._decoded = 0  # bytes, of whole arrays
 
-    def decoding_everything(self, shape: tuple[int, ...], size: int) -> None:
-        if size > LARGE_BYTES:
+    def decoding_everything(self, shape: tuple[int, ...], size: int, adds_up: bool) -> None:
+        self._decoded += size * adds_up
+        if max(size, self._decoded) > LARGE_BYTES:
             self._once(
                 "large",
                 f"This decodes all compressed observations of shape {shape}, which take "
-                f"{size_text(size)} ({size / 2**20:,.0f} MiB). Index the rows that you need first.",
+                f"{size_text(size)} ({size / 2**20:,.0f} MiB) each time. Index the rows that you "
+                "need first, as in observations[rows].mean().",
             )
 
     def copy_changed(self) -> None:
@@ -23,7 +26,23 @@ class Notices:
             "copy",
             "This changes only a copy of compressed observations, and the buffer is unchanged. "
             "Assign with one index: observations[i, j] = x, observations[:n] = 0 or "
-            "observations[i] += 1. If the copy is what you mean, copy or clone it first.",
+            "observations[i] += 1. If the copy is what you mean, copy or clone it first. A NumPy "
+            "array from zeros(..., views=True) stores changes to whole rows.",
+        )
+
+    def address_taken(self) -> None:
+        self._once(
+            "address",
+            "Compressed observations have no address, so data_ptr() gives that of a copy which is "
+            "freed at once. Keep a clone() of them, and take its data_ptr().",
+        )
+
+    def stepping_along_envs(self, steps: int, envs: int) -> None:
+        self._once(
+            "axis",
+            f"These compressed observations save little. They take the axis of {steps:,} for time, "
+            f"but the writes step along the axis of {envs:,}. If that one is time, name it with "
+            "time_axis, as in zeros((envs, steps), ..., time_axis=1).",
         )
 
     def _once(self, kind: str, message: str) -> None:

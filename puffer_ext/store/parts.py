@@ -1,15 +1,16 @@
-"""A store's rows as a whole: one part, which is an engine, for each encoding that some are in.
+"""A store's rows as a whole: one part, which is an engine, for each form that some are in.
 
 Rows are written to the current part, and then erased from the part that had them. So a change of
-encoding need not touch an older row.
+encoding or of narrowing need not touch an older row.
 """
 
 from collections import Counter
 
 import numpy as np
 
+from puffer_ext.codec.narrowing.base import Narrowing
+from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines.base import Engine
-from puffer_ext.engines.encoding import Encoding
 from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import Rows
 from puffer_ext.memory.region import SparseRegion
@@ -20,7 +21,10 @@ _MOST_UNRELEASED_BYTES, _UNRELEASED_SHARE = 1 << 20, 128
 
 class Parts:
     def __init__(self, first: Engine) -> None:
-        self.grid, self.size, self._total = first.grid, first.size, first.grid.slots
+        self.grid, self._total = first.grid, first.grid.slots
+        self.size = first.size  # of a row that is not narrowed
+        if narrowing := first.narrowing:
+            self.size = first.size // narrowing.narrow.itemsize * narrowing.wide.itemsize
         self.peak_bytes = 0
         self.filled = 0  # one more than the highest slot that has been written
         self._unreleased = 0  # bytes of the rows that were erased
@@ -41,10 +45,21 @@ class Parts:
         return [engine for engine in self.by_number.values() if engine is not self.current]
 
     @property
+    def movable(self) -> list[Engine]:
+        """The older parts whose every row the current one would take."""
+        own = self.current.narrowing
+        return [engine for engine in self.older if own is None or own.covers(engine.narrowing)]
+
+    @property
+    def narrowings(self) -> list[Narrowing]:
+        return [*{part.narrowing: 0 for part in self.by_number.values() if part.narrowing}]
+
+    @property
     def held_bytes(self) -> int:
-        if self._owners is None:
+        if self._owners is None and self.current.narrowing is None:
             return self.current.held_bytes
-        return self._owners.held_bytes + sum(part.held_bytes for part in self.by_number.values())
+        holders = [self._owners, *self.by_number.values(), *self.narrowings]
+        return sum(holder.held_bytes for holder in holders if holder)
 
     @property
     def disk_bytes(self) -> int:
@@ -56,19 +71,29 @@ class Parts:
         for engine in self.by_number.values():
             engine.release(draining=engine is not self.current)
 
-    def adopting(self, encoding: Encoding) -> Engine | None:
-        """A part that will code its next rows in that way, if one can."""
-        usable = (e for e in self.older if not (e.is_hollow or e in self._frozen))
-        return next((engine for engine in (self.current, *usable) if engine.adopt(encoding)), None)
+    def usable(self, narrowing: Narrowing | None) -> list[Engine]:
+        """The parts that could take more rows with that narrowing, the current one first."""
+        older = (e for e in reversed(self.older) if not (e.is_hollow or e in self._frozen))
+        older = (engine for engine in older if engine.is_writable)
+        return [engine for engine in (self.current, *older) if engine.narrowing is narrowing]
 
     def switch(self, engine: Engine) -> None:
         """Make a part, new or not, the one that rows go to."""
+        self._number, self.current = self._numbered(engine), engine
+        self._drop_empty_parts()
+
+    def _numbered(self, engine: Engine) -> int:
         numbers = {known: number for number, known in self.by_number.items()}
         number = numbers.get(engine, min({*range(1, len(numbers) + 2)} - {*self.by_number}))
         self._owners = self._owners or SparseRegion(np.uint8)
+        self._owners.reserve(self.filled)
         self.by_number[number] = engine
-        self._number, self.current = number, engine
-        self._drop_empty_parts()
+        return number
+
+    def give(self, engine: Engine, slots: Slots) -> None:
+        """Make those slots that part's, which has their rows without a write."""
+        self.take_over(slots, self._numbered(engine))
+        self.filled = max(self.filled, end_of(slots))
 
     def freeze(self, engine: Engine) -> None:
         """Never change that part's bytes again, as a forked process may read them."""
@@ -80,6 +105,7 @@ class Parts:
         self.current.reserve(slots)
 
     def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+        """Rows that have the current part's narrowing."""
         if self._owners:
             self._owners.prepare(slots)
         self.current.write(slots, rows, aside)
@@ -88,21 +114,22 @@ class Parts:
         if self._owners:
             self.take_over(slots)
 
-    def take_over(self, slots: Slots) -> None:
-        """Make those slots the current part's, which has their rows."""
+    def take_over(self, slots: Slots, taker: int | None = None) -> None:
+        """Make those slots the current part's, or the `taker`'s, which has their rows."""
         if (owners := self._owners) is None:
             return
+        taker = self._number if taker is None else taker
         owners.claim(slots)
         old = owners.array[as_index(slots)].tobytes()
-        if not (gained := len(old) - old.count(self._number)):
+        if not (gained := len(old) - old.count(taker)):
             return
-        self._slots[self._number] += gained
-        owners.array[as_index(slots)] = self._number
+        self._slots[taker] += gained
+        owners.array[as_index(slots)] = taker
         self._unreleased += gained * self.size
         most = min(_MOST_UNRELEASED_BYTES, self._total * self.size // _UNRELEASED_SHARE)
         is_due = self._unreleased > most
         for number, engine in self.by_number.items():
-            if number != self._number and (lost := old.count(number)):
+            if number != taker and (lost := old.count(number)):
                 self._slots[number] -= lost
                 is_due |= not self._slots[number]
                 if engine not in self._frozen:
@@ -126,50 +153,59 @@ class Parts:
         return self.by_number[numbers[0]] if numbers.count(numbers[0]) == len(numbers) else None
 
     def read(self, slots: np.ndarray, run: int = 1) -> np.ndarray:
-        """As `Engine.read`."""
+        """As `Engine.read`, with the rows widened."""
         if self._owners is None or not slots.size:
-            return self.current.read(slots, run)
+            rows, narrowing = self.current.read(slots, run), self.current.narrowing
+            return narrowing.widened(rows) if narrowing else rows
         every = slots if run == 1 else self.grid.spread(slots, run)
         numbers = self._owners.take(every)
         found = numbers.tobytes()
         # The part that has the most reads them all: slots that it lacks are blank, and so quick.
         main, *others = sorted(filter(found.count, self.by_number), key=found.count, reverse=True)
-        out = self.by_number[main].read(slots, run)
+        out = _widened(self.by_number[main], slots, run)
         for number in others:
             places = np.flatnonzero(numbers == number)
             own = every.ravel()[places]
             is_paired = every.ndim == 2 and not len(own) % 2
-            out[places] = self.by_number[number].read(own.reshape(2, -1) if is_paired else own)
+            out[places] = _widened(self.by_number[number], own.reshape(2, -1) if is_paired else own)
         return out
 
-    def batch_owners(self) -> np.ndarray:
-        """(filled batches, envs): the number of each slot's part, until the next write."""
-        shape = -(-self.filled // self.grid.envs), self.grid.envs
-        if self._owners is None:
-            return np.broadcast_to(np.uint8(0), shape)
-        return self._owners.array[: shape[0] * shape[1]].reshape(shape)
+    def read_as_current(self, slots: np.ndarray) -> np.ndarray:
+        """The rows as the current part would hold them. Those that it could not are zeros."""
+        narrowing = self.current.narrowing
+        if narrowing is None:
+            return self.read(slots)
+        out = self.current.read(slots)
+        for engine in self.older:
+            if not (places := self.holds(engine, slots)).any():
+                continue
+            if engine.narrowing is narrowing:
+                out[places] = engine.read(slots[places])
+            elif narrowing.covers(engine.narrowing):
+                rows = narrowing.narrowed(_widened(engine, slots[places]).ravel(), PLANAR)
+                assert rows is not None, "a narrowing does not cover what it says"
+                out[places] = rows.reshape(-1, out.shape[1])
+            else:
+                out[places] = 0
+        return out
 
-    def split_batches(self) -> np.ndarray:
-        """Those whose slots are in several parts. It must come before `batch_owners`."""
-        found = [np.empty(0, np.int64)]
-        if self._owners:
-            self._owners.reserve(self.filled + self.grid.envs)
-            owners = self.batch_owners()
-            for block in blocks(len(owners)):
-                differs = (owners[block] != owners[block, :1]).any(axis=1)
-                found.append(np.flatnonzero(differs) + block.start)
-        return np.concatenate(found)
+    def owners(self) -> np.ndarray:
+        """The number of each filled slot's part, until the next write."""
+        if self._owners is None:
+            return np.broadcast_to(np.uint8(0), self.filled)
+        return self._owners.array[: self.filled]
 
     @classmethod
-    def of(cls, engines: list[Engine], owners: np.ndarray) -> "Parts":
-        """Loaded parts, of which the last is the current one. `owners` has each batch's."""
-        parts, envs = cls(engines[0]), engines[0].grid.envs
-        parts.filled = len(owners) * envs
+    def of(cls, engines: list[Engine], owners: np.ndarray, run: int) -> "Parts":
+        """Loaded parts, of which the last is the current one. `owners` is as for `Owned`."""
+        parts = cls(engines[-1])  # as number 0, so that it has the slots that were never written
+        parts.filled = len(owners) * run
         if len(engines) > 1:
-            parts.by_number, parts._owners = dict(enumerate(engines)), SparseRegion(np.uint8)
+            parts.by_number |= dict(enumerate(engines[:-1], 1))
+            parts._owners = SparseRegion(np.uint8)
             for block in blocks(len(owners)):
-                numbers = owners[block].repeat(envs)
-                parts._owners.put_rows(range(block.start * envs, block.stop * envs), numbers)
+                numbers = ((owners[block] + 1) % len(engines)).repeat(run)
+                parts._owners.put_rows(range(block.start * run, block.stop * run), numbers)
                 parts._slots.update(dict(enumerate(np.bincount(numbers).tolist())))
             parts._slots[0] -= parts.filled
             parts.switch(engines[-1])
@@ -191,3 +227,8 @@ class Parts:
         self._frozen &= {*self.by_number.values()}
         if len(self.by_number) == 1:
             self.keep_only(self.current)
+
+
+def _widened(engine: Engine, slots: np.ndarray, run: int = 1) -> np.ndarray:
+    rows = engine.read(slots, run)
+    return engine.narrowing.widened(rows) if engine.narrowing else rows

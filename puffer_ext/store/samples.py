@@ -70,5 +70,5 @@ def _apart(count: int, among: int, turn: int) -> np.ndarray:
 
 
 def _read(parts: Parts, slots: np.ndarray) -> np.ndarray:
-    by_env = parts.read(slots.T.ravel()).reshape(*slots.T.shape, parts.size)
+    by_env = parts.read_as_current(slots.T.ravel()).reshape(*slots.T.shape, parts.current.size)
     return np.ascontiguousarray(by_env.swapaxes(0, 1))

@@ -10,7 +10,7 @@ from puffer_ext.auto import policy
 from puffer_ext.codec import Method, Packed, clock
 from puffer_ext.engines.encoding import Codec, Encoding
 from puffer_ext.engines.pieces import blocks, rows_a_piece
-from puffer_ext.engines.rows import require_positive
+from puffer_ext.engines.rows import RowType, require_positive
 from puffer_ext.engines.segments.steps import SteppedEngine
 from puffer_ext.memory.slots import Slots
 from puffer_ext.store.host import HostStore
@@ -42,8 +42,8 @@ class SegmentStore(HostStore):
         self._next = self._parts.current.encoding  # the next rollout's
         self._began_at = 0  # the rows that had been written before this one
 
-    def _codecs(self) -> Set[Codec]:
-        return policy.segment_codecs(self.method, self.grid, self.row_type, self._packable)
+    def _codecs(self, row: RowType) -> Set[Codec]:
+        return policy.segment_codecs(self.method, self.grid, row, self._packable)
 
     @property
     def is_staged(self) -> bool:

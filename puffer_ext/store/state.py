@@ -25,18 +25,18 @@ from puffer_ext.engines.pieces import Pieces, blocks, whole
 from puffer_ext.engines.registry import LAYOUTS
 from puffer_ext.engines.rows import RowType
 from puffer_ext.errors import DamagedDataError
-from puffer_ext.store import state_v1
+from puffer_ext.store import state_narrowings, state_v1
 from puffer_ext.store.parts import Parts
 
-VERSION = 2
+VERSION = 3
 MOST_PARTS = 64
 
 
 def export(parts: Parts) -> tuple[Json, Exported]:
     """The arrays are made as they are read, so nothing may be written to the parts until then."""
-    owners = parts.batch_owners()[:, 0]
-    owned = {number: Owned(owners, number, parts.grid.envs) for number in parts.by_number}
-    # The current part comes last, and is there even if it has no batch yet.
+    owners = parts.owners()
+    owned = {number: Owned(owners, number) for number in parts.by_number}
+    # The current part comes last, and is there even if it has no row yet.
     kept = {
         n: part for n, part in parts.by_number.items() if owned[n].count or part is parts.current
     }
@@ -48,11 +48,15 @@ def export(parts: Parts) -> tuple[Json, Exported]:
         arrays["owners"] = Pieces(
             owners.shape, places.dtype, lambda: (places[owners[at]] for at in blocks(len(owners)))
         )
+    narrowings = parts.narrowings
     for place, number in enumerate(numbers):
         description, own = kept[number].export(owned[number])
+        if narrowing := kept[number].narrowing:
+            description["narrowing"] = narrowings.index(narrowing)
         described.append(description)
         arrays |= {f"{place}/{name}": array for name, array in own.items()}
-    return {"parts": described}, arrays
+    listed, tables = state_narrowings.export(narrowings)
+    return {"parts": described, "narrowings": listed}, arrays | tables
 
 
 @contextmanager
@@ -73,9 +77,10 @@ def reading(meta: Json) -> Iterator[None]:
 
 
 def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path | None) -> Parts:
-    envs = grid.envs
+    run = grid.envs if meta["version"] < 3 else 1  # the slots that an owner stands for
+    narrowings = state_narrowings.restore(meta.get("narrowings", []), arrays, row)
     if meta["version"] == 1:
-        meta, arrays = state_v1.upgraded(meta, arrays, row.size, envs)
+        meta, arrays = state_v1.upgraded(meta, arrays, row.size, grid.envs)
     described = meta["parts"]
     require(type(described) is list and 0 < len(described) <= MOST_PARTS, "it has no parts")
     if len(described) > 1:
@@ -83,12 +88,15 @@ def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path |
         require(owners.max(initial=0) < len(described), "a row is in no part")
     else:
         held = arrays["0/rows" if described[0]["layout"] == "dense" else "0/slots"]
-        owners = np.broadcast_to(np.uint8(0), held.shape[0] // envs)
-    require(len(owners) <= grid.batches, "it holds more rows than it has")
+        owners = np.broadcast_to(np.uint8(0), held.shape[0] // run)
+    require(len(owners) * run <= grid.slots, "it holds more rows than it has")
 
     engines = []
     for number, description in enumerate(described):
         require(description["layout"] in LAYOUTS, "a part is of no known layout")
-        own = under(str(number), arrays), Owned(owners, number, envs)
-        engines.append(LAYOUTS[description["layout"]].restore(description, *own, grid, row, folder))
-    return Parts.of(engines, owners)
+        narrowing = narrowings[description["narrowing"]] if "narrowing" in description else None
+        own = under(str(number), arrays), Owned(owners, number, run), grid, row.under(narrowing)
+        engines.append(LAYOUTS[description["layout"]].restore(description, *own, folder))
+        engines[-1].narrowing = narrowing
+    require(engines[-1].is_writable, "no part takes new rows")
+    return Parts.of(engines, owners, run)

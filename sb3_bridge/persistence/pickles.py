@@ -160,7 +160,8 @@ def from_rings(
         options = options | {"storage": "host"}
     compression, state = Compression(options, is_rollout, multi_step, folder), dict(state)
     device = state.get("device", "cpu")
-    stores = [placed(store, compression.options, device) for store in load_stores(payload, folder)]
+    loaded = load_stores(payload, folder)
+    stores = [placed(store, compression.options, device, is_rollout) for store in loaded]
     for name, key, number, form in views:
         column = column_of(stores[number], form if isinstance(form, int) else 0)
         array = column if isinstance(form, int) else column.rearranged(Layout(*form))

@@ -198,10 +198,10 @@ def test_a_bad_assignment_is_refused_alike_and_changes_nothing(index, value, err
 def test_decoding_a_large_array_whole_warns_once_with_its_size(monkeypatch):
     stored, dense = pair()
     monkeypatch.setattr(notices, "LARGE_BYTES", dense.nbytes)
-    stored.sum()
+    stored.sum(), stored[np.arange(6)], stored[np.arange(6)]
     monkeypatch.setattr(notices, "LARGE_BYTES", dense.nbytes - 1)
     (
-        stored[np.arange(6)],
+        stored[np.arange(5)],
         stored[:5],
         stored.reshape(12, -1).swapaxes(0, 0)[3],
         np.zeros_like(stored),
@@ -210,6 +210,20 @@ def test_decoding_a_large_array_whole_warns_once_with_its_size(monkeypatch):
         warnings.simplefilter("always")
         stored.sum(), stored[:], np.asarray(stored)
     assert [(w.filename, "1.2 kB" in str(w.message)) for w in seen] == [(__file__, True)]
+
+
+@pytest.mark.parametrize(
+    ("source", "most", "quiet"), [("o.mean()", 3.5, 3), ("o[[*range(6)]]", 0.9, 0)]
+)
+def test_so_do_a_loop_of_smaller_ones_and_a_batch_of_all_rows(source, most, quiet, monkeypatch):
+    stored, dense = pair()
+    monkeypatch.setattr(notices, "LARGE_BYTES", most * dense.nbytes)
+    for _ in range(quiet):
+        eval(source, {"o": stored})
+    with pytest.warns(UserWarning, match=r"observations\[rows\]") as seen:
+        for _ in range(3):
+            eval(source, {"o": stored})
+    assert len(seen) == 1
 
 
 def test_an_array_that_cannot_fit_is_refused_before_any_warning_or_work():

@@ -53,12 +53,13 @@ def engine_for(name, shape, stack=FLAT):
     grid, encoding, folder = ENGINES[name]
     if encoding != DENSE and not (grid.by_env and encoding.codec is DELTA.codec):
         encoding = encoding._replace(stack=stack)
-    return registry.new_engine(grid, RowType(shape, np.uint8), encoding, folder)
+    return registry.new_engine(grid, RowType(shape, np.uint8), encoding, folder=folder)
 
 
 def test_every_engine_is_asked():
     named = {*registry.LAYOUTS.values(), *sum(registry._ENGINES.values(), ())}
-    assert {type(engine_for(name, (64,))) for name in ENGINES} == named
+    writable = {kind for kind in named if kind.is_writable}
+    assert {type(engine_for(name, (64,))) for name in ENGINES} == writable
 
 
 @pytest.mark.parametrize("name", ENGINES)

@@ -290,15 +290,16 @@ def test_a_wrong_description_is_refused(states, wrong):
         with pytest.raises(DamagedDataError):
             HostStore.from_state(meta | {"parts": [part | {key: wrong}]}, arrays)
     for key in meta.keys() - {"version"}:
-        if (key, wrong) != ("method", None):  # reads as "none", which only affects later writes
+        # No method reads as "none", which only affects later writes.
+        if (key, wrong) not in [("method", None), ("narrowings", [])]:
             with pytest.raises(DamagedDataError):
                 HostStore.from_state({**meta, key: wrong}, arrays)
 
 
 def test_a_newer_version_is_refused_by_name(states):
     meta, arrays = states[0]
-    with pytest.raises(UsageError, match=r"version 3, .* Upgrade"):
-        HostStore.from_state({**meta, "version": 3}, arrays)
+    with pytest.raises(UsageError, match=r"version 4, .* Upgrade"):
+        HostStore.from_state({**meta, "version": 4}, arrays)
     (part,) = meta["parts"]
     with pytest.raises(UsageError, match=r"codec 'hologram'.* Upgrade"):
         HostStore.from_state(meta | {"parts": [part | {"codecs": ["hologram"]}]}, arrays)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from gymnasium import spaces
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
+import puffer_ext
 from puffer_ext.arrays.ndarray import column_of
+from puffer_ext.codec.narrowing.casts import CAST_NAMES
 from puffer_ext.device import TensorReader, launch, reader, uploads
 from puffer_ext.device.storage import self_test
 from puffer_ext.errors import UsageError
@@ -28,6 +31,7 @@ from tests.core.test_frames import ORDERS
 from tests.core.test_store import replay
 from tests.device.support import DEVICE, assert_same
 from tests.files import support as files
+from tests.files.make_fixtures import narrow_forms
 from tests.sb3.envs import Chase
 from tests.sb3.support import ACTIONS, IMAGE, MIXED, Drift, add, seeded
 
@@ -221,3 +225,16 @@ def test_the_device_decodes_pixel_records(order):
         tensors.read_pair(store, slots, DEVICE), store.read(slots), strict=True
     ):
         assert_same(got, expected)
+
+
+@pytest.mark.parametrize("decode", ["device", "auto"])
+def test_narrow_rows_travel_as_they_are_and_are_widened_there(decode, monkeypatch):
+    monkeypatch.setattr(reader, "decoder_for", lambda _, device: reader.Decoder(device))
+    widen, names = reader.widened, set()
+    monkeypatch.setattr(reader, "widened", lambda *args: names.add(args[1].name) or widen(*args))
+    arrays = narrow_forms(partial(puffer_ext.zeros, compression="delta"))
+    for array in arrays.values():
+        slots = np.array([7, 0, 2, 5, 9])
+        got = TensorReader(decode).read(array.store, slots, DEVICE)
+        assert_same(got, array.store.read(slots))
+    assert names == {*CAST_NAMES, "table"}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.device import on_device
 from puffer_ext.store import HostStore
 from tests.device.support import DEVICE, ROOT, drifting
@@ -52,7 +53,7 @@ def test_nccl_with_one_rank_trains(tmp_path):
 
 
 def filled_array(rows, series):
-    array = on_device(HostStore(rows, series.shape[1], (301,), np.uint8), DEVICE).column(0)
+    array = column_of(on_device(HostStore(rows, series.shape[1], (301,), np.uint8), DEVICE), 0)
     for row, batch in enumerate(series):
         array[row] = batch
     return array

@@ -50,7 +50,7 @@ def test_atari_stacks_are_exact(captured, launches, game, channels_last):
         columns = np.moveaxis(columns, 3, -1).copy()
     store = HostStore(columns.shape[1], 1, columns.shape[3:], np.uint8, columns=2)
     store.write_steps(0, *columns)
-    _, depth, order = store.pack(np.arange(4))
+    _, depth, order, _ = store.pack(np.arange(4))
     assert (depth, order.pixels > 1) == (4, channels_last)
     rows = np.array([0, 1, 2, 31, 32, 33, 100, 100, 199])  # blank frames, group ends, the open one
     assert_same(

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 
+import puffer_ext
 from puffer_ext.store.state import VERSION
 from sb3_bridge import CompressedReplayBuffer, CompressedRolloutBuffer, with_compression
 from sb3_bridge.derived import compressed_class
@@ -73,6 +74,46 @@ def read_rollout(buffer_class, **options):
     return buffer
 
 
+def narrow_forms(zeros):
+    """Arrays by the name of what holds them, in the first few of their steps."""
+    ramp = (np.arange(4 * 2 * 768).reshape(4, 2, 3, 16, 16) * 7 // 5 % 256).astype(np.float32)
+    numbers = ramp.reshape(4, 2, -1)[..., :32] - 100
+    by_channel = ramp / np.float32([127.5, 57, 58])[:, None, None] - np.float32(1)
+    forms = {
+        "uint8": ramp,
+        "int8": (numbers // 2).astype(np.int64),
+        "uint8/255": ramp / np.float32(255),
+        "uint16": (numbers + 40_000).astype(np.int32),
+        "int16": numbers * 100,
+        "bfloat16": numbers * np.float32(2.0**40),
+        "float16": (numbers + 1000) / 64,
+        "int32": numbers.astype(np.int64) << 20,
+        "float32": (numbers / np.float32(7)).astype(np.float64),
+        "table": by_channel,
+        "table, channel-last": np.moveaxis(by_channel, 2, -1).astype(np.float16),
+        "uint8, and none in the same step": ramp,
+        "constant": ramp,
+    }
+    arrays = {}
+    for name, steps in forms.items():
+        length = 11_000 if name == "constant" else 100
+        arrays[name] = array = zeros((length, 2), steps.shape[2:], steps.dtype)
+        if name == "constant":
+            array[:] = ramp[0, 0] / np.float32(3)
+        array[:4] = steps
+    arrays["uint8, and none in the same step"][2, 1] = np.arange(768).reshape(3, 16, 16) / 7
+    return arrays
+
+
+def with_views():
+    """Env e has 10 * e + t at step t, and in the second array one more."""
+    pair = puffer_ext.zeros_pair((2, 6), 70, np.uint8, time_axis=1, views=True)
+    for step in range(6):
+        for column, array in enumerate(pair):
+            array[:, step] = np.uint8([[0], [10]]) + step + column
+    return pair
+
+
 def main():
     folder = FIXTURES / f"v{VERSION}"
     folder.mkdir(parents=True)
@@ -89,6 +130,8 @@ def main():
         "subclass": feed(compressed_class(named.Weighted)(0.9, compression_method="delta"), 0, 25),
         "rollout": read_rollout(CompressedRolloutBuffer, compression_method="delta"),
         "algorithm": with_compression(DQN, compression_method="zstd1"),
+        "narrowed": narrow_forms(puffer_ext.zeros),
+        "zeros-views": with_views(),
     }
     for name, value in pickled.items():
         (folder / f"{name}.pkl").write_bytes(pickle.dumps(value, protocol=5))

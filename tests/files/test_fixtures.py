@@ -14,7 +14,15 @@ from puffer_ext.store import HostStore
 from sb3_bridge import with_compression
 from tests.core import reference
 from tests.core.reference import drifting, state_of
-from tests.files.make_fixtures import FIXTURES, STEPS, Weighted, changing, pictures, read_rollout
+from tests.files.make_fixtures import (
+    FIXTURES,
+    STEPS,
+    Weighted,
+    changing,
+    narrow_forms,
+    pictures,
+    read_rollout,
+)
 from tests.files.support import (
     KINDS,
     STOCK_KINDS,
@@ -28,10 +36,10 @@ from tests.files.support import (
     read_contents,
 )
 
-V2 = FIXTURES / "v2"
+SINCE_V2 = pytest.mark.parametrize("folder", [FIXTURES / "v2", FIXTURES / "v3"], ids=["v2", "v3"])
 
 
-@pytest.fixture(params=["v1", "v2"])
+@pytest.fixture(params=["v1", "v2", "v3"])
 def frozen(request):
     return FIXTURES / request.param
 
@@ -60,17 +68,19 @@ def test_a_recording(frozen):
     assert_counter_rows(rows)
 
 
-def test_a_store_of_several_parts():
-    path = V2 / "changing.safetensors"
+@SINCE_V2
+def test_a_store_of_several_parts(folder):
+    path = folder / "changing.safetensors"
     parts = read_contents(path).meta["observations"][0]["parts"]
-    assert [part.get("stack") for part in parts] == [[4, 1], [1, 1], None]
+    assert [part.get("stack") for part in parts][-2:] == [[1, 1], None]
     assert_same(load(path), changing(ReplayBuffer))
 
 
-def test_pools_with_every_kind_of_frame():
+@SINCE_V2
+def test_pools_with_every_kind_of_frame(folder):
     used = set()
     for method in ("auto", "zstd1"):
-        path = V2 / f"pictures-{method}.safetensors"
+        path = folder / f"pictures-{method}.safetensors"
         assert_same(load(path), pictures(ReplayBuffer))
         _, meta, arrays = read_contents(path)
         (part,) = meta["observations"][0]["parts"]
@@ -78,22 +88,36 @@ def test_pools_with_every_kind_of_frame():
     assert used == {"raw", "pixels", "alias", "pixels+zstd1", "raw+zstd1", "interleaved+zstd1"}
 
 
-def test_a_pickle_of_a_users_class():
-    buffer = pickle.loads((V2 / "subclass.pkl").read_bytes())
+@SINCE_V2
+def test_a_pickle_of_a_users_class(folder):
+    buffer = pickle.loads((folder / "subclass.pkl").read_bytes())
     assert isinstance(buffer, Weighted)
     assert (buffer.alpha, buffer.options["compression_method"]) == (0.9, "delta")
     assert_same(feed(buffer, 25, 30), feed(Weighted(0.9), 0, 30))
 
 
-def test_a_pickle_of_a_rollout_that_has_been_read():
-    buffer = pickle.loads((V2 / "rollout.pkl").read_bytes())
+@SINCE_V2
+def test_a_pickle_of_a_rollout_that_has_been_read(folder):
+    buffer = pickle.loads((folder / "rollout.pkl").read_bytes())
     assert np.array_equal(buffer.observations, read_rollout(RolloutBuffer).observations)
     assert len(next(buffer.get()).observations) == 12
 
 
-def test_a_pickle_of_a_wrapped_algorithm():
-    wrapped = pickle.loads((V2 / "algorithm.pkl").read_bytes())
+@SINCE_V2
+def test_a_pickle_of_a_wrapped_algorithm(folder):
+    wrapped = pickle.loads((folder / "algorithm.pkl").read_bytes())
     assert wrapped is with_compression(DQN, compression_method="zstd1")
+
+
+def test_every_narrowing():
+    arrays = pickle.loads((FIXTURES / "v3/narrowed.pkl").read_bytes())
+    expected = narrow_forms(lambda lead, shape, dtype: np.zeros(lead + shape, dtype))
+    assert arrays.keys() == expected.keys()
+    for name, array in arrays.items():
+        reference.assert_same(np.asarray(array), expected[name])
+        meta = state_of(array.store)[0]
+        used = [own["name"] for own in meta["narrowings"]] + [p["layout"] for p in meta["parts"]]
+        assert name.partition(",")[0] in used
 
 
 def test_what_was_written_under_other_tuning_loads():

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import puffer_ext
+import puffer_ext.files  # pickling needs it, and the libraries that it imports may warn
 from puffer_ext.arrays.copies import map_nested
 from puffer_ext.errors import UsageError
 from tests.core.indices import REARRANGEMENTS, indices
@@ -179,6 +180,32 @@ def test_no_change_to_a_view_is_lost_in_silence():
         obs[3].requires_grad = True
     with pytest.raises(UsageError, match="between processes"):
         obs.share_memory_()
+
+
+def test_an_address_is_warned_of_once_and_a_cpu_tensor_offers_none_to_cuda():
+    obs = puffer_ext.zeros((10**7, 4), IMAGE, torch.float32)
+    with pytest.warns(UserWarning, match=r"no address.*clone\(\)") as seen:
+        obs[2].data_ptr(), obs[3].data_ptr()
+    assert len(seen) == 1 and not hasattr(obs, "__cuda_array_interface__")
+
+
+def test_python_functions_that_change_a_view_in_place_are_stored():
+    obs, dense = puffer_ext.zeros((4, 2), 3, torch.float32), torch.zeros(4, 2, 3)
+    for tensor in (obs, dense):
+        tensor[0].apply_(lambda x: x + 2)
+        tensor[1].map_(tensor[0], lambda x, y: x - y)
+    assert torch.equal(obs, dense) and dense[1].all()
+
+
+def test_a_view_is_a_constant_under_vmap_and_grad():
+    (obs, _), (dense, _) = filled_pair(torch, dtype="float32")
+    weights = torch.linspace(0, 1, 120).view(5, 24)
+
+    def results(step):
+        slopes = torch.func.grad(lambda w: (step @ w).sin().sum())(weights[0])
+        return torch.vmap(lambda w: step @ w)(weights), slopes
+
+    torch.testing.assert_close(results(obs[1]), results(torch.from_numpy(dense[1])), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -7,10 +7,18 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import DQN, PPO
 
-from sb3_bridge import with_compression
+from sb3_bridge import CompressedDictReplayBuffer, CompressedRolloutBuffer, with_compression
 from tests.core.reference import scrolling, state_of
 from tests.sb3.envs import SIDE
-from tests.sb3.support import Drift, add, assert_same_rows, assert_same_samples, play, replay_pair
+from tests.sb3.support import (
+    ACTIONS,
+    Drift,
+    add,
+    assert_same_rows,
+    assert_same_samples,
+    play,
+    replay_pair,
+)
 
 
 class Flight(gymnasium.Env):
@@ -44,8 +52,34 @@ def test_training_on_scrolling_pixels_gives_stocks_weights(algorithm, buffer, se
     )
     assert all(map(torch.equal, ours.policy.parameters(), stock.policy.parameters()))
     meta, _ = state_of(getattr(ours, buffer).observations.store)
-    (part,) = meta.get("narrow", meta)["parts"]  # an older SB3's rollouts are float32
+    (part,) = meta["parts"]
     assert "pixels" in part["codecs"]
+
+
+def test_scaled_images_and_wide_integers_take_what_their_bytes_would(tmp_path):
+    frames = scrolling(0, 201, (3, SIDE, SIDE))
+    forms = {
+        "plain": frames,
+        "scaled": frames / np.float32(127.5) - np.float32(1),
+        "wide": frames.astype(np.int64),
+    }
+    parts = {key: spaces.Box(-1, 255, frames.shape[2:], x.dtype) for key, x in forms.items()}
+    parts["plain"] = spaces.Box(0, 255, frames.shape[2:], np.uint8)
+    ours, stock = replay_pair(spaces.Dict(parts), 200, 1)
+    rollouts = {key: CompressedRolloutBuffer(200, parts[key], ACTIONS, "cpu") for key in forms}
+    for step in range(200):
+        obs, next_obs = ({key: x[at] for key, x in forms.items()} for at in (step, step + 1))
+        add([ours, stock], obs, next_obs)
+        for key, rollout in rollouts.items():
+            rollout.add(obs[key], *np.zeros((3, 1)), *torch.zeros(2, 1))
+    ours.save(tmp_path / "buffer.safetensors")
+    loaded = CompressedDictReplayBuffer.load(tmp_path / "buffer.safetensors", device="cpu")
+    by_key = {key: rollout.observations for key, rollout in rollouts.items()}
+    for arrays in (ours.observations, loaded.observations, by_key):
+        held = [array.stats()["held_bytes"] for array in arrays.values()]
+        assert max(held) < 1.15 * min(held)
+        assert all(np.array_equal(arrays[key], forms[key][:200]) for key in forms)
+    assert_same_samples(loaded, stock)
 
 
 def test_a_dict_of_many_small_keys_equals_stock():

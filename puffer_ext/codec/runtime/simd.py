@@ -220,6 +220,19 @@ def compare_swap(e: Emitter, array: Any, at: Any, expected: Any, value: Any) -> 
     return e.ir.extract_value(outcome, 0)
 
 
+def _bits_of(_: Any, number: Any) -> Any:
+    """The unsigned integer that has the bits of a number of any type."""
+    kind = types.Integer.from_bitwidth(number.bitwidth, signed=False)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.bitcast(values[0], ir.IntType(number.bitwidth))
+
+    return kind(number), generate
+
+
+bits_of: Any = intrinsic(_bits_of)
+
+
 def on_each_thread(function: Any) -> Callable[..., Any]:
     """Make `launch(address, threads, arguments)`, which calls `function(*arguments)` on each.
 

@@ -1,4 +1,4 @@
-"""A store whose bytes live on a device, and moving stores there and back."""
+"""A store whose bytes live on a device."""
 
 import copy
 import math
@@ -18,12 +18,9 @@ from puffer_ext.device.uploads import resolved, torch_dtype
 from puffer_ext.engines.checks import Exported, Json
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
 from puffer_ext.engines.pieces import blocks
-from puffer_ext.engines.stacks import FLAT
-from puffer_ext.errors import UsageError
 from puffer_ext.memory.slots import Slots, as_array, end_of, runs
 from puffer_ext.store import HostStore, Stats
 from puffer_ext.store.base import Store, holding
-from puffer_ext.store.narrowed import NarrowedStore
 from puffer_ext.store.stats import make_stats
 
 # A narrower row's index and header would take much of what coding saves.
@@ -32,27 +29,12 @@ _LEAST_CODED_BYTES = 256
 _LAST_LOOK = 4096
 
 
-def on_device(store: Store, device: torch.device) -> Store:
-    """A copy of it on that device. If the kernels fail there, it warns and gives the store."""
-    if isinstance(store, TensorStore):
-        return store
-    if isinstance(store, NarrowedStore):
-        narrow, wide = on_device(store.narrow, device), on_device(store.wide, device)
-        both_moved = isinstance(narrow, DeviceStore) and isinstance(wide, DeviceStore)
-        return NarrowedDeviceStore(narrow, wide, store.is_wide) if both_moved else store
-    if store.method.stage:
-        raise UsageError(f"{store.method} cannot be stored on a device. Use 'auto' or 'delta'.")
-    if not self_test.passes(device, store.row_type.size, FLAT if _is_coded(store) else None):
-        return store
-    return _copy(store, DeviceStore(store, device))
-
-
-def _is_coded(store: Store) -> bool:
+def is_coded(store: Store) -> bool:
     least = {"auto": _LEAST_CODED_BYTES, "delta": 1, "none": math.inf}[store.method.name]
     return store.row_type.size >= least
 
 
-def _copy(source: Store, target: Store) -> Store:
+def copy_rows(source: Store, target: Store) -> Store:
     step_slots = source.columns * source.envs
     step = step_slots * (1 + MOVED_AT_ONCE_BYTES // max(1, step_slots * source.row_type.size))
     for block in blocks(source.filled * step_slots, step):
@@ -87,6 +69,12 @@ class TensorStore(Store):
     def _cast(self, value: Any) -> torch.Tensor:
         return torch.as_tensor(value).to(self.device, torch_dtype(self.dtype))
 
+    def export(self) -> tuple[Json, Exported]:
+        """Export a copy made on the host, so that it loads on any machine."""
+        host = HostStore(self.steps, self.envs, self.shape, self.dtype, self.method, self.columns)
+        self._lock.read(copy_rows, self, host)
+        return holding([host], host.export)  # nobody else can write to it
+
 
 class DeviceStore(TensorStore):
     """`on_device` makes one. It has a single engine, since a read that was captured in a CUDA graph
@@ -97,7 +85,7 @@ class DeviceStore(TensorStore):
         """An empty store with the sizes and method of another."""
         super().__init__(like.steps, like.envs, like.shape, like.dtype, like.method, like.columns)
         self.device = resolved(device)
-        codec = Codec.DELTA if _is_coded(self) else Codec.DENSE
+        codec = Codec.DELTA if is_coded(self) else Codec.DENSE
         self._chooser = Chooser(self.grid, self.row_type, {codec}, None)
         self._engine = self._new_engine(encoding or self._chooser.first)
         self._filled_slots = self._peak = 0
@@ -181,28 +169,3 @@ class DeviceStore(TensorStore):
 
     def check(self) -> None:
         self._lock.read(lambda: self._engine.check())
-
-    def export(self) -> tuple[Json, Exported]:
-        """Export a copy made on the host, so that it loads on any machine."""
-        host = HostStore(self.steps, self.envs, self.shape, self.dtype, self.method, self.columns)
-        self._lock.read(_copy, self, host)
-        return holding([host], host.export)  # nobody else can write to it
-
-
-class NarrowedDeviceStore(TensorStore, NarrowedStore):
-    """Each write of a tensor waits for the device, to learn whether its values fit in bytes."""
-
-    narrow: DeviceStore
-
-    def _narrowed(self, value: Any, count: int) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return super()._narrowed(value, count)
-        floats = self.as_tensor(value, (count, *self.shape)).contiguous()
-        small = floats.to(torch.uint8)
-        is_same = torch.equal(small.float().view(torch.int32), floats.view(torch.int32))
-        return small if is_same else None
-
-    def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
-        if self.is_wide is not None and isinstance(slots, torch.Tensor):
-            slots = slots.numpy(force=True)
-        return self.merged(slots, paired, DeviceStore.gather, torch.Tensor.float)

@@ -1,0 +1,165 @@
+"""When a store looks for a narrowing of its rows, and which one it takes. It owns no storage.
+
+The first rows that are not one constant decide. After that, it looks whenever a write does not fit,
+and ever more rarely for a narrower form. Rows in several forms are sampled more slowly, so such a
+form is taken only once two looks in a row have found it.
+"""
+
+import copy
+import math
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from puffer_ext.auto.chooser import NEVER
+from puffer_ext.codec.delta.records import LINE
+from puffer_ext.codec.narrowing.base import Narrowing
+from puffer_ext.codec.narrowing.casts import casts_for
+from puffer_ext.codec.narrowing.value_table import (
+    CODES,
+    MOST_CHANNELS,
+    Channels,
+    ValueTable,
+    bits_type,
+    distinct,
+    has_tables,
+)
+from puffer_ext.engines.rows import Rows, RowType, in_planes, narrowed
+
+_LONGEST_WAIT, _LONGEST_CONSTANT_WAIT = 4096, 8  # in writes
+_MOST_NARROWINGS, _TRUSTED_TABLES = 4, 2
+_GLIMPSED, _COUNTED, _STUDIED = 64, 1 << 12, 1 << 15  # numbers
+_LEAST_TABLE_LENGTH, _LEAST_TABLE_STORE_BYTES = 256, 1 << 18
+_MOST_SINGLE = 0.7  # the share of a row's values that come only once, if it is an image
+
+
+class Narrower:
+    """The store counts its `writes`, and calls `choose` once they reach `next_look`."""
+
+    def __init__(self, row: RowType, slots: int, is_on: bool) -> None:
+        self._row, self._casts = row, casts_for(row.dtype)
+        self._length = math.prod(row.shape)
+        is_large = slots * row.size >= _LEAST_TABLE_STORE_BYTES
+        self._tables = has_tables(row.dtype) and self._length >= _LEAST_TABLE_LENGTH and is_large
+        is_on = is_on and row.size >= LINE and bool(self._casts or self._tables)
+        self.writes, self.next_look = 0, 0 if is_on else NEVER
+        self._wait = self._constants = 0  # the last wait, and the looks that saw one constant
+        self._misfit_at, self._misfit_wait = 0, 0
+        self._trusted = _TRUSTED_TABLES
+        self.proposed: Narrowing | None = None  # by the last look
+
+    def copy(self) -> "Narrower":
+        twin = copy.copy(self)
+        twin.proposed = None
+        return twin
+
+    def put_off(self) -> None:
+        self._wait = min(4 * self._wait or 1, _LONGEST_WAIT)
+        self.next_look = self.writes + self._wait
+
+    def choose(
+        self, rows: Rows, current: Narrowing | None, fits: bool, held: Collection[Narrowing]
+    ) -> Narrowing | None:
+        """One that takes those rows. `fits` says if the current one does, and parts have `held`."""
+        first, second, _ = in_planes(rows)
+        bits = (second if len(second) else first).view(bits_type(self._row.dtype))
+        if fits and bits[0] == bits[-1] and (bits == bits[0]).all():
+            self._constants += 1
+            wait = min(self._constants // _LONGEST_CONSTANT_WAIT, _LONGEST_CONSTANT_WAIT)
+            self.next_look = self.writes + wait
+            return current
+        size = current.narrow.itemsize if current and fits else self._row.dtype.itemsize
+        proposed = self.proposed
+        known = proposed.is_known.sum() if isinstance(proposed, ValueTable) else 0
+        options = (own for own in self._options(bits, held, size) if fits or own is not current)
+        found = next((own for own in options if narrowed(rows, own)), None)
+
+        is_pressing = not (fits and self._wait)
+        if isinstance(found, ValueTable) and found not in held:
+            # Values that keep coming are not an image's.
+            is_settled = found is proposed and 8 * found.is_known.sum() <= 9 * known
+            is_sure = is_settled or (is_pressing and self._trusted > 0)
+            self._trusted -= is_sure
+        else:
+            is_sure = found is not None and (found is proposed or is_pressing)
+        self.proposed = None if is_sure else found
+        chosen = found if is_sure else current if fits else None
+        if not fits:
+            self._after_misfit()
+        elif not (self.proposed and proposed is None and self._wait):
+            self._wait = min(4 * self._wait or 1, _LONGEST_WAIT)
+        is_narrowest = chosen and chosen.narrow.itemsize == 1
+        self.next_look = NEVER if is_narrowest else self.writes + self._wait
+        return chosen
+
+    def _after_misfit(self) -> None:
+        """Data that goes back and forth stays wide for ever longer."""
+        is_rare = self.writes - self._misfit_at > 16 * self._misfit_wait
+        self._wait = self._misfit_wait = 1 if is_rare else min(2 * self._misfit_wait, _LONGEST_WAIT)
+        self._misfit_at = self.writes
+
+    def _options(
+        self, bits: np.ndarray, held: Collection[Narrowing], size: int
+    ) -> Iterator[Narrowing]:
+        """Those narrower than `size` that are worth a try, the narrowest first."""
+        has_room, numbers = len(held) < _MOST_NARROWINGS, bits.view(self._row.dtype)
+        samples = _spread(numbers, _GLIMPSED).copy(), _spread(numbers, _STUDIED)
+        casts = [cast for cast in self._casts.values() if has_room or cast in held]
+        for own_size in (1, 2, 4):
+            if own_size < size:
+                alike = (cast for cast in casts if cast.narrow.itemsize == own_size)
+                yield from (cast for cast in alike if all(map(cast.could_fit, samples)))
+            if own_size == 1 < size and self._tables and self._is_image(bits):
+                yield from (own for own in (*held, self.proposed) if isinstance(own, ValueTable))
+                if has_room and (table := self._new_table(bits)):
+                    yield table
+
+    def _is_image(self, bits: np.ndarray) -> bool:
+        times = np.unique(_spread(bits[-self._length :], _COUNTED), return_counts=True)[1]
+        return np.count_nonzero(times == 1) <= _MOST_SINGLE * len(times)
+
+    def _new_table(self, bits: np.ndarray) -> ValueTable | None:
+        """With channels that seem to have scales of their own, or else with the fewest that do."""
+        bits = bits[-self._length * (1 + _STUDIED // self._length) :]
+        values = {
+            channels: [distinct(_spread(own.ravel(), _STUDIED)) for own in channels.of(bits)]
+            for channels in _possible_channels(self._row.shape)
+        }
+        fitting = [channels for channels, own in values.items() if max(map(len, own)) <= CODES]
+        if not fitting:
+            return None
+        apart = [own for own in fitting if any(map(_are_apart, values[own], values[own][1:]))]
+        channels = min(apart, key=lambda own: sum(map(len, values[own]))) if apart else fitting[0]
+        table = ValueTable(self._row.dtype, self._length, channels)
+        return table if table.learn(bits, channels) else None
+
+
+def _are_apart(one: np.ndarray, other: np.ndarray) -> bool:
+    """Values on different scales meet only by chance, as in a float16."""
+    return 4 * len(np.intersect1d(one, other, assume_unique=True)) < min(len(one), len(other))
+
+
+def _spread(bits: np.ndarray, most: int) -> np.ndarray:
+    """About that many, at a step that falls on every channel."""
+    step = len(bits) // most
+    while step > 1 and math.gcd(step, 30) > 1:
+        step += 1
+    return bits[:: max(1, step)]
+
+
+def _possible_channels(shape: tuple[int, ...]) -> list[Channels]:
+    """The fewest first. An axis may hold a stack of colour frames, and a row a flattened image."""
+    length = math.prod(shape)
+    found = {Channels()}
+    for axis, size in enumerate(shape):
+        run = math.prod(shape[axis + 1 :])
+        found |= {Channels(count, run) for count in (3, size) if not size % count}
+    if max(shape) == length:
+        found |= {
+            Channels(count, run)
+            for count in (3, 4)
+            for frames in range(1, 5)
+            for run in (1, length // (count * frames))
+            if not length % (count * frames)
+        }
+    return sorted(own for own in found if own == Channels() or 1 < own.number <= MOST_CHANNELS)

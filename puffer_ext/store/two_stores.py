@@ -1,0 +1,36 @@
+"""Version 1 of narrowed float32 images, which were a uint8 store beside a float32 one."""
+
+import numpy as np
+
+from puffer_ext.engines.checks import Arrays, Json
+from puffer_ext.engines.pieces import blocks, rows_a_piece
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.memory.slots import as_array
+from puffer_ext.store.host import HostStore
+
+
+def joined(meta: Json, arrays: Arrays, narrow: HostStore, wide: HostStore) -> HostStore:
+    """One store that has the rows of both."""
+    if meta["narrowed"] != 1:
+        raise UsageError(
+            f"its float32 images have format version {meta['narrowed']!r:.20}, and this "
+            "puffer-ext reads version 1. Upgrade puffer-ext."
+        )
+    sizes = "steps", "envs", "columns", "shape"
+    alike = all(getattr(narrow, name) == getattr(wide, name) for name in sizes)
+    if not alike or (narrow.dtype, wide.dtype) != (np.uint8, np.float32):
+        raise DamagedDataError("the two stores of its float32 images do not match")
+    count = max(narrow.filled, wide.filled) * wide.columns * wide.envs
+    flags = arrays.get("is_wide", np.broadcast_to(False, count))
+    if (flags.dtype, flags.shape) != (bool, (count,)):
+        raise DamagedDataError("it does not say which store has each image")
+
+    store = HostStore(
+        wide.steps, wide.envs, wide.shape, wide.dtype, wide.method, wide.columns, wide.folder
+    )
+    for block in blocks(count, rows_a_piece(wide.row_type.size)):
+        slots, is_wide = range(block.start, block.stop), flags[block]
+        rows = narrow.read(as_array(slots)).astype(np.float32)
+        rows[is_wide] = wide.read(as_array(slots)[is_wide])
+        store.write(slots, rows)
+    return store
