@@ -10,9 +10,11 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from functools import partial
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, BinaryIO
+from weakref import WeakSet
 
 import torch
 from tensordict import TensorDict, is_tensor_collection
@@ -25,12 +27,13 @@ from puffer_ext.arrays.tensor import StoredTensor
 from puffer_ext.arrays.transfer import TensorRows, held_as, placed
 from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.codec import parse_method
-from puffer_ext.errors import UsageError
+from puffer_ext.errors import UsageError, warn_caller
 from puffer_ext.files import checks, container
 from puffer_ext.files.stores import read_stores, write_stores
 from puffer_ext.memory.scratch import checked_folder
 from puffer_ext.store import Stats, Store, sum_stats
 from puffer_ext.torchrl import leaves
+from puffer_ext.torchrl.checksums import checksums_in, require_unchanged
 from puffer_ext.torchrl.leaves import Key
 from puffer_ext.torchrl.pairs import PairedRows, in_pairs
 
@@ -62,6 +65,7 @@ class CompressedStorage(LazyTensorStorage):
         self._method = str(parse_method(compression))
         self._folder = None if storage_dir is None else checked_folder(storage_dir)
         self._process = os.getpid()
+        _unwarned.add(self)
         super().__init__(max_size, device=device, ndim=ndim, **options)
 
     def stats(self) -> Stats:
@@ -148,13 +152,12 @@ class CompressedStorage(LazyTensorStorage):
             return super().dumps(path)
         # The file names its own folder of small keys, so an earlier dump lasts until this is whole.
         number = int.from_bytes(os.urandom(4), "little")
-        _small_folder(path, number).mkdir(parents=True)
-        self._small().dumps(_small_folder(path, number))
+        folder = _small_folder(path, number)
+        folder.mkdir(parents=True)
+        self._small().dumps(folder)
         with atomic_write(Path(path, _LARGE)) as file:
-            self._write_large(file, {"small": number})
-        for earlier in set(Path(path).glob("small-" + 8 * "[0-9a-f]")) - {
-            _small_folder(path, number)
-        }:
+            self._write_large(file, {"small": number, "small_checksums": checksums_in(folder)})
+        for earlier in set(Path(path).glob("small-" + 8 * "[0-9a-f]")) - {folder}:
             shutil.rmtree(earlier)
         Path(path, _STOCKS_DUMP).unlink(missing_ok=True)
 
@@ -164,7 +167,7 @@ class CompressedStorage(LazyTensorStorage):
             with in_pairs():
                 return super().loads(path)
         with container.opened(Path(path, _LARGE)) as file:
-            self._load(file, lambda small, meta: small.loads(_small_folder(path, meta["small"])))
+            self._load(file, partial(_load_small, path))
 
     def _small(self) -> LazyTensorStorage:
         """A stock storage that shares the small keys, and has stubs for the large ones."""
@@ -174,6 +177,8 @@ class CompressedStorage(LazyTensorStorage):
             large = [key for keys in self._groups().values() for key in keys]
             small._storage = leaves.stubbed(self._storage, large, self._axes(self._storage))
             small.initialized, small._len, small._last_cursor = True, self._len, self._last_cursor
+            if hasattr(small, "_set_last_cursor"):  # Recent TorchRLs keep it a second time.
+                small._set_last_cursor(self._last_cursor_index)
         return small
 
     def _write_large(self, file: BinaryIO, meta: checks.Json) -> None:
@@ -235,6 +240,10 @@ class CompressedStorage(LazyTensorStorage):
     def _share_memory_(self) -> None:
         """TorchRL asks for this even where no worker is started."""
 
+    def _make_init_directory(self) -> None:
+        """A collector asks for this when its workers are to lay out the storage."""
+        raise _not_shared()
+
     def _fork_safe(self) -> bool:
         return False
 
@@ -254,6 +263,7 @@ class CompressedStorage(LazyTensorStorage):
             large = {key: StoredTensor.of(paired[t._rows], t._layout) for key, t in large.items()}
             state["_storage"] = leaves.replaced(state["_storage"], large)
         super().__setstate__(state)
+        _unwarned.add(self)
 
 
 def _tensors(
@@ -268,8 +278,29 @@ def _small_folder(dump: StrPath, number: int) -> Path:
     return Path(dump, f"small-{number:08x}")
 
 
+def _load_small(dump: StrPath, small: LazyTensorStorage, meta: checks.Json) -> None:
+    folder = _small_folder(dump, meta["small"])
+    require_unchanged(folder, meta.get("small_checksums", {}))  # the first dumps have none
+    small.loads(folder)
+
+
 def _not_shared() -> UsageError:
     return UsageError(
         "A CompressedStorage cannot be shared between processes. Let the collector return its "
         "batches, and extend the buffer in the process that made it."
     )
+
+
+_unwarned: WeakSet[CompressedStorage] = WeakSet()
+
+
+def _warn_of_shared_buffers() -> None:
+    """A collector shares its buffer and then forks. Nothing can be raised at that point."""
+    for storage in list(_unwarned):
+        if any(getattr(user, "shared", False) for user in storage._attached_entities):
+            _unwarned.discard(storage)
+            warn_caller(f"A forked process will fail if it writes to this buffer. {_not_shared()}")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_warn_of_shared_buffers)

@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -287,6 +288,38 @@ def test_damage_is_refused_before_anything_changes(tmp_path):
     assert_same_samples(ours, stock)
 
 
+@pytest.mark.parametrize("damage", ["emptied", "flipped", "removed"])
+def test_damage_to_a_small_key_is_refused_too(damage, tmp_path):
+    ours, stock = buffers()
+    for buffer in (ours, stock):
+        buffer.extend(steps(0, 30))
+    ours.storage.dumps(tmp_path)
+    (file,) = tmp_path.rglob("reward.memmap")
+    (file.parent / ".DS_Store").write_text("harmless")
+    for start in (10, 20):  # writes after a load must not reach the files
+        ours.storage.loads(tmp_path)
+        later = stock.storage.get(torch.arange(start, start + 5))
+        ours.storage.set(torch.arange(5), later, set_cursor=False)
+    stock.storage.set(torch.arange(5), later, set_cursor=False)
+    data = file.read_bytes()
+    file.write_bytes(bytes([data[0] ^ 1]) + data[1:] if damage == "flipped" else b"")
+    if damage == "removed":
+        file.unlink()
+    with pytest.raises(DamagedDataError, match=r"next/reward\.memmap"):
+        ours.storage.loads(tmp_path)
+    assert_same_samples(ours, stock)
+
+
+def test_a_full_buffer_dumps_without_a_warning(tmp_path):
+    ours, _ = buffers()
+    for start in (0, 100):
+        ours.extend(steps(start, 100))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        ours.storage.dumps(tmp_path)
+    assert not [warning for warning in seen if "last_cursor" in str(warning.message)]
+
+
 def test_a_state_dict_does_not_follow_later_writes():
     ours, stock = buffers()
     for buffer in (ours, stock):
@@ -358,3 +391,24 @@ def test_other_processes_are_refused_since_their_writes_would_be_lost():
         multiprocessing.get_context("spawn").Process(target=len, args=[ours.storage]).start()
     with pytest.raises(UsageError, match="shared_init=True"):
         CompressedStorage(8, shared_init=True)
+
+
+def test_images_from_zero_to_one_take_what_their_bytes_would():
+    plain, (ours, stock), data = buffers()[0], buffers(), steps(0, SIZE).exclude("hidden")
+    plain.extend(data)
+    for key in ("pixels", ("next", "pixels")):
+        data[key] = data[key].div(255)
+    for buffer in (ours, stock):
+        buffer.extend(data)
+    assert_same_samples(ours, stock)
+    assert ours.storage.stats()["held_bytes"] <= 1.1 * plain.storage.stats()["held_bytes"]
+
+
+@pytest.mark.linux
+def test_the_parent_says_why_a_forked_collector_will_fail():
+    ours, _ = buffers()
+    ours.extend(steps(0, 10))
+    in_fork(lambda: len(ours.sample()))
+    ours.share()
+    with pytest.warns(UserWarning, match="cannot be shared between processes"):
+        in_fork(lambda: len(ours.sample()))
