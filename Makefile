@@ -30,14 +30,14 @@ lint: .venv/.dev
 
 setup: .venv/.setup
 
-# SBX and RL Zoo need JAX and gymnasium 1, so they get an environment of their own.
+# These libraries need JAX or gymnasium 1, so they get an environment of their own.
 recipes: build/recipes/.installed
 	build/recipes/bin/python -m pytest tests/heavy $(ARGS)
 
-build/recipes/.installed: pyproject.toml
+build/recipes/.installed: pyproject.toml Makefile
 	$(PYTHON) -m venv build/recipes
 	build/recipes/bin/python -m pip install --quiet $(shell grep '^torch==' constraints.txt) \
-		--editable '.[extra]' hypothesis pytest rl_zoo3 sbx-rl
+		--editable '.[extra]' hypothesis pytest rl_zoo3 sbx-rl rsl-rl-lib skrl tianshou
 	@touch $@
 
 bench: .venv/.bench
