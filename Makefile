@@ -37,7 +37,7 @@ recipes: build/recipes/.installed
 build/recipes/.installed: pyproject.toml Makefile
 	$(PYTHON) -m venv build/recipes
 	build/recipes/bin/python -m pip install --quiet $(shell grep '^torch==' constraints.txt) \
-		--editable '.[extra]' hypothesis pytest rl_zoo3 sbx-rl rsl-rl-lib skrl tianshou
+		--editable '.[extra]' hypothesis pytest rl_zoo3 sbx-rl rsl-rl-lib skrl tianshou 'minari>=0.5.4' h5py
 	@touch $@
 
 bench: .venv/.bench

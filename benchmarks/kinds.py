@@ -15,11 +15,16 @@ from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer, Rol
 from benchmarks import datasets
 from benchmarks.contenders import OURS, STOCK
 from benchmarks.measure import Row, Size, Tables, interleaved, resident_growth, seconds, speedup
-from benchmarks.other_envs import MORE_PIXELS, PIXELS, SOURCES, VECTORS
+from benchmarks.other_envs import MORE_PIXELS, PIXELS, SOURCES, SYMBOLS, VECTORS
 from benchmarks.replay import time_rollouts
 from sb3_bridge import CompressedDictReplayBuffer, CompressedReplayBuffer, CompressedRolloutBuffer
 
-_TITLES = {PIXELS: "Pixel envs", MORE_PIXELS: "More pixel envs", VECTORS: "Vectors"}
+_TITLES = {
+    PIXELS: "Pixel envs",
+    MORE_PIXELS: "More pixel envs",
+    VECTORS: "Vectors",
+    SYMBOLS: "Symbols",
+}
 _MEANS = "memory", "add", "sample(32)", "sample(256)", "zstd1 memory", "zstd1 sample(32)"
 _TIMED_ADDS, _TIMED_SAMPLES = 250, 1024
 _ROLLOUT_ENVS = 8

@@ -154,13 +154,31 @@ def vizdoom(scenario: str, depth: bool = False) -> Stream:
         game.close()
 
 
+def nethack(key: str) -> Stream:
+    """Random moves and commands. A game ends at a death, or after 1,000 steps."""
+    from nle import nethack
+
+    random, final = np.random.default_rng(0), None
+    actions = [*nethack.CompassDirection, nethack.MiscAction.MORE, nethack.Command.KICK]
+    actions += nethack.Command.SEARCH, nethack.Command.EAT, nethack.MiscDirection.DOWN
+    game = nethack.Nethack(observation_keys=[key], ttyrec=None, copy=True)
+    while True:
+        game.set_initial_seeds(*random.integers(1 << 30, size=2).tolist(), False)
+        (obs,), ended, steps = game.reset(), False, 0
+        while not ended and steps < 1000:
+            yield obs, final
+            ((obs,), ended), final = game.step(actions[random.integers(len(actions))]), None
+            steps += 1
+        final = obs
+
+
 class Source(NamedTuple):
     group: str
     play: Callable[[], Stream]
     frames: int = 1  # in one observation
 
 
-PIXELS, VECTORS, MORE_PIXELS = "pixels", "vectors", "more pixels"
+PIXELS, VECTORS, MORE_PIXELS, SYMBOLS = "pixels", "vectors", "more pixels", "symbols"
 SOURCES = {
     "minigrid": Source(PIXELS, partial(minigrid, "DoorKey-8x8")),
     "crafter": Source(PIXELS, crafter),
@@ -176,6 +194,8 @@ SOURCES = {
     "half-cheetah-history": Source(VECTORS, partial(mujoco, "HalfCheetah", 8), 8),
     "humanoid": Source(VECTORS, partial(mujoco, "Humanoid")),
     "ant": Source(VECTORS, partial(mujoco, "Ant")),
+    "nethack-tty": Source(SYMBOLS, partial(nethack, "tty_chars")),
+    "nethack-glyphs": Source(SYMBOLS, partial(nethack, "glyphs")),
     # Others of the same kinds, which show whether the codec fits more than the sets above.
     "coinrun": Source(MORE_PIXELS, partial(procgen, "coinrun")),
     "fruitbot": Source(MORE_PIXELS, partial(procgen, "fruitbot")),

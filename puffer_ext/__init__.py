@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from puffer_ext.arrays import zeros, zeros_pair
+    from puffer_ext.arrays.episodes import compress
+    from puffer_ext.arrays.saving import load, save
 
-__all__ = ["zeros", "zeros_pair"]
+__all__ = ["compress", "load", "save", "zeros", "zeros_pair"]
+_MODULES = {"compress": "arrays.episodes", "load": "arrays.saving", "save": "arrays.saving"}
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
     """The arrays need numba, which takes a second to import."""
     if name in __all__:
-        return getattr(import_module("puffer_ext.arrays"), name)
+        return getattr(import_module(f"puffer_ext.{_MODULES.get(name, 'arrays')}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

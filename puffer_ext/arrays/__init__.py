@@ -78,10 +78,13 @@ def _columns(
     new_store = partial(empty_store, count, time_first, item, method=compression, folder=folder)
     shared: Shared
     if type(dtype).__module__ == "torch":
-        from puffer_ext.arrays.tensor import StoredTensor
-        from puffer_ext.arrays.transfer import new_rows
+        import torch
 
-        shared = rows = new_rows(new_store, dtype, device)
+        from puffer_ext.arrays.tensor import StoredTensor
+        from puffer_ext.arrays.transfer import held_as, rows_for
+
+        like = torch.empty(0, dtype=dtype, device=device)
+        shared = rows = rows_for(new_store(held_as(dtype)), like)
         array_of: Callable[[Layout], Any] = partial(StoredTensor.of, rows)
     elif device is None or str(device) == "cpu":
         shared = Shared(new_store(dtype), has_views=bool(views))

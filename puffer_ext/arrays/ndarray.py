@@ -17,6 +17,7 @@ from puffer_ext.arrays.copies import ArrayCopy, as_copy, map_nested, mark_assign
 from puffer_ext.arrays.layout import Layout, Shape, dense_strides
 from puffer_ext.arrays.selection import (
     along_axis,
+    before_decoding,
     read_block,
     run_to_write,
     select,
@@ -87,7 +88,9 @@ class StoredArray(NDArrayOperatorsMixin):
     @property
     def flags(self) -> Any:
         """Those of the decoded array, from a small one."""
-        return np.empty([min(size, 2) for size in self.shape], self.dtype).flags
+        small = np.empty([min(size, 2) for size in self.shape], self.dtype)
+        small.flags.writeable = not self.store.is_read_only
+        return small.flags
 
     @property
     def device(self) -> str:
@@ -113,11 +116,12 @@ class StoredArray(NDArrayOperatorsMixin):
         if self._shared and self._shared.has_views and (view := self._view(index)):
             return self.rearranged(view)
         run = short_run(store, layout, index)
-        if run and (shape := run[1] + layout.item) and len(run[0]) < store.steps * store.envs:
-            block = store.read(np.arange(run[0].start, run[0].stop, dtype=np.int64))
-            return ArrayCopy.of(
-                block if block.shape == shape else block.reshape(shape), store.notices
-            )
+        if run and (shape := run[1] + layout.item):
+            if len(run[0]) >= store.steps * store.envs:
+                before_decoding(store, layout, len(run[0]), True)
+            rows = ArrayCopy(shape, store.dtype, store.read_run(run[0]))
+            rows._notices = store.notices
+            return rows
         selection = select(layout, index, store.row_type.size)
         block = read_block(store, layout, selection)
         if selection.within is not None:
@@ -262,7 +266,7 @@ class StoredArray(NDArrayOperatorsMixin):
 
     def _is_copied_dense(self) -> bool:
         """A buffer's array is, apart from its buffer, and so is a small view."""
-        return self._shared is None or self._shared.is_small_part(self.layout)
+        return self._shared is None or self._shared.is_copied_dense(self.layout)
 
 
 def restore(shared: Shared, layout: tuple[Any, ...]) -> StoredArray:

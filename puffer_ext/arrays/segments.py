@@ -71,6 +71,10 @@ class SegmentRows(TensorRows):
         self.layout = Layout((store.envs, store.steps), store.shape, (1, store.envs))
         self._writer, self._segment_reader = writer, reader
 
+    def is_copied_dense(self, layout: Layout) -> bool:
+        """A copy has no trainer."""
+        return True
+
     def read(self, slots: np.ndarray) -> Tensor:
         self.wait()
         return torch.from_numpy(self.store.read(slots)).to(self.device)

@@ -14,6 +14,7 @@ from puffer_ext.arrays.stepping import Stepping
 from puffer_ext.atomic import StrPath
 from puffer_ext.codec.delta.records import LINE
 from puffer_ext.store import HostStore, Stats, Store
+from puffer_ext.store.episodes import MAGIC, EpisodeStore
 
 
 class Shared:
@@ -31,8 +32,8 @@ class Shared:
     def stats(self) -> Stats:
         return self.store.stats()
 
-    def is_small_part(self, layout: Layout) -> bool:
-        """Whether that view takes less when it is decoded than all the compressed rows do."""
+    def is_copied_dense(self, layout: Layout) -> bool:
+        """A view is, if it takes less when it is decoded than all the compressed rows do."""
         rows, store = math.prod(layout.lead), self.store
         is_part = rows != store.steps * store.envs
         return is_part and rows * store.row_type.size < self.stats()["held_bytes"]
@@ -41,12 +42,16 @@ class Shared:
         return restore_with_views if self.has_views else restore, (self._payload(),)
 
     def _payload(self) -> Any:
+        if isinstance(self.store, EpisodeStore):
+            return bytes(self.store.data)
         from puffer_ext.files.stores import dump_stores  # as in `loaded`
 
         return dump_stores([self.store], self.store.folder)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy stays in the original's folder, which a pickle leaves out."""
+        if self.store.is_read_only:
+            return self
         function, arguments = self.__reduce__()
         return function(*arguments, self.store.folder)
 
@@ -60,6 +65,8 @@ def restore_with_views(payload: Any, folder: Path | None = None) -> Shared:
 
 
 def loaded(payload: Any, folder: Path | None) -> Store:
+    if isinstance(payload, bytes) and payload.startswith(MAGIC):
+        return EpisodeStore(payload)
     from puffer_ext.files.stores import load_stores  # which needs packages that arrays do not
 
     return load_stores(payload, folder)[0]

@@ -140,18 +140,14 @@ class StoredTensor(Tensor):
         return f"<compressed tensor of shape {self._layout.shape} and dtype {self._blank.dtype}>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._is_copied_dense():
+        if self._rows.is_copied_dense(self._layout):
             return self._dense().__reduce_ex__(protocol)
         return restore, (self._rows, tuple(self._layout), self._blank.stride())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if self._is_copied_dense():
+        if self._rows.is_copied_dense(self._layout):
             return self._dense()
         return StoredTensor.of(copy.deepcopy(self._rows, memo), self._layout, self._blank)
-
-    def _is_copied_dense(self) -> bool:
-        """A trainer's tensor is, and so is a view that takes less than all the compressed rows."""
-        return not self._rows.has_views or self._rows.is_small_part(self._layout)
 
     def _sliced(self, index: Any) -> Layout | None:
         if type(index) is Tensor and index.ndim:  # a batch

@@ -3,7 +3,6 @@
 Saved pickles call `restore` by module and name, so neither may change.
 """
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.store import Stats, Store, sum_stats
 
 _STORING_DEVICES = ("cuda",)
+_ON_HOST = TensorReader("host")
 
 
 class TensorRows(Shared):
@@ -27,7 +27,8 @@ class TensorRows(Shared):
     def __init__(self, store: Store, like: Tensor, has_views: bool = True) -> None:
         super().__init__(store, has_views)
         self.like, self.dtype, self.device = like, like.dtype, like.device
-        self._held_as, self._reader = torch_dtype(store.dtype), TensorReader()
+        self._held_as = torch_dtype(store.dtype)
+        self._reader = _ON_HOST if store.is_read_only else TensorReader()
 
     def read(self, slots: np.ndarray) -> Tensor:
         """(*slots.shape, *obs)"""
@@ -75,13 +76,21 @@ def placed(store: Store, device: torch.device) -> Store:
     return store if stays_on_host else on_device(store, device, narrows=True)
 
 
-def new_rows(new_store: Callable[[np.dtype], Store], dtype: torch.dtype, device: Any) -> TensorRows:
-    like = torch.empty(0, dtype=dtype, device=device)
-    return TensorRows(placed(new_store(held_as(dtype)), like.device), like)
+def rows_for(store: Store, like: Tensor) -> TensorRows:
+    """An episode stays on the host, and its reads are copies, since no view could write to it."""
+    if store.is_read_only:
+        return TensorRows(store, like, has_views=False)
+    return TensorRows(placed(store, like.device), like)
 
 
 def restore(payload: Any, like: Tensor, folder: Path | None = None) -> TensorRows:
-    return TensorRows(placed(loaded(payload, folder), like.device), like)
+    return rows_for(loaded(payload, folder), like)
+
+
+def as_held(tensor: Tensor) -> np.ndarray:
+    """Its values on the host, in the dtype that `held_as` names."""
+    dense = tensor.detach().resolve_conj().resolve_neg()
+    return np.asarray(dense.view(torch_dtype(held_as(dense.dtype))).numpy(force=True))
 
 
 def held_as(dtype: torch.dtype) -> np.dtype:

@@ -10,6 +10,7 @@ from typing import Any
 
 from puffer_ext.errors import DamagedDataError, UsageError
 
+_MOST_LISTED = 20
 _LABELS = {
     "raw_bytes": "observations, dense",
     "stored_bytes": "observations, stored",
@@ -20,9 +21,9 @@ _LABELS = {
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="puffer-ext inspect",
-        description="Describe a saved replay buffer or a recording, and verify every checksum.",
+        description="Describe saved arrays, a buffer or a recording, and verify every checksum.",
     )
-    parser.add_argument("path", type=Path, help="a saved buffer, a recording or one shard")
+    parser.add_argument("path", type=Path, help="a saved file, a recording or one shard")
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
     args = parser.parse_args(argv)
     if not args.path.exists():
@@ -44,10 +45,23 @@ def main(argv: list[str]) -> int:
 def _as_table(report: dict[str, Any]) -> str:
     rows = {name: value for name, value in report.items() if name != "problems"}
     rows["whole"] = rows.pop("whole")  # The verdict reads best last.
-    return "\n".join(
-        f"{_LABELS.get(name, name.replace('_', ' ')):<22}{_printable(_as_text(name, value))}"
-        for name, value in rows.items()
-    )
+    lines = []
+    for name, value in rows.items():
+        label = _LABELS.get(name, name.replace("_", " "))
+        for text in _as_lines(name, value):
+            lines.append(f"{label:<22}{_printable(text)}")
+            label = ""
+    return "\n".join(lines)
+
+
+def _as_lines(name: str, value: Any) -> list[str]:
+    if name != "arrays":
+        return [_as_text(name, value)]
+    lines = [
+        f"{key}: {own['dtype']} {tuple(own['shape'])}, {own['held']}" for key, own in value.items()
+    ]
+    rest = f"and {len(lines) - _MOST_LISTED:,} more, which --json lists"
+    return lines[:_MOST_LISTED] + [rest] * (len(lines) > _MOST_LISTED) or ["none"]
 
 
 def _as_text(name: str, value: Any) -> str:

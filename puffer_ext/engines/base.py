@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -63,9 +63,8 @@ class Engine(ABC):
 
     leaves_holes: ClassVar[bool] = False
     """Whether an overwritten row's bytes stay until those that were written beside it go too."""
-    is_writable: ClassVar[bool] = True
     narrowing: Narrowing | None = None
-    """What its store makes its rows with, before they come here. The engine never uses it."""
+    """What its store makes its rows with, before they come here."""
 
     def __init__(
         self, grid: Grid, row: RowType, encoding: Encoding, folder: Path | None = None
@@ -138,6 +137,11 @@ class Engine(ABC):
         The int64 slots have one axis, or two where the rows in a column share frames.
         """
 
+    def read_wide(self, slots: Any, run: int = 1) -> np.ndarray:
+        """The same with its narrowing undone."""
+        rows = self.read(slots, run)
+        return self.narrowing.widened(rows) if self.narrowing else rows
+
     def pack(self, slots: np.ndarray, run: int = 1) -> PackedFrames | None:
         """The same rows, still coded. None if only `read` can give them."""
         return None
@@ -161,4 +165,14 @@ class Engine(ABC):
         folder: Path | None,
     ) -> "Engine":
         """The inverse, for an engine that a layout names. Nothing that was stored is trusted."""
+        raise NotImplementedError
+
+
+class ReadOnlyEngine(Engine):
+    """It has all its rows from the start, and so is never a store's current part."""
+
+    def reserve(self, slots: Slots) -> None:
+        raise NotImplementedError
+
+    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
         raise NotImplementedError

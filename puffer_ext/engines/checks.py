@@ -1,6 +1,7 @@
 """Checks on a stored state. Kernels trust their tables, so nothing from outside may skip these."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,24 @@ class NewerDataError(UsageError):
 def require(condition: Any, fault: str) -> None:
     if not (condition.all() if isinstance(condition, np.ndarray) else condition):
         raise DamagedDataError(f"The stored observations are damaged: {fault}.")
+
+
+@contextmanager
+def as_damage() -> Iterator[None]:
+    """Whatever a description that makes no sense raises in the block."""
+    try:
+        yield
+    except (DamagedDataError, NewerDataError):
+        raise
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        SyntaxError,
+        RecursionError,
+    ) as error:
+        raise DamagedDataError(f"The stored observations are damaged: {error}") from error
 
 
 def checked_array(arrays: Arrays, name: str, dtype: type, *shape: int | None) -> Sliceable:

@@ -5,20 +5,15 @@ from pathlib import Path
 import numpy as np
 
 from puffer_ext.codec.delta.workspace import aligned_empty
-from puffer_ext.engines.base import Engine, Grid
+from puffer_ext.engines.base import Grid, ReadOnlyEngine
 from puffer_ext.engines.checks import Arrays, Exported, Json, checked_array
 from puffer_ext.engines.encoding import DENSE
 from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.pieces import whole
-from puffer_ext.engines.rows import Rows, RowType
-from puffer_ext.memory.slots import Slots
+from puffer_ext.engines.rows import RowType
 
 
-class ConstantEngine(Engine):
-    """It is never the current part, and so is given slots but no rows."""
-
-    is_writable = False
-
+class ConstantEngine(ReadOnlyEngine):
     def __init__(self, grid: Grid, row: RowType, value: np.ndarray) -> None:
         super().__init__(grid, row, DENSE)
         self.value = value
@@ -26,12 +21,6 @@ class ConstantEngine(Engine):
     @property
     def held_bytes(self) -> int:
         return self.size
-
-    def reserve(self, slots: Slots) -> None:
-        raise NotImplementedError
-
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
-        raise NotImplementedError
 
     def read(self, slots: np.ndarray, run: int = 1) -> np.ndarray:
         out = aligned_empty(slots.size * run, self.size)

@@ -1,5 +1,16 @@
-"""Experience as files: saved replay buffers and recordings. See docs/files.md."""
+"""Experience as files: saved arrays, replay buffers and recordings. See docs/files.md."""
 
-from puffer_ext.files.recording import Recording, Transitions
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from puffer_ext.files.recording import Recording, Transitions
 
 __all__ = ["Recording", "Transitions"]
+
+
+def __getattr__(name: str) -> Any:
+    """Recordings need gymnasium, which the files of arrays do not."""
+    if name in __all__:
+        return getattr(import_module("puffer_ext.files.recording"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -47,7 +47,9 @@ class DictRows:
 
     def split(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """From (count, *row), give each key as (count, *its shape) in its own dtype."""
-        data = np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
+        data = (
+            np.ascontiguousarray(rows).reshape(len(rows), math.prod(rows.shape[1:])).view(np.uint8)
+        )
         parts = {}
         for key, (dtype, columns) in self._places.items():
             part = self.space[key]

@@ -1,49 +1,44 @@
-"""Reads a folder of shards as batches of transitions."""
+"""A folder of shards as a dataset."""
 
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container, endings
+from puffer_ext.files.dict_rows import DictRows
 from puffer_ext.files.shard import KIND, SUFFIX, Shard, ShardInfo, Source, Span
+from puffer_ext.files.shuffled import Shuffled
 from puffer_ext.files.spaces import build_space
-
-
-class Transitions(NamedTuple):
-    """Arrays with one row for each transition. docs/files.md explains the fields."""
-
-    observations: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    next_observations: np.ndarray
-    terminals: np.ndarray
-    truncations: np.ndarray
-    masks: np.ndarray
-    acted: np.ndarray
-    ranks: np.ndarray
-    agents: np.ndarray
-    steps: np.ndarray
-    continues: np.ndarray
+from puffer_ext.files.transitions import ShardRows, Transitions
+from puffer_ext.files.whole_episodes import whole_episodes
+from puffer_ext.memory.scratch import checked_folder
 
 
 class Recording:
-    """The shards that `directory` holds now. `len` is the number of true transitions."""
+    """The shards that `directory` holds now, as a dataset of its true transitions.
 
-    def __init__(self, directory: StrPath) -> None:
+    The shards that an index touches stay in memory, compressed, or else in `storage_dir`.
+    """
+
+    _folder: Path | None = None  # which the first pickles lack
+
+    def __init__(self, directory: StrPath, storage_dir: StrPath | None = None) -> None:
         directory = os.path.expanduser(directory)  # as when it was recorded
+        self._folder = None if storage_dir is None else checked_folder(storage_dir)
         shards = {path: read_info(path) for path in find_shards(directory)}
         first_path, first = next(iter(shards.items()))
         for path, info in shards.items():
             require_same_env(first.source, str(first_path), info.source, str(path))
         for gap in find_gaps(shards.values(), directory):
             warnings.warn(f"{directory}: {gap}", stacklevel=2)
-        self._shards = _oldest_first(shards)
+        self._shards = [(path.absolute(), info) for path, info in _oldest_first(shards)]
         with checks.naming(first_path):
             self.observation_space = build_space(vars(first.source), "observation_space")
             self.action_space = build_space(vars(first.source), "action_space")
@@ -52,7 +47,60 @@ class Recording:
         self.episode_ends = sum(info.episode_ends for info in shards.values())
 
     def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Transitions:
+        """One transition, or a batch for a list, an array or a slice. The order is `batches`'."""
+        is_slice = isinstance(index, slice)
+        given = np.arange(*index.indices(len(self))) if is_slice else np.asarray(index)
+        if given.ndim > 1 or (given.size and given.dtype.kind not in "iu"):
+            raise IndexError(
+                f"{index!r:.60} is no index. Use an integer, a list of them or a slice."
+            )
+        indices = given.reshape(-1).astype(np.int64)
+        if len(wrong := indices[(indices < -len(self)) | (indices >= len(self))]):
+            raise IndexError(f"Index {wrong[0]} is out of range for {len(self):,} transitions.")
+        batch = self._under_keys(self._shuffled.take(indices % max(1, len(self))))
+        return batch if given.ndim else _row(batch, 0)
+
+    def __getitems__(self, indices: list[int]) -> list[Transitions]:
+        """How a `DataLoader` asks for a batch."""
+        batch = self[indices]
+        return [_row(batch, place) for place in range(len(indices))]
+
+    def episodes(self) -> Iterator[Transitions]:
+        """Yield the true transitions of each episode whose start and end were both recorded."""
+        if not self.episode_ends:
+            warnings.warn(
+                "This recording flags no end of an episode, so it has none.", stacklevel=2
+            )
+            return iter(())
+        shards = (_read_shard(self._shards, None, number) for number in range(len(self._shards)))
+        return map(self._under_keys, whole_episodes(shards))
+
+    @cached_property
+    def _length(self) -> int:
         return sum(info.transitions for _, info in self._shards)
+
+    @cached_property
+    def _shuffled(self) -> Shuffled:
+        counts = [info.transitions for _, info in self._shards]
+        return Shuffled(counts, partial(_read_shard, self._shards, self._folder))
+
+    @cached_property
+    def _dict_rows(self) -> DictRows | None:
+        with checks.naming(self._shards[0][0]):
+            return DictRows(self._keys, self.observation_space) if self._keys else None
+
+    def _under_keys(self, batch: Transitions) -> Transitions:
+        if not (rows := self._dict_rows):
+            return batch
+        obs, next_obs = map(rows.split, (batch.observations, batch.next_observations))
+        return batch._replace(observations=obs, next_observations=next_obs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process reads the shards for itself."""
+        return {name: value for name, value in vars(self).items() if name != "_shuffled"}
 
     def batches(
         self, batch_size: int = 4096, *, skip: int = 0, every_step: bool = False
@@ -68,13 +116,28 @@ class Recording:
         return self._batches(batch_size, skip, every_step)
 
     def _batches(self, batch_size: int, skip: int, every_step: bool) -> Iterator[Transitions]:
-        for path, info in self._shards:
+        for number, (_, info) in enumerate(self._shards):
             rows = info.span.steps * info.span.agents if every_step else info.transitions
             if skip < rows or not skip:  # A shard that claims no rows is checked too.
-                with container.opened(path) as file:
-                    shard = Shard.read(file)
-                    yield from _shard_batches(shard, batch_size, skip, every_step)
+                shard = _read_shard(self._shards, None, number)
+                yield from ShardRows(shard, every_step).batches(batch_size, skip)
             skip = max(skip - rows, 0)
+
+
+def _read_shard(shards: list[tuple[Path, ShardInfo]], folder: Path | None, number: int) -> Shard:
+    path, info = shards[number]
+    with container.opened(path) as file:
+        shard = Shard.read(file, folder)
+        if (shard.source, shard.span) != (info.source, info.span):
+            raise UsageError("it has been replaced. Open the recording again.")
+        return shard
+
+
+def _row(batch: Transitions, place: int) -> Transitions:
+    return Transitions._make(
+        {key: part[place] for key, part in field.items()} if type(field) is dict else field[place]
+        for field in batch
+    )
 
 
 def shard_paths(directory: StrPath, suffix: str = SUFFIX) -> list[Path]:
@@ -144,33 +207,3 @@ def _oldest_first(shards: dict[Path, ShardInfo]) -> list[tuple[Path, ShardInfo]]
         return run, span.first_step, source.rank, span.first_agent
 
     return sorted(shards.items(), key=age)
-
-
-def _shard_batches(
-    shard: Shard, batch_size: int, skip: int, every_step: bool
-) -> Iterator[Transitions]:
-    wanted = np.ones_like(shard.arrays["masks"]) if every_step else shard.true_transitions()
-    continued = np.zeros_like(wanted)
-    continued[:-1] = wanted[1:]
-    # Agent by agent, so that neighbouring rows share frames.
-    all_agents, all_steps = np.nonzero(wanted.T)
-    store = shard.observations
-    for start in range(skip, len(all_steps), batch_size):
-        rows = slice(start, start + batch_size)
-        steps, agents = all_steps[rows], all_agents[rows]
-        continues = continued[steps, agents]
-        slots = steps.astype(np.int64) * store.envs + agents
-        observations = store.read(slots)
-        # Most next observations are already decoded, one row further on.
-        next_observations = np.roll(observations, -1, axis=0)
-        others = np.append(np.flatnonzero(~continues[:-1]), len(steps) - 1)
-        next_observations[others] = store.read(slots[others] + store.envs)
-        yield Transitions(
-            observations=observations,
-            next_observations=next_observations,
-            ranks=np.full(len(steps), shard.source.rank, np.int64),
-            agents=agents + shard.span.first_agent,
-            steps=steps + shard.span.first_step,
-            continues=continues,
-            **{name: array[steps, agents] for name, array in shard.arrays.items()},
-        )

@@ -1,4 +1,4 @@
-"""Reads a saved buffer, a shard or a recording to the last byte, and says what it holds."""
+"""Reads saved arrays, a buffer, a shard or a recording to the last byte, and says what it holds."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from puffer_ext.atomic import PARTIAL_SUFFIX
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.files import buffer, container, endings, payloads, shard
+from puffer_ext.files import arrays, buffer, container, endings, payloads, shard
 from puffer_ext.files.checks import Json
 from puffer_ext.files.progress import progress
 from puffer_ext.files.recording import find_gaps, find_shards, require_same_env
@@ -30,6 +30,8 @@ def _inspect_file(path: Path) -> Json:
         header = container.read_header(file)
         if header.kind == endings.KIND:
             raise UsageError("it only marks the end of a recording. Inspect its folder.")
+        if header.kind == arrays.KIND:
+            return _inspect_arrays(file, header, path.stat().st_size)
         saved = None if header.kind == shard.KIND else buffer.SavedBuffer.read(file)
     if saved is None:
         return _inspect_shards([path], folder=None) | {"kind": shard.KIND}
@@ -44,6 +46,33 @@ def _inspect_file(path: Path) -> Json:
         "envs": saved.envs,
         "settings": saved.settings,
         **_sizes(_raw_bytes(saved.stores), _chunk_bytes(header), path.stat().st_size),
+        "problems": [],
+    }
+
+
+def _inspect_arrays(file: BinaryIO, header: container.Header, file_bytes: int) -> Json:
+    """One store is in memory at a time."""
+    saved = arrays.SavedArrays(file)
+    listed, raw_bytes, kinds = {}, 0, []
+    for store in saved.stores(arrays.Shelf(None, ())):
+        if store.is_read_only:  # the others were decoded as they were loaded
+            store.check()
+        raw_bytes += store.stats()["raw_bytes"]
+        kinds.append((store.shape, store.grid.slots, store.dtype, store.is_read_only))
+    plain = {name: (shape, dtype) for name, _, shape, dtype in saved.plain()}
+    for name, entry in saved.entries.items():
+        if name in plain:
+            (shape, dtype), held = plain[name], "plain"
+        else:
+            item, slots, dtype, is_read_only = kinds[entry["store"]]
+            shape = sum(arrays.checked_layout(entry, item, slots)[:2], ())
+            held = "episode" if is_read_only else "zeros"
+        listed[name] = {"shape": [*shape], "dtype": str(entry.get("torch", dtype)), "held": held}
+    return {
+        "kind": arrays.KIND,
+        "version": arrays.VERSION,
+        "arrays": listed,
+        **_sizes(raw_bytes, _chunk_bytes(header), file_bytes),
         "problems": [],
     }
 

@@ -1,11 +1,13 @@
 """One file of a recording: some consecutive steps of one block of agents."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from gymnasium import spaces
 
+from puffer_ext.engines.pieces import whole
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
@@ -100,11 +102,14 @@ class Shard:
             true &= self.arrays["terminals"] | ~self.arrays["truncations"]
         return true
 
+    def ends(self) -> np.ndarray:
+        """Mark the last step of each episode."""
+        return self.arrays["acted"] & (self.arrays["terminals"] | self.arrays["truncations"])
+
     def counts(self) -> dict[str, int]:
-        ends = self.arrays["acted"] & (self.arrays["terminals"] | self.arrays["truncations"])
         return {
             "transitions": int(np.count_nonzero(self.true_transitions())),
-            "episode_ends": int(np.count_nonzero(ends)),
+            "episode_ends": int(np.count_nonzero(self.ends())),
         }
 
     def file_name(self) -> str:
@@ -124,18 +129,19 @@ class Shard:
         container.write(file, container.Contents(KIND, meta, self.arrays | chunks), "Recording")
 
     @classmethod
-    def read(cls, file: BinaryIO) -> "Shard":
-        _, meta, stored = container.read(file, KIND, "Reading a shard")
+    def read(cls, file: BinaryIO, folder: Path | None = None) -> "Shard":
+        _, meta, stored = container.verify(file, KIND, "Reading a shard")
         info = ShardInfo.parse(meta)
         steps, agents = info.span.steps, info.span.agents
         arrays = {
-            name: checks.array(stored, name, dtype, (steps, agents, *shape))
+            name: whole(checks.array(stored, name, dtype, (steps, agents, *shape)))
             for name, (dtype, shape) in step_layout(build_space(meta, "action_space")).items()
         }
         space = build_space(meta, "observation_space")
         shape = (checks.integer(meta, "rows", steps + 1), agents, *(space.shape or ()))
         store_meta = checks.field(meta, "observations", dict)
-        store = unpack_store(store_meta, stored, "observations", shape, np.dtype(space.dtype), 1)
+        dtype = np.dtype(space.dtype)
+        store = unpack_store(store_meta, stored, "observations", shape, dtype, 1, folder)
         if store.filled <= steps:
             raise DamagedDataError(f"it has {store.filled} observations an agent for {steps} steps")
         shard = cls(info.source, info.span, store, arrays)

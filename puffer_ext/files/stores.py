@@ -47,7 +47,7 @@ def unpack_store(
     return HostStore.from_state(meta, under(prefix, arrays), folder)
 
 
-def _restored(meta: Any, arrays: Arrays, folder: Path | None) -> Store:
+def restored(meta: Any, arrays: Arrays, folder: Path | None) -> Store:
     if not (isinstance(meta, dict) and "narrowed" in meta):
         return HostStore.from_state(meta, arrays, folder)
     narrow, wide = (
@@ -59,21 +59,31 @@ def _restored(meta: Any, arrays: Arrays, folder: Path | None) -> Store:
 
 def dump_stores(stores: Iterable[Store], folder: Path | None = None) -> Any:
     """The payload of a file of only those stores, so that a pickle names no class of the core."""
-    return _with_contents(stores, {}, lambda contents: payloads.dump(contents, "Pickling", folder))
+    return _with_contents(stores, lambda contents: payloads.dump(contents, "Pickling", folder))
 
 
-def write_stores(file: BinaryIO, stores: Iterable[Store], meta: Json) -> None:
-    _with_contents(stores, meta, lambda contents: container.write(file, contents, "Saving"))
+def write_stores(
+    file: BinaryIO,
+    stores: Iterable[Store],
+    meta: Json,
+    kind: str = KIND,
+    others: Arrays | None = None,
+) -> None:
+    """`others` are further arrays."""
+
+    def write(contents: container.Contents) -> None:
+        arrays = contents.arrays | (others or {})
+        container.write(file, container.Contents(kind, meta | contents.meta, arrays), "Saving")
+
+    _with_contents(stores, write)
 
 
-def _with_contents(
-    stores: Iterable[Store], meta: Json, use: Callable[[container.Contents], Any]
-) -> Any:
+def _with_contents(stores: Iterable[Store], use: Callable[[container.Contents], Any]) -> Any:
     held = list(stores)
 
     def export() -> Any:
         metas, arrays = pack_stores(held)
-        return use(container.Contents(KIND, meta | {"observations": metas}, arrays))
+        return use(container.Contents(KIND, {"observations": metas}, arrays))
 
     return holding(held, export)
 
@@ -89,6 +99,5 @@ def read_stores(
     _, meta, arrays = container.verify(file, KIND, label)
     metas = checks.field(meta, "observations", list)
     return [
-        _restored(store, under(f"observations.{n}", arrays), folder)
-        for n, store in enumerate(metas)
+        restored(store, under(f"observations.{n}", arrays), folder) for n, store in enumerate(metas)
     ], meta

@@ -34,6 +34,7 @@ class Store(ABC):
     """
 
     by_env = False  # as in `Grid`
+    is_read_only = False
     folder: Path | None = None
     device: Any = None  # torch's, if the bytes are there. Such a store takes tensors too.
 
@@ -145,6 +146,10 @@ class Store(ABC):
         `paired` says that they are (2, count), obs above next_obs, which decode faster together.
         """
 
+    def read_run(self, slots: range) -> np.ndarray:
+        """An array, of any shape and dtype, that has the bytes of those observations."""
+        return self.read(np.arange(slots.start, slots.stop, dtype=np.int64))
+
     @abstractmethod
     def stats(self) -> Stats: ...
 
@@ -168,7 +173,7 @@ class Store(ABC):
 
 def holding(stores: Iterable[Store], work: Callable[[], T]) -> T:
     """Do the work while nothing is written to those stores."""
-    every = list(stores)
+    every = [store for store in stores if not store.is_read_only]
 
     def held() -> T:
         with ExitStack() as kept:

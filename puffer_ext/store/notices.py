@@ -7,9 +7,8 @@ LARGE_BYTES = 256 << 20
 
 
 class Notices:
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-        self._decoded = 0  # bytes, of whole arrays
+    _given: tuple[str, ...] = ()
+    _decoded = 0  # bytes, of whole arrays
 
     def decoding_everything(self, shape: tuple[int, ...], size: int, adds_up: bool) -> None:
         self._decoded += size * adds_up
@@ -47,5 +46,5 @@ class Notices:
 
     def _once(self, kind: str, message: str) -> None:
         if kind not in self._given:
-            self._given.add(kind)
+            self._given += (kind,)
             warn_caller(message)

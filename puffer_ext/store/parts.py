@@ -10,7 +10,7 @@ import numpy as np
 
 from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
-from puffer_ext.engines.base import Engine
+from puffer_ext.engines.base import Engine, ReadOnlyEngine
 from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import Rows
 from puffer_ext.memory.region import SparseRegion
@@ -74,7 +74,7 @@ class Parts:
     def usable(self, narrowing: Narrowing | None) -> list[Engine]:
         """The parts that could take more rows with that narrowing, the current one first."""
         older = (e for e in reversed(self.older) if not (e.is_hollow or e in self._frozen))
-        older = (engine for engine in older if engine.is_writable)
+        older = (engine for engine in older if not isinstance(engine, ReadOnlyEngine))
         return [engine for engine in (self.current, *older) if engine.narrowing is narrowing]
 
     def switch(self, engine: Engine) -> None:
@@ -153,21 +153,20 @@ class Parts:
         return self.by_number[numbers[0]] if numbers.count(numbers[0]) == len(numbers) else None
 
     def read(self, slots: np.ndarray, run: int = 1) -> np.ndarray:
-        """As `Engine.read`, with the rows widened."""
+        """As `Engine.read_wide`."""
         if self._owners is None or not slots.size:
-            rows, narrowing = self.current.read(slots, run), self.current.narrowing
-            return narrowing.widened(rows) if narrowing else rows
+            return self.current.read_wide(slots, run)
         every = slots if run == 1 else self.grid.spread(slots, run)
         numbers = self._owners.take(every)
         found = numbers.tobytes()
         # The part that has the most reads them all: slots that it lacks are blank, and so quick.
         main, *others = sorted(filter(found.count, self.by_number), key=found.count, reverse=True)
-        out = _widened(self.by_number[main], slots, run)
+        out = self.by_number[main].read_wide(slots, run)
         for number in others:
             places = np.flatnonzero(numbers == number)
             own = every.ravel()[places]
             is_paired = every.ndim == 2 and not len(own) % 2
-            out[places] = _widened(self.by_number[number], own.reshape(2, -1) if is_paired else own)
+            out[places] = self.by_number[number].read_wide(own.reshape(2, -1) if is_paired else own)
         return out
 
     def read_as_current(self, slots: np.ndarray) -> np.ndarray:
@@ -182,7 +181,7 @@ class Parts:
             if engine.narrowing is narrowing:
                 out[places] = engine.read(slots[places])
             elif narrowing.covers(engine.narrowing):
-                rows = narrowing.narrowed(_widened(engine, slots[places]).ravel(), PLANAR)
+                rows = narrowing.narrowed(engine.read_wide(slots[places]).ravel(), PLANAR)
                 assert rows is not None, "a narrowing does not cover what it says"
                 out[places] = rows.reshape(-1, out.shape[1])
             else:
@@ -227,8 +226,3 @@ class Parts:
         self._frozen &= {*self.by_number.values()}
         if len(self.by_number) == 1:
             self.keep_only(self.current)
-
-
-def _widened(engine: Engine, slots: np.ndarray, run: int = 1) -> np.ndarray:
-    rows = engine.read(slots, run)
-    return engine.narrowing.widened(rows) if engine.narrowing else rows

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from puffer_ext.engines.base import Grid
+from puffer_ext.engines.base import Grid, ReadOnlyEngine
 from puffer_ext.engines.checks import (
     Arrays,
     Exported,
     Json,
     NewerDataError,
+    as_damage,
     checked_array,
     require,
     under,
@@ -24,7 +25,6 @@ from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.pieces import Pieces, blocks, whole
 from puffer_ext.engines.registry import LAYOUTS
 from puffer_ext.engines.rows import RowType
-from puffer_ext.errors import DamagedDataError
 from puffer_ext.store import state_narrowings, state_v1
 from puffer_ext.store.parts import Parts
 
@@ -67,13 +67,9 @@ def reading(meta: Json) -> Iterator[None]:
         raise NewerDataError(
             f"in store format version {version}, and this release reads up to version {VERSION}"
         )
-    try:
-        require(type(version) is int and version > 0, f"its version is {version!r}")
+    require(type(version) is int and version > 0, f"its version is {version!r}")
+    with as_damage():
         yield
-    except (DamagedDataError, NewerDataError):
-        raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError) as error:
-        raise DamagedDataError(f"The stored observations are damaged: {error}") from error
 
 
 def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path | None) -> Parts:
@@ -98,5 +94,5 @@ def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path |
         own = under(str(number), arrays), Owned(owners, number, run), grid, row.under(narrowing)
         engines.append(LAYOUTS[description["layout"]].restore(description, *own, folder))
         engines[-1].narrowing = narrowing
-    require(engines[-1].is_writable, "no part takes new rows")
+    require(not isinstance(engines[-1], ReadOnlyEngine), "no part takes new rows")
     return Parts.of(engines, owners, run)

@@ -1,5 +1,7 @@
 """The methods that every compressed replay buffer has for files and for stock buffers."""
 
+import os
+from numbers import Integral
 from pathlib import Path
 from typing import Any, BinaryIO, SupportsIndex
 
@@ -9,13 +11,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from typing_extensions import Self
 
 from puffer_ext.atomic import StrPath, atomic_write
-from puffer_ext.errors import warn_caller
+from puffer_ext.errors import UsageError, warn_caller
 from puffer_ext.files import container
 from puffer_ext.files.buffer import SavedBuffer
 from sb3_bridge.base import Compression
 from sb3_bridge.options import folder_of, parse_options
 from sb3_bridge.persistence import pickles, stock
 from sb3_bridge.persistence.recordings import import_recording
+from sb3_bridge.persistence.resizing import copy_newest
 from sb3_bridge.persistence.snapshots import JSON_INFOS, beyond_a_file, fill, snapshot, while_still
 from sb3_bridge.persistence.variants import arguments, build, class_to_build
 
@@ -36,23 +39,25 @@ class Persistent:
         device: torch.device | str = "auto",
         *,
         env: VecEnv | None = None,
-        decode: str | None = None,
-        storage: str | None = None,
-        storage_dir: StrPath | None = None,
+        buffer_size: int | None = None,
+        **options: Any,
     ) -> Self:
         """Read a file that `save` wrote. No code in it is run.
 
         `CompressedReplayBuffer.load` gives the class that was saved, whichever it was. A hindsight
-        buffer needs `env`, or `set_env` later, to compute rewards. `decode` and `storage` replace
-        the saved ones. With `storage_dir` the observations go straight to that folder.
+        buffer needs `env`, or `set_env` later, to compute rewards. A smaller `buffer_size` keeps
+        the newest transitions. `options` are those of compression, and replace the saved ones. With
+        `storage_dir` the observations go straight to that folder.
         """
-        given = {
-            name: value for name, value in {"decode": decode, "storage": storage}.items() if value
-        }
-        parse_options(given | {"storage_dir": storage_dir})
-        folder = folder_of({"storage_dir": storage_dir})
-        with container.opened(path) as file:
-            return read_buffer(cls, file, device, env, folder, **given)
+        if buffer_size is not None and (not isinstance(buffer_size, Integral) or buffer_size < 1):
+            raise UsageError(f"buffer_size={buffer_size!r} must be a whole number, 1 or more.")
+        parsed = parse_options(
+            {name: value for name, value in options.items() if value is not None}
+        )
+        given = {name: value for name, value in parsed.items() if options.get(name) is not None}
+        folder = folder_of(options)
+        with container.opened(os.path.expanduser(path)) as file:
+            return read_buffer(cls, file, device, env, folder, buffer_size, **given)
 
     @classmethod
     def from_buffer(cls, buffer: ReplayBuffer, **options: Any) -> Self:
@@ -100,20 +105,43 @@ def _save(buffer: Any, path: StrPath) -> None:
 
     def write() -> None:
         contents = saved.contents()
-        with atomic_write(path) as file:
+        with atomic_write(os.path.expanduser(path)) as file:
             container.write(file, contents, "Saving a replay buffer")
 
     while_still(buffer, saved, write)
 
 
 def read_buffer(
-    called_on: type, file: BinaryIO, device: Any, env: Any, folder: Path | None, **settings: Any
+    called_on: type,
+    file: BinaryIO,
+    device: Any,
+    env: Any,
+    folder: Path | None,
+    buffer_size: int | None = None,
+    **settings: Any,
 ) -> Any:
     saved = SavedBuffer.read(file, folder)
     buffer_class = class_to_build(called_on, saved.variant)
-    size = arguments(buffer_class, saved, saved.rows, saved.envs, env)
-    settings |= {"device": device} | ({"storage": "host"} if folder else {})
-    buffer = build(buffer_class, size | saved.settings | settings)
-    buffer._compression.folder = folder
-    fill(buffer, saved, JSON_INFOS)
+    settings = (
+        saved.settings | settings | {"device": device} | ({"storage": "host"} if folder else {})
+    )
+    rows = saved.rows if buffer_size is None else max(int(buffer_size) // saved.envs, 1)  # as stock
+    method = saved.settings["compression_method"]
+
+    def empty(rows: int, **changed: Any) -> Any:
+        buffer = build(
+            buffer_class, arguments(buffer_class, saved, rows, saved.envs, env) | settings | changed
+        )
+        buffer._compression.folder = folder
+        return buffer
+
+    if (rows, settings["compression_method"]) == (saved.rows, method):
+        fill(buffer := empty(rows), saved, JSON_INFOS)
+        return buffer
+    buffer = empty(rows)
+    fill(source := empty(saved.rows, compression_method=method, storage="host"), saved, JSON_INFOS)
+    if rows == saved.rows:  # so every row keeps its place, and a seed gives the same batches
+        stock.copy_all(source, buffer)
+    else:
+        copy_newest(source, buffer)
     return buffer

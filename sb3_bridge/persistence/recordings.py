@@ -12,9 +12,9 @@ from stable_baselines3.common.buffers import DictReplayBuffer
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording, Transitions
-from puffer_ext.files.checks import naming
 from puffer_ext.files.dict_rows import DictRows
 from puffer_ext.files.progress import progress
+from puffer_ext.files.transitions import joined
 from sb3_bridge.observations import BATCH_BYTES, parts_of
 
 
@@ -62,14 +62,13 @@ def import_recording(
 
 
 def _keys_of(recording: Recording, directory: StrPath) -> DictRows:
-    if recording._keys is None:
+    if (rows := recording._dict_rows) is None:
         raise UsageError(
             f"{directory} does not say where a Dict's keys lie: its env's observations were not a "
             "flat Dict, or an earlier release recorded it. Use CompressedReplayBuffer."
             "from_recording, which gives flat rows."
         )
-    with naming(directory):
-        return DictRows(recording._keys, recording.observation_space)
+    return rows
 
 
 def _whole_rows(batches: Iterable[Transitions], n_envs: int) -> Iterator[Transitions]:
@@ -77,7 +76,7 @@ def _whole_rows(batches: Iterable[Transitions], n_envs: int) -> Iterator[Transit
     left_over: Transitions | None = None
     for batch in batches:
         if left_over is not None:
-            batch = Transitions(*map(np.concatenate, zip(left_over, batch, strict=True)))
+            batch = joined([left_over, batch])
         count = len(batch.rewards)
         whole = count - count % n_envs
         left_over = Transitions(*(field[whole:] for field in batch)) if whole < count else None

@@ -39,10 +39,16 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
         parse_options(options),
     )
     target = _empty_twin(buffer_class, source, stock_settings(source) | parsed)
-    target._compression.folder = folder = folder_of(options)
-    attach(target, stores_like(source, parsed["compression_method"], folder))
-    _copy_the_rest(source, target)
+    target._compression.folder = folder_of(options)
+    copy_all(source, target)
     return target
+
+
+def copy_all(source: Any, target: Any) -> None:
+    """Fill an empty, compressed buffer of the same kind and size."""
+    own = target._compression
+    attach(target, stores_like(source, own.options["compression_method"], own.folder))
+    _copy_the_rest(source, target)
 
 
 def compressed_as(buffer_class: Any, source: Any, options: Options, folder: Path | None) -> Any:

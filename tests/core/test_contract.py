@@ -16,7 +16,7 @@ from puffer_ext.codec import Packed
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.planes import from_planes
 from puffer_ext.engines import registry
-from puffer_ext.engines.base import Engine, Grid
+from puffer_ext.engines.base import Engine, Grid, ReadOnlyEngine
 from puffer_ext.engines.encoding import DELTA, DENSE, FRAMES, PIXELS
 from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.pieces import whole
@@ -58,7 +58,7 @@ def engine_for(name, shape, stack=FLAT):
 
 def test_every_engine_is_asked():
     named = {*registry.LAYOUTS.values(), *sum(registry._ENGINES.values(), ())}
-    writable = {kind for kind in named if kind.is_writable}
+    writable = {kind for kind in named if not issubclass(kind, ReadOnlyEngine)}
     assert {type(engine_for(name, (64,))) for name in ENGINES} == writable
 
 

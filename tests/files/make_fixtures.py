@@ -114,6 +114,42 @@ def with_views():
     return pair
 
 
+def every_array():
+    """One of each kind that `puffer_ext.save` takes."""
+    raw = np.frombuffer(np.random.PCG64(0).random_raw(4000), np.uint8)
+    ground = np.cumsum(raw[:4000].reshape(40, 100, 1) % 3, axis=0, dtype=np.uint8)
+    frames = [ground[:, at : at + 20] + np.uint8([0, 9, 70]) for at in [*range(30), *range(9)]]
+    stacks = np.stack([np.concatenate(pair, axis=-1) for pair in pairwise(frames)])
+    calm = np.tile(raw[:200], (40, 1))
+    calm[np.arange(40), np.arange(40) * 5] = 0
+    obs, next_obs = with_views()
+    tensor = puffer_ext.zeros((6, 2), 70, torch.bfloat16)
+    tensor[:] = torch.from_numpy(raw[:840].reshape(6, 2, 70) % 7)
+    episodes = {
+        "calm": calm,
+        "scrolling": np.delete(stacks, 20, axis=0),
+        "numbers": np.arange(300) % 7,
+        "floats": (raw[:3000] % 2 + np.arange(3000) * 16).astype(np.float32).reshape(-1, 3),
+        "scaled": np.stack(frames)[:, :20] / np.float32(127.5).astype(np.float64) - 1,
+        "empty": np.zeros((0, 3), np.int16),
+        "torch": torch.from_numpy(calm).float(),
+    }
+    return {
+        "obs": obs,
+        "next_obs": next_obs,
+        "tensor": tensor,
+        "flat": tensor.transpose(0, 1).reshape(12, 70),
+        **{
+            name: puffer_ext.compress(steps, "delta" if name == "calm" else "auto")
+            for name, steps in episodes.items()
+        },
+        "rewards": np.arange(6, dtype=np.float32),
+        "half": torch.arange(6).view(2, 3).t().bfloat16(),
+        "records": np.array([(1, 2.5)], [("step", ">i2"), ("time", "<f8")]),
+        "__metadata__/é": np.array(3, np.complex64),
+    }
+
+
 def main():
     folder = FIXTURES / f"v{VERSION}"
     folder.mkdir(parents=True)
@@ -132,7 +168,9 @@ def main():
         "algorithm": with_compression(DQN, compression_method="zstd1"),
         "narrowed": narrow_forms(puffer_ext.zeros),
         "zeros-views": with_views(),
+        "episodes": dict([*every_array().items()][4:11]),
     }
+    puffer_ext.save(folder / "arrays.safetensors", every_array())
     for name, value in pickled.items():
         (folder / f"{name}.pkl").write_bytes(pickle.dumps(value, protocol=5))
     for rank, method in enumerate(["delta", "none"]):

@@ -63,8 +63,7 @@ def test_scaled_images_and_wide_integers_take_what_their_bytes_would(tmp_path):
         "scaled": frames / np.float32(127.5) - np.float32(1),
         "wide": frames.astype(np.int64),
     }
-    parts = {key: spaces.Box(-1, 255, frames.shape[2:], x.dtype) for key, x in forms.items()}
-    parts["plain"] = spaces.Box(0, 255, frames.shape[2:], np.uint8)
+    parts = {key: spaces.Box(x.min(), 255, frames.shape[2:], x.dtype) for key, x in forms.items()}
     ours, stock = replay_pair(spaces.Dict(parts), 200, 1)
     rollouts = {key: CompressedRolloutBuffer(200, parts[key], ACTIONS, "cpu") for key in forms}
     for step in range(200):

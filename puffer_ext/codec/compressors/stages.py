@@ -43,15 +43,14 @@ class Stage:
 
     def unseal(self, packets: memoryview, limit: int) -> bytes:
         """The records in a string of packets, which may not come to more than `limit` bytes."""
-        pieces = []
-        at = 0
-        while at < len(packets):
-            if at + _HEADER.size > len(packets):
+        pieces, at, end = [], 0, len(packets)
+        while at < end:
+            if at + _HEADER.size > end:
                 raise self._damaged("its header is cut off")
             stored, size = _HEADER.unpack_from(packets, at)
             at += _HEADER.size + stored
             limit -= size
-            if at > len(packets) or stored > size or limit < 0:
+            if at > end or stored > size or limit < 0:
                 raise self._damaged(f"it claims to hold {size} bytes in {stored}")
             body = packets[at - stored : at]
             pieces.append(bytes(body) if stored == size else self._decompress(body, size))

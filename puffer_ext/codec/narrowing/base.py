@@ -14,10 +14,13 @@ class Narrowing(ABC):
     """
 
     name: str  # as files have it
-    held_bytes = 0
 
     def __init__(self, wide: np.dtype, narrow: np.dtype) -> None:
         self.wide, self.narrow = wide, narrow
+
+    @property
+    def held_bytes(self) -> int:
+        return 0
 
     @abstractmethod
     def narrowed(self, data: np.ndarray, order: Interleaving) -> np.ndarray | None:

@@ -24,6 +24,7 @@ CODES, MOST_CHANNELS = 256, 16
 # The least value's code. It leaves the code 0 to a grey that hardly ever fills a whole image.
 _FIRST_CODE = 97
 _HASH_BITS, _MULTIPLIER = 12, np.uint64(0x9E3779B97F4A7C15)
+_NO_INDEX = np.empty((0, 0), np.uint8)
 
 
 class Channels(NamedTuple):
@@ -49,8 +50,12 @@ class ValueTable(Narrowing):
         self.values = np.zeros((channels.number, CODES), self._bits)
         self.is_known = np.zeros((channels.number, CODES), bool)
         # For each channel, a hash table of codes, and the furthest that any lies from its place.
-        self._index, self._reach = np.zeros((channels.number, 1 << _HASH_BITS), np.uint8), -1
-        self.held_bytes = self.values.nbytes + self.is_known.nbytes + self._index.nbytes
+        # A table that is only read needs neither.
+        self._index, self._reach = _NO_INDEX, -1
+
+    @property
+    def held_bytes(self) -> int:
+        return self.values.nbytes + self.is_known.nbytes + self._index.nbytes
 
     @classmethod
     def restored(
@@ -101,6 +106,7 @@ class ValueTable(Narrowing):
         self._reach = -1  # should Ctrl-C land here, the next write makes the index anew
         self.values[:] = values
         self.is_known[:] = is_known
+        self._index = np.empty((len(values), 1 << _HASH_BITS), np.uint8)
         self._reach = max(map(_fill_index, self._index, values, is_known))
         return True
 

@@ -1,0 +1,88 @@
+"""`compress`: a read-only, compressed copy of an array. See docs/episodes.md."""
+
+import mmap
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from puffer_ext.arrays.layout import Layout, Shape
+from puffer_ext.arrays.ndarray import StoredArray
+from puffer_ext.arrays.shared import Shared
+from puffer_ext.codec import parse_method
+from puffer_ext.engines.pieces import blocks
+from puffer_ext.engines.rows import RowType
+from puffer_ext.errors import UsageError
+from puffer_ext.store.episode_writer import EpisodeWriter
+from puffer_ext.store.episodes import EpisodeStore
+
+
+def compress(array: Any, compression: str = "auto") -> Any:
+    """A read-only, compressed copy of an array whose first axis is time.
+
+    A tensor gives a tensor, and anything else a NumPy array. An array in a file, such as a
+    `np.memmap` or an h5py dataset, is read a few megabytes at a time.
+    """
+    method, torch = parse_method(compression), sys.modules.get("torch")
+    is_tensor = torch is not None and isinstance(array, torch.Tensor)
+    as_numpy: Any
+    if is_tensor:
+        from puffer_ext.arrays import transfer
+
+        dtype, as_numpy = transfer.held_as(array.dtype), transfer.as_held
+    else:
+        array = _sliceable(array)
+        dtype, as_numpy = array.dtype, np.asarray
+    if not array.shape:
+        raise UsageError(
+            f"{array!r:.60} has no axis of time. Give an array with a row for each step."
+        )
+    steps, row = array.shape[0], RowType(array.shape[1:], dtype)
+    writer = EpisodeWriter(row, steps, method)
+    for piece in _pieces(array, writer.piece_rows):
+        writer.add(as_numpy(piece))
+    store = EpisodeStore(writer.finish())
+    layout = _layout(steps, store.shape)
+    if not is_tensor:
+        return StoredArray(store, layout, Shared(store))
+    from puffer_ext.arrays.tensor import StoredTensor
+
+    return StoredTensor.of(transfer.rows_for(store, array.new_empty(0).detach()), layout)
+
+
+def _sliceable(array: Any) -> Any:
+    if isinstance(array, np.ma.MaskedArray):
+        raise UsageError(
+            "A masked array would lose its mask. Compress its data and its mask apart."
+        )
+    if isinstance(getattr(array, "dtype", None), np.dtype) and getattr(array, "shape", None):
+        return array
+    try:
+        return np.asarray(array)
+    except ValueError as error:
+        raise UsageError(
+            f"The rows of this {type(array).__name__} differ in shape ({error}). Pad them to one "
+            "shape, or compress each episode by itself."
+        ) from None
+
+
+def _pieces(array: Any, rows: int) -> Iterator[Any]:
+    for block in blocks(array.shape[0], rows):
+        yield array[block]
+        # A file's pages would count as the process's own until the system needs them. Those of a
+        # private mapping may have been changed, and so have to stay.
+        mapping = getattr(array, "_mmap", None)
+        if (
+            isinstance(array, np.memmap)
+            and mapping
+            and array.mode != "c"
+            and sys.platform == "linux"
+        ):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+@lru_cache(maxsize=4096)
+def _layout(steps: int, item: Shape) -> Layout:
+    return Layout((steps,), item, (1,))

@@ -1,0 +1,113 @@
+"""How an episode's frames are best cut into chunks and coded, judged from a sample of them.
+
+Among the plans that take no more than a general array library would, the least of
+bytes * time ** weight wins. The time is the geometric mean of two reads': one row, and a run.
+As in `policy`, times are estimates in nanoseconds, and nothing that is stored depends on them.
+"""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from puffer_ext.auto import policy
+from puffer_ext.codec import Method
+from puffer_ext.codec.compressors.stages import Stage
+from puffer_ext.codec.delta.records import LINE
+from puffer_ext.codec.series import DELTAS, PIXELS, RAW, SHUFFLED, Body, Series
+
+STAGE = Stage("zstd", 3)
+_TIME_WEIGHT, _COMPRESSOR_TIME_WEIGHT, _RUN = 2.5, 0.2, 64
+_GENERAL_BLOCK_BYTES = 96 << 10  # that such a library would hand to its compressor
+_MARGIN = 0.92  # by which another plan must seem smaller, as a sample misleads
+_SAMPLED_BYTES, _LEAST_SAMPLED, _MOST_CHUNK_BYTES = 96 << 10, 4, 1 << 22
+_CHUNK_INDEX_BYTES = 16
+_CALL, _CHUNK, _COPIED_BYTE, _OPENED_BYTE, _SEALED_BYTE = 6000, 5000, 0.05, 0.07, 3.5
+_DELTA, _DELTA_BYTE, _LINE = 25, 0.6, 15
+
+
+class Plan(NamedTuple):
+    kind: int
+    seals: bool
+    length: int  # frames in a chunk, at most
+    frame_bytes: float  # that it expects
+
+
+class _Cost(NamedTuple):
+    """Of a chunk's first frame, or of each later one."""
+
+    size: float
+    opening: float  # the time that the second stage takes
+    applying: float  # and that the records do
+
+
+def stage_for(method: Method) -> Stage | None:
+    return STAGE if method.name == "auto" else method.stage
+
+
+def plan_for(frames: np.ndarray, depth: int, series: Series, method: Method, image: bool) -> Plan:
+    """For (count, width) bytes, `depth` of which make a row. `image` allows pixel records."""
+    count, width = frames.shape
+    longest = max(1, min(count, _MOST_CHUNK_BYTES // width))
+    if method.name == "none":
+        return Plan(RAW, False, longest, width)
+    general = min(longest, max(1, round(_GENERAL_BLOCK_BYTES / width)))
+    lengths = {general, *(min(longest, round(1.5**n)) for n in range(longest.bit_length() * 2))}
+    weight = _COMPRESSOR_TIME_WEIGHT if method.stage else _TIME_WEIGHT
+
+    scores = {}
+    for kind, seals, first, later in _costs(frames, series, image):
+        for length in lengths:
+            size = (_CHUNK_INDEX_BYTES + first.size + (length - 1) * later.size) / length
+            one, run = (_time(first, later, length, depth, width, rows) for rows in (1, _RUN))
+            scores[Plan(kind, seals, length, size)] = size * (one * run) ** (weight / 2)
+    plain = [plan for plan in scores if plan.kind <= SHUFFLED and plan.length == general]
+    usual = min(plain, key=lambda plan: plan.frame_bytes)
+    small = [plan for plan in scores if plan.frame_bytes <= _MARGIN * usual.frame_bytes]
+    gains_nothing = usual.frame_bytes > _MARGIN * width
+    return min(scores if gains_nothing else [usual, *small], key=scores.__getitem__)
+
+
+def _costs(
+    frames: np.ndarray, series: Series, image: bool
+) -> Iterator[tuple[int, bool, _Cost, _Cost]]:
+    """Each kind of chunk that is worth a thought, without the second stage and with it."""
+    (count, width), has_stage = frames.shape, series.stage is not None
+    sampled = min(count, max(_LEAST_SAMPLED, round(_SAMPLED_BYTES / width)))
+    # One stretch may be unlike the rest, so a long piece gives several.
+    places = min(3, max(1, count // (4 * sampled)))
+    starts = ((count - sampled) * (2 * n + 1) // (2 * places) for n in range(places))
+    samples = [frames[start : start + sampled] for start in starts]
+    kinds = [RAW, *[SHUFFLED] * (series.cell > 1 and has_stage)]
+    kinds += [DELTAS, *[PIXELS] * (image and has_stage)] * (width >= LINE)
+    for kind in kinds:
+        bodies = [[series.body(kind, own[:n]) for own in samples] for n in (1, sampled)]
+        for seals in (False, True)[: 1 + has_stage]:
+            first, whole = (
+                _cost(series, kind, seals, *own) for own in zip(bodies, (1, sampled), strict=True)
+            )
+            others = (max(0, total - one) for one, total in zip(first, whole, strict=True))
+            later = _Cost(*(own / max(1, sampled - 1) for own in others))
+            yield kind, seals, first, later
+            if kind == DELTAS and not seals and policy.is_calm(width, later.size, image=True):
+                del kinds[kinds.index(kind) + 1 :]
+
+
+def _cost(series: Series, kind: int, seals: bool, bodies: list[Body], frames: int) -> _Cost:
+    """The mean of the chunks of those bodies."""
+    length = fmean(len(body.data) for body in bodies)
+    size = fmean(len(series.chunk(kind, body, True)) for body in bodies) if seals else 1 + length
+    opening = _OPENED_BYTE * length + _SEALED_BYTE * size if size < length else 0
+    if kind == DELTAS:
+        return _Cost(size, opening, _DELTA * frames + _DELTA_BYTE * length)
+    return _Cost(size, opening, _LINE * fmean(body.lines for body in bodies))
+
+
+def _time(first: _Cost, later: _Cost, length: int, depth: int, width: int, rows: int) -> float:
+    """Each chunk that they touch is opened whole, and its records are applied from its start."""
+    frames = rows + depth - 1
+    chunks = 1 + (frames - 1) / length
+    opening = _CHUNK + first.opening + (length - 1) * later.opening + first.applying
+    records = max(0, frames + (length - 1) / 2 - chunks) * later.applying
+    return _CALL + chunks * opening + records + rows * depth * width * _COPIED_BYTE
