@@ -3,6 +3,7 @@
 Saved pickles call `restore` by module and name, so neither may change.
 """
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +80,15 @@ def placed(store: Store, device: torch.device) -> Store:
 def rows_for(store: Store, like: Tensor) -> TensorRows:
     """An episode stays on the host, and its reads are copies, since no view could write to it."""
     if store.is_read_only:
-        return TensorRows(store, like, has_views=False)
+        return TensorRows(store, _shared_like(like.dtype, like.device), has_views=False)
     return TensorRows(placed(store, like.device), like)
+
+
+@cache
+def _shared_like(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One of its own would be a quarter of what a short episode takes."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def restore(payload: Any, like: Tensor, folder: Path | None = None) -> TensorRows:

@@ -39,7 +39,7 @@ from puffer_ext.store.stats import Stats, make_stats
 MAGIC, VERSION = b"PXEP", 1
 SIZE = struct.Struct("<I")
 _CHECKSUM_BYTES = 8
-_OBJECT_BYTES, _PART_BYTES = 450, 250  # as resident memory shows
+_OBJECT_BYTES, _PART_BYTES = 650, 250  # as resident memory shows
 
 
 class EpisodeStore(Store):
