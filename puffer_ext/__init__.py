@@ -6,6 +6,8 @@ No framework is imported here: importing pufferlib has side effects that SB3 use
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from puffer_ext.forking import unforked
+
 if TYPE_CHECKING:
     from puffer_ext.arrays import zeros, zeros_pair
     from puffer_ext.arrays.episodes import compress
@@ -19,5 +21,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     """The arrays need numba, which takes a second to import."""
     if name in __all__:
-        return getattr(import_module(f"puffer_ext.{_MODULES.get(name, 'arrays')}"), name)
+        with unforked:
+            module = import_module(f"puffer_ext.{_MODULES.get(name, 'arrays')}")
+        return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -150,7 +150,9 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
 def _prepare(stores: Iterable[Store], row: int) -> None:
     """A row that can be sampled must not be left half overwritten when room runs out."""
     for store in stores:
-        store.prepare(store.step(row % store.steps))
+        slots = store.step(row % store.steps)
+        beyond = store.envs if store.columns == 1 else 0  # in one array, next_obs is a row later
+        store.prepare(range(slots.start, min(slots.stop + beyond, store.grid.slots)))
 
 
 def _shared_store(first: Any, second: Any, obs: Any, next_obs: Any) -> Store | None:

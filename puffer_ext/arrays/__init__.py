@@ -11,6 +11,7 @@ from puffer_ext.arrays.ndarray import StoredArray
 from puffer_ext.arrays.shared import Shared, empty_store, layouts_of
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
+from puffer_ext.forking import unforked
 
 Sizes = int | Iterable[int]
 
@@ -78,10 +79,11 @@ def _columns(
     new_store = partial(empty_store, count, time_first, item, method=compression, folder=folder)
     shared: Shared
     if type(dtype).__module__ == "torch":
-        import torch
+        with unforked:
+            import torch
 
-        from puffer_ext.arrays.tensor import StoredTensor
-        from puffer_ext.arrays.transfer import held_as, rows_for
+            from puffer_ext.arrays.tensor import StoredTensor
+            from puffer_ext.arrays.transfer import held_as, rows_for
 
         like = torch.empty(0, dtype=dtype, device=device)
         shared = rows = rows_for(new_store(held_as(dtype)), like)

@@ -15,6 +15,7 @@ from puffer_ext.codec import parse_method
 from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import RowType
 from puffer_ext.errors import UsageError
+from puffer_ext.forking import unforked
 from puffer_ext.store.episode_writer import EpisodeWriter
 from puffer_ext.store.episodes import EpisodeStore
 
@@ -29,7 +30,8 @@ def compress(array: Any, compression: str = "auto") -> Any:
     is_tensor = torch is not None and isinstance(array, torch.Tensor)
     as_numpy: Any
     if is_tensor:
-        from puffer_ext.arrays import transfer
+        with unforked:
+            from puffer_ext.arrays import transfer
 
         dtype, as_numpy = transfer.held_as(array.dtype), transfer.as_held
     else:
@@ -47,7 +49,8 @@ def compress(array: Any, compression: str = "auto") -> Any:
     layout = _layout(steps, store.shape)
     if not is_tensor:
         return StoredArray(store, layout, Shared(store))
-    from puffer_ext.arrays.tensor import StoredTensor
+    with unforked:
+        from puffer_ext.arrays.tensor import StoredTensor
 
     return StoredTensor.of(transfer.rows_for(store, array.new_empty(0).detach()), layout)
 

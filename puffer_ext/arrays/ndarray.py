@@ -7,7 +7,7 @@ Saved pickles call `restore` by module and name, so neither may change.
 import copy
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from puffer_ext.arrays.selection import (
     write_block,
 )
 from puffer_ext.arrays.shared import Shared, layouts_of
+from puffer_ext.forking import unforked
 from puffer_ext.memory.slots import Slots
 from puffer_ext.store import Stats, Store
 
@@ -279,8 +280,10 @@ def column_of(store: Store, number: int) -> StoredArray:
     return StoredArray(store, layout, column=number)
 
 
+@cache
 def _on_device() -> Any:
-    from puffer_ext.arrays import on_device  # which imports torch
+    with unforked:
+        from puffer_ext.arrays import on_device  # which imports torch
 
     return on_device
 
@@ -292,7 +295,8 @@ def _numbered_axes(count: int) -> np.ndarray:
 
 def _on_dense(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call it with each stored array decoded, and store those that it changed."""
-    from xxhash import xxh3_128_digest  # benchmarks/gpu runs without this package
+    with unforked:
+        from xxhash import xxh3_128_digest  # benchmarks/gpu runs without this package
 
     def digest(array: np.ndarray) -> bytes:
         return xxh3_128_digest(array.reshape(-1).view(np.uint8).data)

@@ -1,4 +1,4 @@
-"""Indexing a NumPy array whose store is on a device. Tensors that are there stay there."""
+"""Indexing an array whose store is on a device. Tensors that are there stay there."""
 
 from typing import Any
 
@@ -14,11 +14,20 @@ def is_there(store: Any, index: Any) -> bool:
 
 
 def read(array: Any, index: Any) -> torch.Tensor:
-    parts, store, layout = index if type(index) is tuple else (index,), array.store, array.layout
+    """Of a NumPy array."""
+    batch = whole_rows(array.store, array.layout, index)
+    if batch is None:
+        return torch.as_tensor(array[on_host(index)], device=array.store.device)
+    return batch
+
+
+def whole_rows(store: Any, layout: Layout, index: Any) -> torch.Tensor | None:
+    """With no wait for the device. None for an index that only the host can take apart."""
+    parts = index if type(index) is tuple else (index,)
     lead, within = parts[: len(layout.lead)], parts[len(layout.lead) :]
     whole = len(within) <= len(layout.item) and all(map(is_everything, within))
-    if not (whole and all(map(_takes_one_axis, lead))):
-        return torch.as_tensor(array[on_host(parts)], device=store.device)
+    if not (whole and lead and all(map(_takes_one_axis, lead))):
+        return None
     # torch does the indexing, and so the checks, on coordinates that take almost no memory.
     axes = (torch.arange(size, device=store.device) for size in layout.lead)
     slots = layout.places([grid[lead] for grid in torch.meshgrid(*axes, indexing="ij")])

@@ -16,6 +16,7 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files import arrays as stored
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Json
+from puffer_ext.forking import unforked
 from puffer_ext.memory.scratch import checked_folder
 from puffer_ext.store import Store
 
@@ -41,7 +42,8 @@ def _taken_apart(name: Any, array: Any) -> tuple[Any, Any]:
     if not isinstance(name, str):
         raise UsageError(f"The key {name!r:.60} is no string. Use str({name!r:.60}).")
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        from puffer_ext.arrays import saved_tensors
+        with unforked:
+            from puffer_ext.arrays import saved_tensors
 
         return saved_tensors.taken_apart(name, array)
     if isinstance(array, StoredArray):
@@ -96,7 +98,8 @@ def _put_together(
     store = stores[entry["store"]] if plain is None else None
     layout = Layout(*stored.checked_layout(entry, store.shape, store.grid.slots)) if store else None
     if "torch" in entry:
-        from puffer_ext.arrays import saved_tensors
+        with unforked:
+            from puffer_ext.arrays import saved_tensors
 
         return saved_tensors.put_together(entry, plain, store, layout, shared, device)
     if not (store and layout):

@@ -13,6 +13,7 @@ from puffer_ext.arrays.layout import Layout, Shape, dense_strides
 from puffer_ext.arrays.stepping import Stepping
 from puffer_ext.atomic import StrPath
 from puffer_ext.codec.delta.records import LINE
+from puffer_ext.forking import unforked
 from puffer_ext.store import HostStore, Stats, Store
 from puffer_ext.store.episodes import MAGIC, EpisodeStore
 
@@ -44,7 +45,8 @@ class Shared:
     def _payload(self) -> Any:
         if isinstance(self.store, EpisodeStore):
             return bytes(self.store.data)
-        from puffer_ext.files.stores import dump_stores  # as in `loaded`
+        with unforked:
+            from puffer_ext.files.stores import dump_stores  # as in `loaded`
 
         return dump_stores([self.store], self.store.folder)
 
@@ -67,7 +69,8 @@ def restore_with_views(payload: Any, folder: Path | None = None) -> Shared:
 def loaded(payload: Any, folder: Path | None) -> Store:
     if isinstance(payload, bytes) and payload.startswith(MAGIC):
         return EpisodeStore(payload)
-    from puffer_ext.files.stores import load_stores  # which needs packages that arrays do not
+    with unforked:
+        from puffer_ext.files.stores import load_stores  # which needs packages that arrays do not
 
     return load_stores(payload, folder)[0]
 

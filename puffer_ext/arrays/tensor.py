@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
+from puffer_ext.arrays import on_device
 from puffer_ext.arrays import torch_functions as known
 from puffer_ext.arrays.copies import as_copy, map_nested, mark_assigned
 from puffer_ext.arrays.layout import Layout, Shape
@@ -71,6 +72,10 @@ class StoredTensor(Tensor):
             return StoredTensor.of(rows, view, self._blank[index])
         if (segments := rows.read_segments(self._layout, index)) is not None:
             return segments
+        if rows.store.device and on_device.is_there(rows.store, index):
+            with torch.inference_mode(False):
+                if (batch := on_device.whole_rows(rows.store, self._layout, index)) is not None:
+                    return batch.view(rows.dtype)
         selection = self._select(index)
         block = self._read(selection)
         result = block if selection.within is None else block[_in_torch(selection.within)]
@@ -178,7 +183,9 @@ class StoredTensor(Tensor):
         if dense.stride() == self._blank.stride() or self._blank.is_contiguous():
             return dense
         with torch.inference_mode(False):  # sums are rounded in the order of memory
-            return torch.empty_like(self._blank, device=self._rows.device).copy_(dense)
+            # Not by `empty_like`, which on the meta device imports 40 MB of sympy.
+            axes = sorted(range(dense.ndim), key=self._blank.stride().__getitem__, reverse=True)
+            return dense.permute(axes).contiguous().permute(*map(axes.index, range(dense.ndim)))
 
     @classmethod
     def __torch_function__(

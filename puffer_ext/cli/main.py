@@ -17,6 +17,7 @@ COMMANDS = {
     "envs": "list the envs that can be trained here, and why the rest cannot",
     "probe": "measure what compression would save and cost on an env",
     "inspect": "describe a saved buffer or recording, and check that it is whole",
+    "compile": "compile every host kernel now, so that no run stops for one",
     "setup": "build and install PufferLib against the installed torch",
     "link": "make this environment's `puffer` command use compressed storage",
 }

@@ -3,7 +3,10 @@
 import argparse
 import importlib
 import os
+import subprocess
+import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from puffer_ext.cli import link
@@ -20,8 +23,10 @@ def main(argv: list[str]) -> int:
     fault = "A rebuild was asked for" if options.rebuild else host.pufferlib_fault()
     optimizer = None if fault else host.missing_optimizer()
     if not (fault or optimizer):
-        print(f"PufferLib {packages.installed_version('pufferlib')} works here. Nothing to do.")
-        return 0
+        print(
+            f"PufferLib {packages.installed_version('pufferlib')} works here. Nothing to do for it."
+        )
+        return _compile(options)
     print(
         f"{fault}." if fault else f"PufferLib works, but its default optimizer needs {optimizer}."
     )
@@ -38,6 +43,15 @@ def main(argv: list[str]) -> int:
         os.remove(log)
         raise
     os.remove(log)  # It outlives only a step that failed or was interrupted.
+    return _compile(options)
+
+
+def _compile(options: argparse.Namespace) -> int:
+    """In a new process, as this one may have imported what has since been replaced."""
+    if not options.dry_run and find_spec("numba"):
+        sys.stdout.flush()
+        if subprocess.call([sys.executable, "-m", "puffer_ext.cli", "compile"]):
+            print("The kernels will be compiled when they are first needed instead.")
     return 0
 
 
@@ -45,8 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="puffer-ext setup",
         description=f"Fetch, verify, build and install PufferLib {wheel.VERSION} against the "
-        "installed torch and NumPy. It needs only a package index, never prompts, and does "
-        "nothing if a working PufferLib is there.",
+        "installed torch and NumPy, and then run `puffer-ext compile`. It needs only a package "
+        "index, never prompts, and leaves a working PufferLib alone.",
     )
     parser.add_argument(
         "--dry-run", action="store_true", help="say what would change, and change nothing"

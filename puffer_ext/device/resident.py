@@ -8,6 +8,7 @@ import torch
 from puffer_ext.codec import Packed
 from puffer_ext.codec.delta.chunks import DEST
 from puffer_ext.device.decoder import Decoder
+from puffer_ext.device.streams import StreamOrder
 from puffer_ext.device.uploads import PIECE_BYTES
 from puffer_ext.device.work import Work, most_records
 from puffer_ext.engines.base import PackedFrames
@@ -24,10 +25,12 @@ class CodedCopy:
         jobs = packed.jobs[:segments].copy()
         jobs[:, DEST] %= self._horizon
         self._work = decoder.upload(replace(packed, jobs=jobs))
+        self._order = StreamOrder(decoder.device)
         self.device_bytes = self._work.data.nbytes + self._work.jobs.nbytes
         self.transient_bytes = packed.data.nbytes
 
     def read(self, ids: torch.Tensor) -> torch.Tensor:
+        self._order.follow([self._work.data, self._work.jobs])
         work = replace(self._work, jobs=self._work.jobs[ids], job_rows=self._horizon)
         return self._decoder.rows(work, len(ids) * self._horizon, self._size, self._has_gaps)
 
@@ -45,9 +48,11 @@ class DenseCopy:
             part = slice(start, start + step)
             decoder.uploader.send_into(self._data[part].view(-1), store.read_segments(ids[part]))
         self.device_bytes = self._data.nbytes
+        self._order = StreamOrder(decoder.device)
         self.transient_bytes = min(step, segments) * segment_bytes
 
     def read(self, ids: torch.Tensor) -> torch.Tensor:
+        self._order.follow([self._data])
         return self._data[ids]
 
 
@@ -59,7 +64,7 @@ class FramesCopy:
         assert isinstance(packed, Packed)
         self.changes, depth = changes, self.depth
         self._width, self._send = packed.width, decoder.uploader.send
-        self._data = self._send(packed.data)
+        self._data, self._order = self._send(packed.data), StreamOrder(decoder.device)
         self._jobs = packed.jobs.copy()
         owners, self._jobs[:, DEST] = np.divmod(packed.jobs[:, DEST], depth)
         self._first_jobs = np.searchsorted(owners, np.arange(owners[-1] + 2, dtype=np.int64))
@@ -67,6 +72,7 @@ class FramesCopy:
         self.host_bytes = self._jobs.nbytes + self._first_jobs.nbytes
 
     def work(self, slots: np.ndarray) -> Work:
+        self._order.follow([self._data])
         firsts = self._first_jobs[slots]
         counts = self._first_jobs[slots + 1] - firsts
         owners = np.repeat(np.arange(len(slots), dtype=np.int64), counts)

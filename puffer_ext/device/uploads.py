@@ -11,7 +11,7 @@ import torch
 
 PIECE_BYTES = 1 << 22
 MOST_BUFFERS = 8
-_ALIGNMENT = 16  # Triton compiles another binary for a pointer that is not so aligned
+ALIGNMENT = 16  # Triton compiles another binary for a pointer that is not so aligned
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Uploader:
 
     def send_together(self, *arrays: np.ndarray) -> list[torch.Tensor]:
         """The same for each array, by one copy if they are small."""
-        edges = [0, *accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
+        edges = [0, *accumulate(array.nbytes + -array.nbytes % ALIGNMENT for array in arrays)]
         if edges[-1] > PIECE_BYTES:
             return [self.send(array) for array in arrays]
         joined = np.empty(edges[-1], np.uint8)
@@ -80,19 +80,16 @@ class Uploader:
         return buffer
 
     def _allocate(self, size: int) -> torch.Tensor:
-        return torch.empty(
-            1 << (size - 1).bit_length(),
-            dtype=torch.uint8,
-            device="cpu",
-            pin_memory=self.device.type == "cuda",
-        )
+        size, is_pinned = 1 << (size - 1).bit_length(), self.device.type == "cuda"
+        with torch.inference_mode(False):  # it outlives the call
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
 
 
-@cache
-def resolved(device: torch.device | str) -> torch.device:
+def resolved(device: torch.device | str | int) -> torch.device:
     """With its index: "cuda" becomes the current GPU."""
     return torch.empty(0, device=device).device
 
 
+@cache
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype

@@ -8,7 +8,6 @@ again. Entry 0 stands for none.
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from puffer_ext.engines.base import Engine, Grid
 from puffer_ext.engines.encoding import Encoding
 from puffer_ext.engines.pieces import Sliceable, blocks, sizes_and_runs
 from puffer_ext.engines.rows import BYTE, NO_BYTES, RowType
+from puffer_ext.forking import cached_property
 from puffer_ext.memory import extents
 from puffer_ext.memory.extents import SIZE, Extents
 from puffer_ext.memory.limits import require_memory

@@ -2,8 +2,8 @@
 
 A small one is plain bytes. A large one is written to a temporary file while the buffer is locked,
 and is pickled from there as calls that each add a piece to a temporary file on the other side.
-Pickle keeps every object but a number until it ends. So a piece comes in a list that is emptied
-once it has served. Under protocol 5 it is a bytearray, which is emptied too, and else an int.
+Pickle keeps every object but a number until it ends. So a piece is an int, in a list that is
+emptied once it has served. Older pickles have bytearrays instead.
 
 Saved pickles call `begin`, `add` and `finish` by module and name, so none of these may change.
 """
@@ -11,7 +11,6 @@ Saved pickles call `begin`, `add` and `finish` by module and name, so none of th
 import io
 import pickletools
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -25,8 +24,6 @@ from puffer_ext.memory.mappings import scratch_file
 
 MOST_PLAIN_BYTES = 1 << 23
 _PIECE_BYTES = 1 << 20
-# To a piece: the pickler's, a variable and an argument. With more, the file object has kept it.
-_OUR_REFERENCES = 3
 _END = b"\x01"  # of an int, whose leading zeros would be lost
 _LAST = "the payload ends here"
 
@@ -127,15 +124,10 @@ class _Spooled:
 
     def read(self, start: int, stop: int, protocol: int) -> list[Any]:
         """A list that holds those bytes. The list before it has been pickled by now."""
-        piece = self._lent.pop() if self._lent else None
-        if isinstance(piece, bytearray) and sys.getrefcount(piece) <= _OUR_REFERENCES:
-            piece.clear()
+        self._lent.clear()
         self.file.seek(start)
         data = self.file.read(stop - start)
-        if protocol >= 5:
-            self._lent = [bytearray(data)]
-        else:
-            self._lent = [int.from_bytes(data + _END, "little") if protocol >= 2 else data]
+        self._lent = [int.from_bytes(data + _END, "little") if protocol >= 2 else data]
         return self._lent
 
 

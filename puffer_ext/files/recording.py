@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from puffer_ext.files.shuffled import Shuffled
 from puffer_ext.files.spaces import build_space
 from puffer_ext.files.transitions import ShardRows, Transitions
 from puffer_ext.files.whole_episodes import whole_episodes
+from puffer_ext.forking import cached_property
 from puffer_ext.memory.scratch import checked_folder
 
 

@@ -1,18 +1,36 @@
 """How much more memory this process may take before it is refused some, or killed."""
 
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from puffer_ext.forking import unforked
+
+if sys.platform == "linux":
+    import resource
 
 RESERVE = 64 << 20  # left free when growth is refused, so that sampling and saving still work
 
 _WORTH_CHECKING = 1 << 24
 _RECENT_SECONDS, _ROUTINE_SHARE = 5.0, 16
 _OWN_GROUPS, _GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# Past `high` a process is not killed, but is slowed to a crawl.
+_LIMITS_V2 = (
+    ("max", "current", "memory"),
+    ("high", "current", "memory"),
+    ("swap.max", "swap.current", "swap"),
+)
+_LIMITS_V1 = (
+    ("limit_in_bytes", "usage_in_bytes", "memory"),
+    ("memsw.limit_in_bytes", "memsw.usage_in_bytes", "both"),
+)
 _OWN_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _SPARE_MAPPINGS = 64  # moving a mapping takes a few, and some are freed as the error travels
 
@@ -27,26 +45,37 @@ class Headroom(NamedTuple):
 
 def headroom() -> Headroom:
     """The tightest of the limits. Swap counts, and so do cached files, which the system drops."""
-    if not find_spec("psutil"):  # benchmarks/gpu runs without this package
+    if (psutil := _psutil()) is None:
         return Headroom(sys.maxsize, "as far as is known")
-    import psutil
-
     swap = 0
-    with suppress(OSError, RuntimeError):  # Windows, with its performance counters off
-        swap = psutil.swap_memory().free
+    with suppress(OSError, RuntimeError, Warning):  # as on Windows, with its counters off
+        swap = psutil.swap_memory().free if _knows_swap(psutil.swap_memory) else 0
     return min(
         Headroom(psutil.virtual_memory().available + swap, "on this machine"),
-        Headroom(min(_container_rooms(swap), default=sys.maxsize), "in this container"),
+        Headroom(_container_room(swap), "in this container"),
         Headroom(address_room(), "under this process's limit"),
     )
+
+
+@cache
+def _psutil() -> Any:
+    with unforked:  # benchmarks/gpu runs without this package
+        return import_module("psutil") if find_spec("psutil") else None
+
+
+@cache
+def _knows_swap(ask: Callable[[], object]) -> bool:
+    """In some sandboxes it warns at every call."""
+    with unforked, warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        ask()
+    return not given
 
 
 def address_room() -> int:
     """What `ulimit -d` and `-v` leave. They count memory when it is mapped, written or not."""
     rooms = [sys.maxsize]
     if sys.platform == "linux":
-        import resource
-
         for limit, field in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
             if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
                 pages = int(Path("/proc/self/statm").read_text().split()[field])
@@ -54,36 +83,33 @@ def address_room() -> int:
     return min(rooms)
 
 
-def _container_rooms(swap: int) -> Iterator[int]:
-    """One for each cgroup that limits this process. Inside a container only the root may exist."""
+def _container_room(swap: int) -> int:
+    """Each of a process's cgroups may limit its memory, its swap, or under v1 their sum."""
+    memory, both = sys.maxsize, sys.maxsize
+    for group, is_v1 in _groups():
+        cached = partial(_cached, group, "total_" * is_v1)
+        for limit, usage, kind in _LIMITS_V1 if is_v1 else _LIMITS_V2:
+            with suppress(OSError, ValueError):  # it is not mounted, or its limit is "max"
+                left = _left(group, f"memory.{limit}", f"memory.{usage}")
+                if kind == "swap":
+                    swap = min(swap, max(0, left))
+                elif kind == "both":
+                    both = min(both, left + cached())
+                else:
+                    memory = min(memory, left + cached())
+    return min(memory + swap, both)
+
+
+def _groups() -> Iterator[tuple[Path, bool]]:
+    """The folders of its own cgroups and their parents. Inside a container only the root exists."""
     lines = []
     with suppress(OSError):
         lines = _OWN_GROUPS.read_text().splitlines()
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            with suppress(OSError, ValueError):  # it is not mounted, or its limit is "max"
-                if controllers:
-                    yield _room_v1(_GROUP_ROOT / "memory" / group, swap)
-                else:
-                    yield _room_v2(_GROUP_ROOT / group, swap)
-
-
-def _room_v1(group: Path, swap: int) -> int:
-    room = _left(group, "memory.limit_in_bytes", "memory.usage_in_bytes") + swap
-    with suppress(OSError):
-        room = min(room, _left(group, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"))
-    return room + _cached(group, "total_")
-
-
-def _room_v2(group: Path, swap: int) -> int:
-    room = _left(group, "memory.max", "memory.current")
-    with suppress(OSError, ValueError):
-        swap = min(swap, _left(group, "memory.swap.max", "memory.swap.current"))
-    return room + swap + _cached(group, "")
+        if not controllers or "memory" in controllers.split(","):
+            own, root = Path(path.lstrip("/")), _GROUP_ROOT / ("memory" if controllers else "")
+            yield from ((root / group, bool(controllers)) for group in (own, *own.parents))
 
 
 def _left(group: Path, limit: str, usage: str) -> int:

@@ -19,7 +19,8 @@ PAGE = mmap.PAGESIZE
 _NO_RESERVE = 0x4000 * (sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64"))
 _MOST_DOUBLED_BYTES = 1 << 18
 _HUGE_PAGE = 1 << 21  # a mapping that is a multiple of this moves without a look at each page
-_ZEROS_AT_ONCE = 1 << 20
+_ZEROS_AT_ONCE, _COPIED_AT_ONCE = 1 << 20, 1 << 16
+_ZEROS = bytes(_COPIED_AT_ONCE)
 _WINDOWS_OUT_OF_MEMORY = 8, 1455  # no memory, and no room in the paging file
 
 
@@ -38,16 +39,31 @@ class PrivateMapping:
         for size in (_with_slack(had, needed), needed):
             with contextlib.suppress(OSError, OverflowError):
                 if not _resized(self.map, size):
-                    larger = self._new_map(size)
-                    larger.write(self.map)
-                    self.map = larger
+                    self.map = self._copied(size)
                 return
         raise limits.refused_mapping(needed - had)
+
+    def _copied(self, size: int) -> mmap.mmap:
+        """For a moment, all but its zeros are held twice."""
+        old, step = self.map, _COPIED_AT_ONCE
+        starts = [
+            at for at in range(0, len(old), step) if not _ZEROS.startswith(old[at : at + step])
+        ]
+        limits.require_memory(len(starts) * step)
+        larger = self._new_map(size)
+        for at in starts:
+            piece = old[at : at + step]
+            larger[at : at + len(piece)] = piece
+        return larger
 
     def _new_map(self, size: int) -> mmap.mmap:
         if sys.platform == "win32":
             return mmap.mmap(-1, size)
-        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | (_NO_RESERVE if self._sparse else 0))
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | (_NO_RESERVE if self._sparse else 0))
+        # Where huge pages are always on, Linux would fill the pages that were given back again.
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_NOHUGEPAGE)
+        return mapping
 
 
 class FileMapping:

@@ -4,13 +4,13 @@ import contextlib
 import math
 import mmap
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from puffer_ext.forking import cached_property
 from puffer_ext.memory.mappings import PAGE, FileMapping, PrivateMapping
 from puffer_ext.memory.slots import Slots, as_array, as_index, end_of, runs
 

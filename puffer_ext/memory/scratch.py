@@ -6,11 +6,13 @@ in memory that both see, and a child reads only rows that have no stamp since it
 A row that is only moved needs none, as the file that it leaves is never written again.
 """
 
+import errno
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 from weakref import WeakSet
@@ -23,6 +25,10 @@ from puffer_ext.memory.limits import TooManyFilesError
 from puffer_ext.memory.mappings import naming_folder, naming_limits, scratch_file
 from puffer_ext.memory.slots import Slots, as_array
 
+if sys.platform != "win32":  # which has no fork either
+    import fcntl
+
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL
 _MOST_STAMPS = 1 << 20  # in a longer store, neighbours share one
 
 
@@ -73,16 +79,25 @@ class Scratch:
 
     @contextmanager
     def _locked(self, shared: bool) -> Iterator[None]:
-        import fcntl  # which Windows lacks, as it does fork
-
+        """Where the file system has no locks, no child can be reading, as each is refused."""
         self._reads += 1
         try:
-            fcntl.lockf(self._lock_file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+            try:
+                fcntl.lockf(self._lock_file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                if shared:
+                    raise RuntimeError(
+                        f"A forked process cannot use observations in {self.folder}, whose file "
+                        "system has no locks. Give a storage_dir on a local disk."
+                    ) from error
             yield
         finally:
             self._reads -= 1
             if not self._reads:
-                fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
+                with suppress(OSError):
+                    fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
 
 
 def checked_folder(folder: StrPath) -> Path:

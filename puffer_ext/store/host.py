@@ -15,13 +15,16 @@ from puffer_ext.auto.narrower import Narrower
 from puffer_ext.codec import Method, clock
 from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
+from puffer_ext.engines import compiling
 from puffer_ext.engines.base import PackedFrames
 from puffer_ext.engines.checks import Arrays, Exported, Json
 from puffer_ext.engines.constant import ConstantEngine
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
+from puffer_ext.engines.framing import is_image
 from puffer_ext.engines.pieces import blocks, rows_a_piece
 from puffer_ext.engines.registry import new_engine
 from puffer_ext.engines.rows import NO_BYTES, Rows, RowType, as_matrix, narrowed
+from puffer_ext.engines.stacks import FLAT
 from puffer_ext.memory.forecast import Forecast, Size
 from puffer_ext.memory.guard import MOST_CREDIT, Guard, out_of_memory
 from puffer_ext.memory.mappings import PAGE
@@ -88,9 +91,10 @@ class HostStore(Store):
     def _chooser_for(self, narrowing: Narrowing | None) -> Chooser:
         if narrowing not in self._choosers:
             row = self.row_type.under(narrowing)
-            self._choosers[narrowing] = Chooser(
-                self.grid, row, self._codecs(row), self.method.stage
-            )
+            codecs = self._codecs(row)
+            self._choosers[narrowing] = Chooser(self.grid, row, codecs, self.method.stage)
+            if not self.by_env:
+                compiling.expect(codecs, is_image(row, FLAT))
         return self._choosers[narrowing]
 
     def _start_with(self, parts: Parts) -> None:

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+import puffer_ext
 from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.device import on_device
+from puffer_ext.errors import UsageError
 from puffer_ext.store import HostStore
 from tests.device.support import DEVICE, ROOT, drifting
 
@@ -92,3 +94,53 @@ def test_a_full_gpu_is_torchs_usual_error():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.equal(array[torch.arange(2, device=DEVICE)], noise)
+
+
+@inner
+@pytest.mark.any_device
+def test_a_read_on_one_stream_sees_the_write_on_another():
+    series = torch.from_numpy(drifting(200, 64, 301)).to(DEVICE)
+    array, side = filled_array(50, series[:1]), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    batches, rows = [], torch.arange(50, device=DEVICE)
+    for step in range(1, 200):
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(1_000_000)
+            array[step % 50] = series[step]
+        batches.append(array[rows[step % 50, None]][0])
+    assert torch.equal(torch.stack(batches), series[1:])
+
+
+@inner
+@pytest.mark.any_device
+def test_a_captured_write_is_refused():
+    series = torch.from_numpy(drifting(2, 64, 301)).to(DEVICE)
+    array = filled_array(9, series[:1])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UsageError, match="CUDA graph"):
+        array[1] = series[1]
+    assert not np.asarray(array[1]).any()
+
+
+@inner
+@pytest.mark.any_device
+def test_a_tensors_batch_never_waits():
+    obs = puffer_ext.zeros((9, 4), 301, torch.uint8, device=DEVICE)
+    obs[:] = 3
+    flat, index = obs.flatten(0, 1), torch.randint(36, (8,), device=DEVICE)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batch = flat[index]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (batch == 3).all()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_cuda_means_the_current_gpu():
+    script = """if True:
+        import puffer_ext.device.uploads as uploads, torch
+        for index in range(2):
+            torch.cuda.set_device(index)
+            assert uploads.resolved("cuda").index == index
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

@@ -1,9 +1,13 @@
 """`zeros` and `zeros_pair` give what `torch.zeros` and `np.zeros` do."""
 
 import copy
+import errno
 import io
 import pickle
+import subprocess
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,6 +21,7 @@ from puffer_ext.arrays.copies import map_nested
 from puffer_ext.errors import UsageError
 from tests.core.indices import REARRANGEMENTS, indices
 from tests.core.reference import assert_same, drifting
+from tests.forking import in_fork
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:You are using `torch.load`")  # torch 2.4
 
@@ -313,3 +318,42 @@ def test_a_huge_array_takes_no_memory_until_it_is_written():
 def test_bad_arguments_are_named(arguments, options, message):
     with pytest.raises(UsageError, match=message):
         puffer_ext.zeros(*arguments, **options)
+
+
+@pytest.mark.linux
+def test_a_folder_with_no_locks_refuses_only_a_forked_reader(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.lockf", Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    obs = puffer_ext.zeros(50, 100, np.uint8, storage_dir=tmp_path)
+    obs[:] = 1
+
+    def read():
+        with pytest.raises(RuntimeError, match=r"no locks.*local disk"):
+            obs[3]
+
+    in_fork(read)
+    for step in range(100):
+        obs[step % 50] = step
+    assert obs[[0, 49], 0].tolist() == [50, 99]
+
+
+LIGHT = """
+import pickle, sys, numpy as np, puffer_ext
+dtype = np.uint8 if sys.argv[1] == "numpy" else __import__("torch").uint8
+before = {*sys.modules}
+obs = puffer_ext.zeros((4, 50), (2, 100), dtype, time_axis=1)
+obs[:, 0] = 1
+obs.reshape(-1, 2, 100)[[3, 5]] + obs[:2].sum()
+_, episode = pickle.loads(pickle.dumps([obs, puffer_ext.compress(obs[0])]))
+puffer_ext.save(sys.argv[2], {"a": episode})
+puffer_ext.load(sys.argv[2])["a"][0]
+heavy = {"gymnasium", "tqdm", "torch", "torch._dynamo", "sympy"} & {*sys.modules} - before
+assert not heavy, heavy
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_arrays_import_nothing_heavy(framework, tmp_path):
+    subprocess.run(
+        [sys.executable, "-c", LIGHT, framework, tmp_path / "x"], check=True, timeout=200
+    )

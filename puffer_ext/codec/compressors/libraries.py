@@ -10,8 +10,13 @@ from importlib.util import find_spec
 from typing import Any
 
 from puffer_ext.codec.compressors import rle
+from puffer_ext.forking import unforked
 
-_library: Callable[[str], Any] = cache(import_module)
+
+@cache
+def _library(name: str) -> Any:
+    with unforked:
+        return import_module(name)
 
 
 @dataclass(frozen=True)

@@ -40,13 +40,9 @@ class Cast(Narrowing):
         kind, narrow = _CASTS[name]
         super().__init__(wide, np.dtype(narrow))
         self.name, self._kind = name, kind if wide.kind == "f" else _INTEGER
-        given, made = (
-            [types.Array(numba.from_dtype(d), 1, "C", readonly=flag) for d in (wide, self.narrow)]
-            for flag in (True, False)
-        )
-        constant = types.literal(self._kind)  # so that a kernel has only its own kind's code
-        self._narrow_kernel = Kernel(_narrow, (constant, given[0], made[1]))
-        self._widen_kernel = Kernel(_widen, (TEAM, constant, given[1], made[0]))
+        # Unsigned integers are narrowed as the signed ones are that have their bits.
+        self._seen_as = np.dtype(f"i{wide.itemsize}") if wide.kind == "u" else wide
+        self._narrow_kernel, self._widen_kernel = _kernels(self._kind, self._seen_as, self.narrow)
 
     def could_fit(self, values: np.ndarray) -> bool:
         """NumPy's guess, which saves compiling kernels for the casts that do not."""
@@ -67,13 +63,13 @@ class Cast(Narrowing):
         return _UNIT not in (self._kind, other._kind) and np.can_cast(other.name, self.name)
 
     def narrowed(self, data: np.ndarray, order: Interleaving) -> np.ndarray | None:
-        values = aligned_view(data, self.wide)
+        values = aligned_view(data, self._seen_as)
         small = np.empty(len(values), self.narrow)
         fits = self._narrow_kernel.unchecked(self._kind, values, small)
         return small.view(np.uint8) if fits else None
 
     def _widen(self, data: np.ndarray, out: np.ndarray) -> None:
-        small, values = data.view(self.narrow), out.view(self.wide)
+        small, values = data.view(self.narrow), out.view(self._seen_as)
         self._widen_kernel.unchecked(team_for(len(out)), self._kind, small, values)
 
 
@@ -90,6 +86,19 @@ def casts_for(wide: np.dtype) -> dict[str, Cast]:
         if np.dtype(narrow := _CASTS[name][1]).itemsize < wide.itemsize
         and np.can_cast(narrow, wide)
     }
+
+
+@cache
+def _kernels(kind: int, wide: np.dtype, narrow: np.dtype) -> tuple[Kernel, Kernel]:
+    given, made = (
+        [types.Array(numba.from_dtype(own), 1, "C", readonly=flag) for own in (wide, narrow)]
+        for flag in (True, False)
+    )
+    constant = types.literal(kind)  # so that a kernel has only its own kind's code
+    return (
+        Kernel(_narrow, (constant, given[0], made[1])),
+        Kernel(_widen, (TEAM, constant, given[1], made[0])),
+    )
 
 
 @inline

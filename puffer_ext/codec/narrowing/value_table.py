@@ -90,7 +90,7 @@ class ValueTable(Narrowing):
     def _look_up(self, bits: np.ndarray, channels: Channels, codes: np.ndarray, at: int) -> int:
         """From the row at `at` to the first that has no codes, whose place it returns."""
         known, sizes = (self.values, self._index, self._reach), (self.length, channels.run)
-        return at + _kernels(self._bits)[0].unchecked(*known, *sizes, bits[at:], codes[at:])
+        return at + kernels_for(self._bits)[0].unchecked(*known, *sizes, bits[at:], codes[at:])
 
     def learn(self, bits: np.ndarray, channels: Channels) -> bool:
         """Give codes to all the new values in those rows, or to none."""
@@ -112,7 +112,7 @@ class ValueTable(Narrowing):
 
     def _widen(self, data: np.ndarray, out: np.ndarray) -> None:
         sizes, bits = (self.length, self.channels.run), out.view(self._bits)
-        _kernels(self._bits)[1].unchecked(team_for(len(out)), self.values, *sizes, data, bits)
+        kernels_for(self._bits)[1].unchecked(team_for(len(out)), self.values, *sizes, data, bits)
 
 
 def bits_type(wide: np.dtype) -> np.dtype:
@@ -174,7 +174,7 @@ def _fill_index(index: np.ndarray, values: np.ndarray, is_known: np.ndarray) -> 
 
 
 @cache
-def _kernels(bits: np.dtype) -> tuple[Kernel, Kernel]:
+def kernels_for(bits: np.dtype) -> tuple[Kernel, Kernel]:
     kind = numba.from_dtype(bits)
     given, made = (types.Array(kind, 1, "C", readonly=flag) for flag in (True, False))
     return (

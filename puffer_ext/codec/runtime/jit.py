@@ -5,18 +5,21 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable
-from functools import cache, cached_property
+from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar
 
 import numba
+import numpy as np
 from llvmlite import binding
 from numba import types
-from numba.core import event
+from numba.core.registry import cpu_target
 
-from puffer_ext.codec.runtime.caching import compiled
+from puffer_ext.codec.runtime.caching import KernelFile
 from puffer_ext.errors import UsageError
+from puffer_ext.forking import cached_property, unforked
 
 config: Any = numba.config  # its settings are made at run time
 
@@ -29,9 +32,16 @@ INTS = types.Array(types.int64, 1, "C")
 # would cost more than coding a small row.
 _OPTIONS: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
 _INNER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True}
-_compiling = threading.RLock()
 # Kernels are here, and import nothing else, so these hold every constant that they compile in.
 _KERNEL_FOLDERS = "codec", "memory", "engines"
+_PURPOSES = {
+    "narrowing": "narrows numbers",
+    "series": "codes episodes",
+    "segments": "stores rollouts",
+    "pixel": "codes images",
+    "reader": "samples observations",
+    "packing": "hands observations to a decoder",
+}
 
 
 class _Pause(threading.local):
@@ -84,63 +94,98 @@ def out_of_line(function: Callable[..., Any]) -> Callable[..., Any]:
 class Kernel:
     """A function that Python calls, compiled for one signature when it is first needed."""
 
+    by_name: ClassVar[dict[str, "Kernel"]] = {}
+
     def __init__(self, function: Callable[..., Any], signature: tuple[types.Type, ...]) -> None:
-        self._function = function
-        self._signature = signature
-        self._compiled: Callable[..., Any] | None = None
+        self._function, self._signature = function, signature
+        self._compiled: Any = None
+        self.before_compiling: Callable[[], None] | None = None  # which may fill the cache
+        digest = zlib.crc32(str(signature).encode() + function.__code__.co_code)
+        self.name = f"{function.__module__}.{function.__name__}-{digest:08x}"
+        Kernel.by_name[self.name] = self
 
     def __call__(self, *arguments: Any) -> Any:
-        return (self._compiled or self._compile())(*arguments)
+        return (self._compiled or self.compile())(*arguments)
 
     @cached_property
     def unchecked(self) -> Callable[..., Any]:
         """The same without numba's look at each argument's type, which takes longer than a small
         write. Every array must be contiguous and of its dtype. NUMBA_BOUNDSCHECK=1 checks that.
         """
-        dispatcher: Any = self._compile()
+        dispatcher = self.compile()
         return dispatcher if config.BOUNDSCHECK else dispatcher.get_overload(self._signature)
 
-    def _compile(self) -> Callable[..., Any]:
+    @property
+    def is_cached(self) -> bool:
+        return self._file().read() is not None
+
+    def _file(self) -> KernelFile:
+        return KernelFile(f"{self.name}-{_build_id()}")
+
+    def compile(self, quietly: bool = False) -> Any:
+        """Or load it from the cache."""
         began = perf_counter()
-        with _compiling:
+        with unforked, ExitStack() as turn:
             if self._compiled is None:
-                # numba names its cache files after the function and watches only that function's
-                # own file. The suffix covers the code that is inlined into it, and the settings.
-                self._function.__qualname__ = f"{self._function.__name__}_{_build_id()}"
-                with event.install_listener("numba:compile", _NOTICE):
-                    self._compiled = compiled(self._function, self._signature, _OPTIONS)
+                if not self.is_cached and self.before_compiling:
+                    self.before_compiling()
+                if not self.is_cached:
+                    if not quietly:
+                        announce(f"one that {_purpose(self._function.__module__)}")
+                    turn.enter_context(self._file().turn())
+                self._compiled = self._dispatcher()
         _paused.seconds += perf_counter() - began
         return self._compiled
+
+    def _dispatcher(self) -> Any:
+        dispatcher: Any = numba.njit(**_OPTIONS)(self._function)
+        dispatcher._cache = self._file()
+        try:
+            dispatcher.compile(self._signature)
+        except (AttributeError, TypeError):  # a later numba may ask more of a cache
+            dispatcher = numba.njit(**_OPTIONS)(self._function)
+            dispatcher.compile(self._signature)
+        dispatcher.disable_compile()
+        return dispatcher
 
 
 def kernel(*signature: types.Type) -> Callable[[Callable[..., Any]], Kernel]:
     return lambda function: Kernel(function, signature)
 
 
+def cpu_name() -> str:
+    return _cpu()[1]
+
+
+def _cpu() -> tuple[str, str, str]:
+    """What numba compiles for: the system, the model and its features."""
+    with unforked:
+        return cpu_target.target_context.codegen().magic_tuple()
+
+
 @cache
 def _build_id() -> str:
-    package = Path(__file__).parents[2]
-    digest = zlib.crc32(f"{WIDE} {config.BOUNDSCHECK}".encode())
+    """Of all that a kernel's machine code depends on."""
+    versions = (
+        numba.__version__,
+        np.__version__[0],
+        sys.implementation.cache_tag,
+        getattr(sys, "abiflags", ""),
+    )
+    digest = zlib.crc32(str((*_cpu(), *versions, WIDE, config.BOUNDSCHECK)).encode())
     for folder in _KERNEL_FOLDERS:
-        for source in sorted(package.glob(f"{folder}/**/*.py")):
+        for source in sorted(Path(__file__).parents[2].glob(f"{folder}/**/*.py")):
             digest = zlib.crc32(source.read_bytes(), digest)
     return f"{digest:08x}"
 
 
-class _CompileNotice(event.Listener):
-    said = False
-
-    def on_start(self, _: event.Event) -> None:
-        if not self.said and os.environ.get("RANK", "0") == "0":
-            print(
-                "puffer-ext: compiling kernels for this CPU; later runs load them from a cache.",
-                file=sys.stderr,
-                flush=True,
-            )
-        self.said = True
-
-    def on_end(self, _: event.Event) -> None:
-        pass
+def _purpose(module: str) -> str:
+    return next((text for part, text in _PURPOSES.items() if part in module), "stores observations")
 
 
-_NOTICE = _CompileNotice()
+def announce(kernels: str) -> None:
+    """Say why the process is about to stand still."""
+    if os.environ.get("RANK", "0") == "0" and sys.stderr is not None:
+        message = f"compiling kernels for this CPU, once: {kernels}. See `puffer-ext compile`."
+        with suppress(OSError):  # as when it is a file on a full disk
+            print(f"puffer-ext: {message}", file=sys.stderr, flush=True)

@@ -22,6 +22,11 @@ class Extent:
         self._reserved = 0  # in all
         self._counts: deque[tuple[torch.Tensor, Any, int]] = deque()  # on their way to the host
 
+    def take(self, most: int) -> None:
+        """Call this before a write of at most that size."""
+        self.reserve(most)
+        self._reserved, self.bound = self._reserved + most, self.bound + most
+
     def reserve(self, most: int) -> None:
         """Make room for a write of at most that size. It never waits for the write before it."""
         counts = self._counts
@@ -36,7 +41,6 @@ class Extent:
             grown = self.words.new_empty(self.seen + self.seen // 4 + 2 * most + self._unseen)
             grown[: self.bound] = self.words[: self.bound]
             self._move_to(grown)
-        self._reserved, self.bound = self._reserved + most, self.bound + most
 
     @property
     def _unseen(self) -> int:

@@ -5,6 +5,8 @@ overwritten. The host knows when that is, as it is told the slots of every write
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -13,11 +15,12 @@ import torch
 from puffer_ext.device.launch import is_interpreted, launch, power_of_two
 from puffer_ext.device.storage.extent import Extent
 from puffer_ext.device.storage.rows import DeviceEngine
+from puffer_ext.device.uploads import ALIGNMENT
 from puffer_ext.engines.base import Grid
 from puffer_ext.engines.encoding import Encoding
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import Stack
-from puffer_ext.memory.slots import runs
+from puffer_ext.memory.slots import Slots, end_of, runs
 
 _LEAST_TILE, _LARGEST_TILE = 512, 2048
 _MOST_EXTENTS = 256
@@ -26,6 +29,9 @@ _EXTENTS_A_LAP, _LEAST_STEPS = 16, 8
 _LARGEST_EXTENT, _LARGEST_WRITE = 1 << 30, 1 << 28  # words. Records are numbered by int32.
 _MOST_LAPS = 3  # that the extents may have been given, before the emptiest is moved
 _MEMBERS = 8  # neighbours in a batch that one task decodes
+_LEAST_STRAND_STEPS, _ENOUGH_PROGRAMS = 64, 2048
+
+State = tuple[torch.Tensor, ...]  # `latest` and `chains`, as the encoder takes them
 
 
 @cache
@@ -59,34 +65,46 @@ class TileLog(DeviceEngine):
         self._owners = np.zeros(slots, np.uint8)  # the same extents on the host; 0 is none
         self._extents: dict[int, Extent] = {}
         self._open = 0
-        self._streams_state: tuple[torch.Tensor, ...] = ()  # while an extent is open
+        self._streams_state: State = ()  # while an extent is open
+        self._reserved = range(0)
 
-    @property
-    def device_bytes(self) -> int:
-        logs = (extent.words for extent in self._extents.values())
-        return sum(t.nbytes for t in (self._table, self._addresses, *self._streams_state, *logs))
+    def tensors(self) -> Iterator[torch.Tensor]:
+        yield from (*super().tensors(), self._table, self._addresses, *self._streams_state)
+        yield from (extent.words for extent in self._extents.values())
 
     @property
     def held_bytes(self) -> int:
         return super().held_bytes + self._owners.nbytes
 
+    def reserve(self, slots: Slots) -> None:
+        super().reserve(slots)
+        self._extents[self._open or self._open_extent()].reserve(len(slots) * self._row_words)
+        self._reserved = range(int(slots[0]), end_of(slots))
+
     def scatter(self, slots: range, rows: torch.Tensor) -> None:
         was_open, at_once = self._open, max(1, _LARGEST_WRITE // self._row_words)
         for at in range(0, len(slots), at_once):
             self._append(slots[at : at + at_once], rows[at : at + at_once])
-        if not (was_open and was_open == self._open):
-            self._compact()
+        if not ((was_open and was_open == self._open) or slots.stop in self._reserved[1:]):
+            with suppress(torch.OutOfMemoryError):  # the rows are stored, and this can wait
+                self._compact()
 
     def _append(self, slots: range, rows: torch.Tensor) -> None:
         number = self._open or self._open_extent()
         extent, count = self._extents[number], len(slots)
-        extent.reserve(count * self._row_words)
+        rows = rows.clone() if rows.data_ptr() % ALIGNMENT else rows
+        extent.take(count * self._row_words)
         # In this order a Ctrl-C can leave too many users, but never too few.
         extent.written, extent.users = extent.written + count, extent.users + count
-        tables = rows, extent.words, self._table, *self._streams_state
-        tasks, sizes = min(count, self._streams) * self._tiles, (count, self._streams, number)
-        launch("encode_tiles", tasks, self._options, *tables, slots.start, *sizes)
+        done = 0
+        with suppress(torch.OutOfMemoryError):
+            done = self._encode_in_strands(slots, rows, number)
+        if done < count:
+            self._encode(rows[done:], self._table, self._streams_state, slots.start + done, number)
         self._hand_over(slots, number)
+        if slots.stop in self._reserved[1:]:  # the rest of that step must find its room
+            return
+        self._reserved = range(0)
 
         lap, step_words = len(self._owners), self._streams * self._row_words
         ripe = _EXTENTS_A_LAP * extent.written >= lap and extent.seen >= _LEAST_STEPS * step_words
@@ -95,6 +113,35 @@ class TileLog(DeviceEngine):
             extent.close()
         else:
             extent.follow()
+
+    def _encode(
+        self, rows: torch.Tensor, table: torch.Tensor, state: State, first: int, number: int
+    ) -> None:
+        streams, words = len(state[0]), self._extents[number].words
+        tasks, sizes = min(len(rows), streams) * self._tiles, (first, len(rows), streams, number)
+        launch("encode_tiles", tasks, self._options, rows, words, table, *state, *sizes)
+
+    def _encode_in_strands(self, slots: range, rows: torch.Tensor, number: int) -> int:
+        """A program codes one stream's rows in turn. So a long write to few streams is cut into
+        strands of consecutive steps, which pass for streams of their own. Returns the rows done.
+        """
+        streams, steps = self._streams, len(slots) // self._streams
+        strands = min(steps // _LEAST_STRAND_STEPS, _ENOUGH_PROGRAMS // (streams * self._tiles))
+        if strands < 2:
+            return 0
+        length = steps // strands // ALIGNMENT * ALIGNMENT  # so that the rest stays aligned
+        count, turn = strands * length * streams, slots.start % streams
+        taking_turns = rows[:count].view(strands, length, -1).transpose(0, 1).contiguous()
+        state = tuple(torch.cat([own.roll(-turn, 0)] * strands) for own in self._streams_state)
+        table = self._table.new_empty((count, self._tiles + 1))
+        last = [own.new_empty((streams, *own.shape[1:])) for own in state]
+        self._encode(taking_turns.view(count, -1), table, state, 0, number)
+        target = self._table[slots.start : slots.start + count].view(strands, length, -1)
+        target.copy_(table.view(length, strands, -1).transpose(0, 1))
+        for kept, own in zip(last, state, strict=True):  # the streams go on from the last strand
+            kept[turn:], kept[:turn] = own[-streams:].split([streams - turn, turn])
+        self._streams_state = tuple(last)
+        return count
 
     def _open_extent(self) -> int:
         number = min({*range(1, _MOST_EXTENTS)} - self._extents.keys())

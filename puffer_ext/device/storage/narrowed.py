@@ -35,6 +35,7 @@ class NarrowedDeviceStore(TensorStore):
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
         if not len(slots):
             return
+        self._require_no_capture()
         count, numbers = len(slots) // len(values), as_array(slots)
         smalls = [self._narrowed(value, count) for value in values]
         fits = all(small is not None for small in smalls)

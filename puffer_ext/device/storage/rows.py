@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -23,10 +24,15 @@ class DeviceEngine(Engine):
     def __init__(self, grid: Grid, row: RowType, encoding: Encoding, device: torch.device) -> None:
         super().__init__(grid, row, encoding)
         self.device, self.uploader = device, Uploader(device)
+        self._spare = torch.empty((0, row.size), dtype=torch.uint8, device=device)
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """All that it keeps on the device."""
+        yield self._spare
 
     @property
-    @abstractmethod
-    def device_bytes(self) -> int: ...
+    def device_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
 
     @property
     def held_bytes(self) -> int:
@@ -41,8 +47,15 @@ class DeviceEngine(Engine):
         """New (*slots.shape, size) bytes, with no wait. `paired` is as in `Store.read`."""
 
     def reserve(self, slots: Slots) -> None:
-        """A full device raises torch's own error from the write, which then changes nothing."""
-        return
+        """After this, the writes to those slots allocate nothing that they could not do without."""
+        if len(self._spare) < len(slots):
+            self._spare = self.new_rows(len(slots))
+
+    def new_rows(self, count: int) -> torch.Tensor:
+        """Room for the rows of one write, which is good until the next."""
+        if count <= len(self._spare):
+            return self._spare[:count]
+        return self._spare.new_empty((count, self.size))
 
     def pieces(self, count: int) -> list[slice]:
         """That many rows, cut so that no piece is a large temporary."""
@@ -53,7 +66,9 @@ class DeviceEngine(Engine):
         matrix = as_matrix(rows, len(slots))
         for run, places in runs(slots):
             for piece in self.pieces(len(run)):
-                self.scatter(run[piece], self.uploader.send(matrix[places][piece]))
+                sent = self.new_rows(len(run[piece]))
+                self.uploader.send_into(sent.view(-1), matrix[places][piece])
+                self.scatter(run[piece], sent)
 
     def read(self, slots: np.ndarray, run: int = 1) -> np.ndarray:
         slots = self.grid.spread(slots, run).astype(np.int64)
@@ -68,9 +83,8 @@ class DeviceRows(DeviceEngine):
         super().__init__(grid, row, encoding, device)
         self._rows = torch.zeros((grid.slots, row.size), dtype=torch.uint8, device=device)
 
-    @property
-    def device_bytes(self) -> int:
-        return self._rows.nbytes
+    def tensors(self) -> Iterator[torch.Tensor]:
+        yield from (*super().tensors(), self._rows)
 
     def scatter(self, slots: range, rows: torch.Tensor) -> None:
         self._rows[slots.start : slots.stop] = rows

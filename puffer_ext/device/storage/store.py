@@ -3,25 +3,32 @@
 import copy
 import math
 from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from threading import RLock
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from puffer_ext.auto.chooser import NEVER, Chooser
 from puffer_ext.codec import clock
+from puffer_ext.device import streams
 from puffer_ext.device.storage import self_test
 from puffer_ext.device.storage.log import TileLog
 from puffer_ext.device.storage.rows import MOVED_AT_ONCE_BYTES, DeviceEngine, DeviceRows
-from puffer_ext.device.uploads import resolved, torch_dtype
+from puffer_ext.device.uploads import ALIGNMENT, resolved, torch_dtype
 from puffer_ext.engines.checks import Exported, Json
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
 from puffer_ext.engines.pieces import blocks
+from puffer_ext.errors import UsageError
 from puffer_ext.memory.slots import Slots, as_array, end_of, runs
 from puffer_ext.store import HostStore, Stats
 from puffer_ext.store.base import Store, holding
 from puffer_ext.store.stats import make_stats
+
+T = TypeVar("T")
 
 # A narrower row's index and header would take much of what coding saves.
 _LEAST_CODED_BYTES = 256
@@ -63,6 +70,13 @@ class TensorStore(Store):
             block[...] = value.detach()
         return block.resolve_conj().resolve_neg()
 
+    def _require_no_capture(self) -> None:
+        if streams.is_capturing(self.device):
+            raise UsageError(
+                "A write to compressed observations cannot be captured in a CUDA graph, since the "
+                "host has to find room for each. Write outside the graph. Reads can be captured."
+            )
+
     def _new_rows(self, count: int) -> torch.Tensor:
         return torch.empty((count, *self.shape), dtype=torch_dtype(self.dtype), device=self.device)
 
@@ -87,7 +101,9 @@ class DeviceStore(TensorStore):
         self.device = resolved(device)
         codec = Codec.DELTA if is_coded(self) else Codec.DENSE
         self._chooser = Chooser(self.grid, self.row_type, {codec}, None)
-        self._engine = self._new_engine(encoding or self._chooser.first)
+        self._order, self._turn = streams.StreamOrder(self.device), RLock()
+        with torch.inference_mode(False):
+            self._engine = self._new_engine(encoding or self._chooser.first)
         self._filled_slots = self._peak = 0
 
     def _new_engine(self, encoding: Encoding) -> DeviceEngine:
@@ -104,26 +120,53 @@ class DeviceStore(TensorStore):
     def filled(self) -> int:
         return -(-self._filled_slots // (self.columns * self.envs))
 
+    def _in_order(self, work: Callable[..., T], *arguments: Any) -> T:
+        """All work on the device goes through here. What it keeps must be no inference tensor."""
+        with self._turn, torch.inference_mode(False):
+            self._order.follow(self._engine.tensors())
+            return work(*arguments)
+
+    def prepare(self, slots: range) -> None:
+        self._require_no_capture()
+        self._lock.write(self._in_order, lambda: self._engine.reserve(slots))
+
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
-        if not (len(slots) and self.row_type.size):
-            return
-        began, engine, count = clock(), self._engine, len(slots) // len(values)
+        if len(slots) and self.row_type.size:
+            self._require_no_capture()
+            began = clock()
+            self._in_order(self._put, slots, values)
+            self._seconds += clock() - began
+
+    def _put(self, slots: Slots, values: tuple[Any, ...]) -> None:
+        """obs and next_obs go in one launch, so that running out of memory cannot part them."""
+        engine = self._engine
         if any(isinstance(value, torch.Tensor) for value in values):
-            tensors = [self.as_tensor(torch.as_tensor(v), (count, *self.shape)) for v in values]
+            rows = self._as_rows([torch.as_tensor(value).detach() for value in values], len(slots))
             self._filled_slots = max(self._filled_slots, end_of(slots))
-            for at, tensor in zip((0, count), tensors, strict=False):
-                rows = tensor.contiguous().view(-1).view(torch.uint8).view(count, -1)
-                for run, places in runs(slots[at : at + count]):
-                    engine.scatter(run, rows[places])
-        else:  # one upload and one launch
+            for run, places in runs(slots):
+                engine.scatter(run, rows[places])
+        else:
             given = self.row_type.rows(values, len(slots))
             self._filled_slots = max(self._filled_slots, end_of(slots))
             engine.write(slots, given)
         self._peak = max(self._peak, engine.held_bytes)
         self._chooser.written += len(slots)
         if self._chooser.written >= self._chooser.next_look:
-            self._look(int(slots[-1]))
-        self._seconds += clock() - began
+            with suppress(torch.OutOfMemoryError):  # the encoding stays as it is
+                self._look(int(slots[-1]))
+
+    def _as_rows(self, tensors: list[torch.Tensor], count: int) -> torch.Tensor:
+        """(count, size) bytes, cast and broadcast as torch would assign."""
+        first, dtype = tensors[0], torch_dtype(self.dtype)
+        shape = (count // len(tensors), *self.shape)
+        fits = (first.shape, first.dtype, first.device) == (shape, dtype, self.device)
+        is_plain = first.is_contiguous() and not (first.is_conj() or first.is_neg())
+        if len(tensors) == 1 and fits and is_plain and not first.data_ptr() % ALIGNMENT:
+            return first.view(-1).view(torch.uint8).view(count, -1)
+        rows = self._engine.new_rows(count)
+        for block, tensor in zip(rows.view(-1).view(dtype).view(-1, *shape), tensors, strict=True):
+            block[...] = tensor
+        return rows
 
     def _look(self, last: int) -> None:
         chooser, old = self._chooser, self._engine
@@ -149,7 +192,7 @@ class DeviceStore(TensorStore):
     def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
         """`read` as a tensor, without waiting for the device."""
         began = clock()
-        rows = self._lock.read(self._gather, slots, paired)
+        rows = self._lock.read(self._in_order, self._gather, slots, paired)
         self._seconds += clock() - began
         return rows.view(-1).view(torch_dtype(self.dtype)).view((*slots.shape, *self.shape))
 
@@ -159,7 +202,7 @@ class DeviceStore(TensorStore):
         return self._engine.gather(slots, paired)
 
     def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
-        rows = self._lock.read(lambda: self._engine.read(slots))
+        rows = self._lock.read(self._in_order, lambda: self._engine.read(slots))
         return np.ndarray(slots.shape + self.shape, self.dtype, rows)
 
     def stats(self) -> Stats:
@@ -168,4 +211,4 @@ class DeviceStore(TensorStore):
         return make_stats(raw, held - device, self._peak, self._seconds, device)
 
     def check(self) -> None:
-        self._lock.read(lambda: self._engine.check())
+        self._lock.read(self._in_order, lambda: self._engine.check())

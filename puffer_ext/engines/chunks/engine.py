@@ -1,6 +1,6 @@
 """The engine of streams, chunks and slots that `tables` describes."""
 
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.rows import NO_BYTES, NO_IDS, Rows, RowType, decode_batch, to_code, trimmed
 from puffer_ext.engines.table import TableEngine, kinds_of
 from puffer_ext.engines.tally import new_tally
+from puffer_ext.forking import cached_property
 from puffer_ext.memory import extents
 from puffer_ext.memory.pages import Pages
 from puffer_ext.memory.region import SparseRegion

@@ -1,6 +1,5 @@
 """The engine that `tables` describes. Its frames have at least 64 bytes."""
 
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +23,7 @@ from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import NO_BYTES, NO_IDS, Rows, RowType, to_code
 from puffer_ext.engines.table import TableEngine, add_users, kinds_of
 from puffer_ext.engines.tally import new_tally
+from puffer_ext.forking import cached_property
 from puffer_ext.memory.region import Region, SparseRegion
 from puffer_ext.memory.slots import Slots, as_array
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError
-from puffer_ext.files.progress import progress
+from puffer_ext.files import progress
 from puffer_ext.files.vecenv import record
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.config.loading import load_settings
@@ -101,7 +101,7 @@ def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> tuple[Viewer, Score
     viewer = Viewer(env, args)
     tally: LogTally | EpisodeTally = logs if is_logging else episodes
     steps = 0
-    bar = progress("Evaluating", tally.needed, " episodes")
+    bar = progress.new_bar("Evaluating", tally.needed, " episodes", delay=progress.QUIET_SECONDS)
     try:
         while steps < args["max_steps"] and (not tally.complete or steps < args["save_frames"]):
             viewer.step()
