@@ -1,6 +1,6 @@
 # Each target sets up .venv first, installing only what it needs.
 
-# The versions in constraints.txt need one of these. The package itself takes 3.10 to 3.13.
+# The versions in constraints.txt need one of these. The package itself takes 3.10 to 3.14.
 PYTHON ?= $(firstword $(foreach python,python3 python3.11 python3.12,$(shell \
 	$(python) -c 'import sys; assert (3, 11) <= sys.version_info < (3, 13); print("$(python)")' 2>/dev/null)) python3)
 BIN := .venv/bin

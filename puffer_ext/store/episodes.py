@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from puffer_ext.codec import parse_method
 from puffer_ext.codec.delta.records import LINE
@@ -30,6 +29,7 @@ from puffer_ext.engines.episode import PAIR_BYTES, EpisodeEngine, Form
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT
 from puffer_ext.errors import UsageError
+from puffer_ext.forking import unforked
 from puffer_ext.memory.slots import Slots
 from puffer_ext.store import state_narrowings
 from puffer_ext.store.base import MOST_SLOTS, Store
@@ -53,7 +53,10 @@ class EpisodeStore(Store):
         view = memoryview(data)
         end = len(view) - _CHECKSUM_BYTES
         require(end > len(MAGIC) + SIZE.size and view[: len(MAGIC)] == MAGIC, "it is no episode")
-        require(xxhash.xxh3_64_digest(view[:end]) == view[end:], "it does not match its checksum")
+        with unforked:
+            from xxhash import xxh3_64_digest  # benchmarks/gpu runs without this package
+
+        require(xxh3_64_digest(view[:end]) == view[end:], "it does not match its checksum")
         if (version := view[len(MAGIC)]) != VERSION:
             raise NewerDataError(
                 f"in episode format version {version}, and this release reads version {VERSION}"

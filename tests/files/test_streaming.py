@@ -57,7 +57,10 @@ def test_the_size_of_the_pieces_changes_nothing(kind, method, tiny_pieces, tmp_p
         assert_same(feed(twin, 100, 110), buffer)
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("v*/*.safetensors")), ids=lambda p: p.name)
+BUFFERS = sorted(path for path in FIXTURES.glob("v*/*.safetensors") if path.stem != "arrays")
+
+
+@pytest.mark.parametrize("path", BUFFERS, ids=lambda path: path.name)
 def test_frozen_files_load_in_pieces_too(path, tiny_pieces):
     expected = load(path)
     tiny_pieces()

@@ -64,7 +64,7 @@ def assert_exact(episode, dense, seed=0):
 def test_any_array_reads_alike_under_any_index(shape, dtype, method, data):
     dtype = np.dtype(dtype)
     raw = drifting(0, shape[0] + 1, (*shape[1:], dtype.itemsize), 0.1)[1:]
-    dense = np.ascontiguousarray(raw % (2 if dtype.kind == "b" else 256), "u1").view(dtype)[..., 0]
+    dense = np.ascontiguousarray(raw & (1 if dtype.kind == "b" else 255), "u1").view(dtype)[..., 0]
     episode = pickle.loads(pickle.dumps(compress(dense, method)))
     assert (episode.shape, episode.dtype, len(episode)) == (shape, dtype, shape[0])
     assert_same(np.asarray(episode), dense)

@@ -1,4 +1,4 @@
-"""What other systems do differently, simulated here. CI also runs the tests on those systems."""
+"""What other systems do differently, simulated here."""
 
 import mmap
 import sys

@@ -112,8 +112,16 @@ class Kernel:
         """The same without numba's look at each argument's type, which takes longer than a small
         write. Every array must be contiguous and of its dtype. NUMBA_BOUNDSCHECK=1 checks that.
         """
-        dispatcher = self.compile()
-        return dispatcher if config.BOUNDSCHECK else dispatcher.get_overload(self._signature)
+        compiled = self.compile().get_overload(self._signature)
+
+        def checked(*arguments: Any) -> Any:
+            for argument, wanted in zip(arguments, self._signature, strict=True):
+                given = numba.typeof(argument)
+                if not cpu_target.typing_context.can_convert(given, types.unliteral(wanted)):
+                    raise TypeError(f"{self.name} takes {wanted}, and was given {given}.")
+            return compiled(*arguments)
+
+        return checked if config.BOUNDSCHECK else compiled
 
     @property
     def is_cached(self) -> bool:
