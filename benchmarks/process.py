@@ -135,7 +135,9 @@ def _break_even(job: str, count: int) -> list[Row]:
 def run(size: Size) -> Tables:
     if size.quick:
         return {}
-    subprocess.run([sys.executable, "-m", "puffer_ext.cli", "compile"], check=True, stdout=sys.stderr)
+    subprocess.run(
+        [sys.executable, "-m", "puffer_ext.cli", "compile"], check=True, stdout=sys.stderr
+    )
     return {
         "A whole process": [_compared(*job) for job in _FULL_SIZES.items()],
         "Small processes": [row for job in _SMALL_SIZES.items() for row in _break_even(*job)],

@@ -5,7 +5,7 @@ The 3.0 git branch still calls itself 3.0.0, so it is known by what its code ask
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -39,3 +39,22 @@ def close_logger(logger: Any, model_path: str | None) -> None:
     """The branch's loggers are also told whether a sweep cut the run short, which ours never do."""
     asks = "early_stop" in inspect.signature(logger.close).parameters
     logger.close(model_path, **({"early_stop": False} if asks else {}))
+
+
+def sweep_arguments(
+    args: Mapping[str, Any], installed: Iterable[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a method's options and keywords. Each release reads the options that its own
+    default.ini has, whose names are `installed`, and refuses any other.
+    """
+    config = args["sweep"]
+    keys = [name.removeprefix("sweep.") for name in installed if name.startswith("sweep.")]
+    options = {key: config[key] for key in keys if key in config and key != "sweep_only"}
+    is_limited = config["method"] == "Protein" and "max_suggestion_cost" not in options
+    return options, {key: args[key] for key in ["max_suggestion_cost"] * is_limited}
+
+
+def swept_by_upstream(config: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+    """The branch's configs may narrow a sweep with `sweep_only`, which lists parts of keys."""
+    parts = str(config.get("sweep_only") or "").replace(",", " ").split()
+    return [name for name in names if any(part in name.partition(".")[2] for part in parts)]

@@ -22,9 +22,10 @@ from sb3_bridge.derived import as_requested, compressed_class, derive
 from sb3_bridge.observations import parts_of
 from sb3_bridge.options import OVERRIDES, Options, overridden, parse_options, take_options
 from sb3_bridge.persistence import reading_pickle
-from sb3_bridge.persistence.mixin import read_buffer
+from sb3_bridge.persistence.mixin import read_buffer, refuse_folder
 from sb3_bridge.persistence.stock import change_options, compressed_as
 from sb3_bridge.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, ReplayMixin
+from sb3_bridge.scaling import warn_of_scaling
 from sb3_bridge.versions import DUMP_LOGS, HAS_N_STEPS
 
 Algorithm = TypeVar("Algorithm", bound=BaseAlgorithm)
@@ -178,11 +179,22 @@ class _OffPolicy(_Compressing):
         super()._setup_model()
         _follow_buffer_layout(self)
 
+    def save_replay_buffer(self, path: Any) -> None:
+        """As stock's, which writes a pickle whatever the file is called."""
+        if isinstance(path, str | Path) and Path(path).suffix == ".safetensors":
+            warn_caller(
+                f"{path} will be a pickle, whatever its name says. For a safetensors file, which "
+                "runs no code when it is opened, call model.replay_buffer.save(path)."
+            )
+        super().save_replay_buffer(path)  # type: ignore[misc]
+
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Load a pickled replay buffer, compressing a stock one, or a file from `buffer.save`.
 
         On failure nothing changes.
         """
+        if isinstance(path, str | Path):
+            refuse_folder(path)
         previous = {name: value for name, value in vars(self).items() if name == "replay_buffer"}
         try:
             options, folder = take_options(
@@ -197,6 +209,11 @@ class _OffPolicy(_Compressing):
             vars(self).update(previous)
             raise
         _follow_buffer_layout(self)
+        if (
+            self.replay_buffer._compression.options["normalize_images"]
+            > options["normalize_images"]
+        ):
+            warn_of_scaling(self)
 
 
 def _follow_buffer_layout(model: _OffPolicy) -> None:

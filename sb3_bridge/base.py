@@ -32,6 +32,7 @@ from sb3_bridge.observations import (
     stores_of,
 )
 from sb3_bridge.options import OPTION_NAMES, Options, parse_options, take_options
+from sb3_bridge.scaling import model_in_setup, warn_of_scaling
 from sb3_bridge.versions import ROLLOUTS_ARE_FLOAT32
 
 
@@ -133,6 +134,8 @@ def configure(buffer: Any, space: spaces.Space, takes_dict: bool, kwargs: dict[s
             )
     buffer._compression = Compression(options, isinstance(buffer, RolloutBuffer), folder=folder)
     vars(buffer).setdefault("options", options)
+    if options["normalize_images"]:
+        warn_of_scaling(model_in_setup())
 
 
 def new_stores(buffer: Any, columns: int) -> dict[Key, Store]:

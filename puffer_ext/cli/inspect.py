@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.tables import printable
 
 _MOST_LISTED = 20
 _LABELS = {
@@ -49,7 +50,7 @@ def _as_table(report: dict[str, Any]) -> str:
     for name, value in rows.items():
         label = _LABELS.get(name, name.replace("_", " "))
         for text in _as_lines(name, value):
-            lines.append(f"{label:<22}{_printable(text)}")
+            lines.append(f"{label:<22}{printable(text)}")
             label = ""
     return "\n".join(lines)
 
@@ -74,8 +75,3 @@ def _as_text(name: str, value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}={item}" for key, item in value.items())
     return " ".join(str(value).split()) if name.endswith("_space") else str(value)
-
-
-def _printable(text: str) -> str:
-    """Keep what a file says from acting on the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

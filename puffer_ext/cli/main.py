@@ -14,6 +14,7 @@ COMMANDS = {
     "train": "train a policy with compressed experience storage",
     "eval": "score a trained policy",
     "sweep": "search hyperparameters",
+    "runs": "list the runs in a folder, and how they differ",
     "envs": "list the envs that can be trained here, and why the rest cannot",
     "probe": "measure what compression would save and cost on an env",
     "inspect": "describe a saved buffer or recording, and check that it is whole",

@@ -95,6 +95,7 @@ def _capture(options: argparse.Namespace, flags: list[str]) -> Sample:
     gymnasium_envs = _import_quietly("puffer_ext.cli.probing.gymnasium_envs")
     if ":" in name:
         module, _, name = name.partition(":")
+        _pufferlib_names()  # so that PufferLib, which the module may import, has no side effects
         name = gymnasium_envs.import_named(module, name)
     ids = gymnasium_envs.registered()
     if name in ids:

@@ -53,7 +53,9 @@ class Recording:
     def __getitem__(self, index: Any) -> Transitions:
         """One transition, or a batch for a list, an array or a slice. The order is `batches`'."""
         is_slice = isinstance(index, slice)
-        given = np.arange(*index.indices(len(self))) if is_slice else np.asarray(index)
+        given = (
+            np.arange(*index.indices(len(self)), dtype=np.int64) if is_slice else np.asarray(index)
+        )
         if given.ndim > 1 or (given.size and given.dtype.kind not in "iu"):
             raise IndexError(
                 f"{index!r:.60} is no index. Use an integer, a list of them or a slice."

@@ -14,6 +14,11 @@ from puffer_ext.files.spaces import build_space
 from puffer_ext.store import Store
 
 _PICKLE_PEEK_BYTES = 64
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a zip archive, as models and checkpoints are",
+    b"\x93NUMPY": "a NumPy file",
+    b"\x89HDF": "an HDF5 file",
+}
 
 
 def inspect_path(path: Path) -> Json:
@@ -81,6 +86,9 @@ def _out_of_pickle(file: BinaryIO) -> BinaryIO:
     """Return the file that a compressed buffer's pickle holds, without running the pickle."""
     start = file.read(_PICKLE_PEEK_BYTES)
     file.seek(0)
+    for mark, kind in _OTHER_KINDS.items():  # anything else may be ours, and damaged
+        if start.startswith(mark):
+            raise UsageError(f"it is {kind}, not saved arrays, a buffer or a recording.")
     if not (start.startswith(container.PICKLE_STARTS) and b"sb3_bridge.persistence" in start):
         return file
     return payloads.find_in_pickle(file)

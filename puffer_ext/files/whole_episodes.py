@@ -44,7 +44,7 @@ class _Block:
             self._begun = {agent: [] for agent in range(span.agents)}
         self._next_step, self._latest = span.first_step + span.steps, last
 
-        edges = (rows.slots % span.agents).searchsorted(np.arange(span.agents + 1))
+        edges = (rows.slots % span.agents).searchsorted(np.arange(span.agents + 1, dtype=np.int64))
         for agent, ends in enumerate(shard.ends().T):
             slots = rows.slots[edges[agent] : edges[agent + 1]]
             stops = slots.searchsorted(np.flatnonzero(ends) * span.agents + agent, "right")

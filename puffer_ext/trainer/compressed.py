@@ -15,12 +15,15 @@ import numpy as np
 
 from puffer_ext.arrays.segments import segments_tensor
 from puffer_ext.atomic import StrPath
+from puffer_ext.runs import names
 from puffer_ext.store import Stats, sum_stats
 from puffer_ext.subclassing import guard_override, put_users_first
 from puffer_ext.trainer import divergence
-from puffer_ext.trainer.checkpoint import folders, snapshot
+from puffer_ext.trainer.checkpoint import extra, folders, snapshot
+from puffer_ext.trainer.config.origins import remember_loop
 from puffer_ext.trainer.config.sizes import checked_sizes
 from puffer_ext.trainer.config.values import OPTIONS
+from puffer_ext.trainer.config.writing import write_config
 from puffer_ext.trainer.distributed import Ranks, make_current, unwrapped
 from puffer_ext.trainer.policies import check_device, prepare_policy
 from puffer_ext.trainer.progress import Progress, merge_summaries, summarize
@@ -116,7 +119,7 @@ class PuffeRL(stock.PuffeRL):
         self._phase, self._closed = _Phase.BUILDING, False
         self._stop_signal = self._rollouts_ended = 0
         self._rollout_fault: str | None = None  # what was wrong with the last rollout
-        self._remembered: dict[str, Any] | None = None  # all settings, which only `train` knows
+        self._has_config_file = False
         self._settings = snapshot.fixed_settings(config, self._ranks.size)
 
         # Upstream builds a CUDA autocast context whatever the device, and torch remarks on it.
@@ -133,6 +136,7 @@ class PuffeRL(stock.PuffeRL):
         weakref.finalize(self, self.utilization.stop)
         self.vecenv = vecenv
         self.observations = self._segments = observations
+        self._remembered = remember_loop(self, unwrapped(policy), type(self) is PuffeRL)
         if logger is None:
             self.logger.run_id = self._ranks.share(lambda: self.logger.run_id)
         self._phase = _Phase.READY
@@ -249,6 +253,8 @@ class PuffeRL(stock.PuffeRL):
             return logs
         self._phase = _Phase.READY
         divergence.require_finite(self, self._rollout_fault)
+        if self.epoch == 1:  # and not at the first checkpoint, which may be hours away
+            extra.packed(self)
         if self._saved_too_soon:  # the subclass may have gone on learning after ours had saved
             self._saved_epoch, self._saved_too_soon = None, False
             PuffeRL.save_checkpoint(self)
@@ -289,16 +295,42 @@ class PuffeRL(stock.PuffeRL):
         """Save this epoch unless it is saved, and on rank 0 return the model file's path."""
         divergence.require_finite(self, self._rollout_fault)
         if self._saved_epoch != self.epoch:
-            own = snapshot.random_state(self.config["device"])
+            own = snapshot.own_part(self)
             alone = self._phase is _Phase.APART  # the others would never answer
-            random_states = [own] if alone else self._ranks.gather(own)
+            parts = [own] if alone else self._ranks.gather(own)
             if self._ranks.rank == 0:
-                state = snapshot.capture(self, self._trained_steps, random_states)
-                folders.write(self.run_dir, state)
+                folders.write(self.run_dir, snapshot.capture(self, self._trained_steps, parts))
+                self._write_config()
             self._saved_epoch = self.epoch
         if self._ranks.rank:
             return None
-        return str(self.run_dir / folders.model_name(self.epoch))
+        return str(self.run_dir / names.model_name(self.epoch))
+
+    def _write_config(self) -> None:
+        if self._remembered and not self._has_config_file:
+            self._has_config_file = True
+            write_config(self)
+
+    def get_extra_state(self) -> Any:
+        """Override this to save a subclass's own state with each checkpoint, on every rank.
+
+        Returns:
+            Tensors, NumPy arrays, numbers and strings, in dicts, lists and tuples. None saves
+            nothing.
+        """
+        return None
+
+    def set_extra_state(self, state: Any) -> None:
+        """Override this to take back what `get_extra_state` returned on this rank.
+
+        Args:
+            state: What was saved. `resume` calls this after it has restored everything else.
+        """
+        warnings.warn(
+            f"The checkpoint has a trainer's extra state, and {type(self).__name__} has no "
+            "set_extra_state to take it. Add that method, or name the run's trainer_class.",
+            stacklevel=1,
+        )
 
     def resume(self, run: StrPath) -> None:
         """Go on from the checkpoint in a run folder, or in this env's "latest", and save there."""
@@ -312,7 +344,10 @@ class PuffeRL(stock.PuffeRL):
 
         run_dir, state = self._ranks.share(find)
         snapshot.restore(self, state, self._ranks.rank)
-        self._own_dir, self._remembered = run_dir, self._remembered or state.get("config")
+        self._own_dir, self._has_config_file = run_dir, False
+        if stored := state.get("config"):
+            first_weights = {"first_weights": stored.get("first_weights", {})}
+            self._remembered = (self._remembered or stored) | first_weights
         self._saved_epoch, self._trained_steps = self.epoch, self.global_step
         self.last_log_time = time.time()
         if isinstance(self.logger, stock.NoLogger):
@@ -324,7 +359,7 @@ class PuffeRL(stock.PuffeRL):
             self.save_checkpoint()
             if self._ranks.rank:
                 return None
-            path = self.run_dir.with_name(f"{self.run_dir.name}.pt")
+            path = names.final_weights(self.run_dir)
             folders.write_tensors(path, unwrapped(self.uncompiled_policy).state_dict())
             return str(path)
         finally:
@@ -333,6 +368,7 @@ class PuffeRL(stock.PuffeRL):
     def release(self) -> None:
         """Close the envs and save nothing."""
         self.utilization.stop()
+        self._progress.close()
         if not self._closed:  # Ocean frees its memory on each close
             self._closed = True
             close_envs(self.vecenv)

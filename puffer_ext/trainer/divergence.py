@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import DivergedError
-from puffer_ext.trainer.checkpoint.folders import STATE_NAME
+from puffer_ext.runs.names import STATE_NAME
 
 _BAD_OBSERVATION = "the env gave an observation that is NaN or infinite"
 _TORCHS_REFUSALS = "to satisfy the constraint", "all elements of std"

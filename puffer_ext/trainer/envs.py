@@ -12,13 +12,17 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.code import checked_keywords, import_named, import_package
 from puffer_ext.trainer.config.files import upstream_envs
+from puffer_ext.trainer.config.origins import noted
 from puffer_ext.trainer.upstream.library import import_quietly, ocean_resources, pufferlib
 from puffer_ext.trainer.vec.factory import make
 
 MAX_SEED = 2**31 - 1  # Ocean's C code takes an int
 
+# These look into their log even when no episode has ended, and it is empty.
+_READ_EMPTY_LOGS = ("Connect4", "RocketLander")
 _MISSING_PACKAGES = (ImportError, pufferlib.EnvironmentSetupError)
 # What gives away that PufferLib's code for an env asks PufferLib itself for something it lacks.
 _OWN_FAULT = re.compile(r"(module( named)?|from) 'pufferlib[.']|undefined symbol")
@@ -35,13 +39,17 @@ def seed_everything(seed: int) -> None:
 
 def load_env(env_name: str, args: dict[str, Any]) -> Any:
     """Seed the global generators, and return the env that `args["env"]` and `args["vec"]` give."""
+    return noted(_make_env(env_name, args), args)
+
+
+def _make_env(env_name: str, args: dict[str, Any]) -> Any:
     seed = args["train"]["seed"]
     seed_everything(seed)
     if args.get("env_factory"):
         try:
             return _vectorize(import_named(args, "env_factory"), args, seed)
         except (gymnasium.error.Error, ModuleNotFoundError) as error:
-            if args["env_factory"] != "gymnasium:make":
+            if args["env_factory"] != gymnasium_ids.FACTORY:
                 raise  # the traceback leads to the user's own code
             raise UsageError(f"Gymnasium cannot make {env_name!r}: {error}") from error
     try:
@@ -54,12 +62,29 @@ def load_env(env_name: str, args: dict[str, Any]) -> Any:
             cause = str(error)[fault.start() :] if "symbol" in fault[0] else str(error)
             raise _shipped_broken(env_name, cause.partition(" (/")[0]) from error
         if not isinstance(error, _MISSING_PACKAGES):
-            raise
+            raise _upstream_fails(env_name, args["package"], error) from error
         missing = error.__cause__ or error.__context__ or error  # upstream's advice is outdated
         needs = "the `atari` extra of puffer-ext" if args["package"] == "atari" else "what it needs"
         raise UsageError(f"Cannot load {env_name!r}: {missing}. Install {needs}.") from error
     except pufferlib.APIUsageError as error:
         raise UsageError(f"Cannot make {env_name!r}: {error}") from error
+    except (UsageError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise _upstream_fails(env_name, args["package"], error) from error
+
+
+def _upstream_fails(env_name: str, package: str, error: Exception) -> UsageError:
+    cause = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+    advice = "Check the settings under [env]."
+    if env_name in gymnasium.registry:
+        advice = f"For Gymnasium's own env of that name, write gymnasium:{env_name}."
+    elif package != "ocean":
+        advice = (
+            "It may be written for another version of the env's package. If that registers a "
+            "Gymnasium id, write module:Name-v0."
+        )
+    return UsageError(f"PufferLib's code for {env_name!r} fails with {cause}. {advice}")
 
 
 def missing_game(env_name: str, package: str) -> str | None:
@@ -99,9 +124,19 @@ def _upstream_factory(env_name: str, package: str | None) -> Callable[..., Any]:
         )
     if package != "ocean":
         return factory
-    return update_wrapper(partial(_with_resources, factory), factory, updated=())
+    return update_wrapper(partial(_ocean_env, factory), factory, updated=())
 
 
-def _with_resources(factory: Callable[..., Any], **keywords: Any) -> Any:
+def _ocean_env(factory: Callable[..., Any], **keywords: Any) -> Any:
     with ocean_resources():  # moba and gpudrive read their maps as they start
-        return factory(**keywords)
+        env = factory(**keywords)
+    if type(env).__name__ in _READ_EMPTY_LOGS:
+        env.step = partial(_step_past_empty_log, env)
+    return env
+
+
+def _step_past_empty_log(env: Any, actions: np.ndarray) -> Any:
+    try:
+        return type(env).step(env, actions)
+    except KeyError:  # the step has been taken
+        return env.observations, env.rewards, env.terminals, env.truncations, []

@@ -1,8 +1,8 @@
-"""PufferLib's online loggers, made to work with today's clients."""
+"""PufferLib's online loggers, made to work with today's clients, and TensorBoard's files."""
 
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,33 @@ class WandbLogger(stock.WandbLogger):
         super().__init__(logger_args(args), load_id or secrets.token_hex(4), resume)
 
 
+class TensorBoard:
+    """Event files in a run's folder. What an earlier process logged past `start` is hidden."""
+
+    def __init__(self, run_dir: Path, start: int) -> None:
+        self._run_dir, self._start = run_dir, start
+        self._writer: Any = None  # made by the first log, so that a failed start leaves no file
+
+    @staticmethod
+    def writer_class() -> Any:
+        _client("tensorboard")
+        return import_quietly("torch.utils.tensorboard").SummaryWriter
+
+    def add(self, logs: Mapping[str, float], step: int) -> None:
+        if self._writer is None:
+            purge_step = self._start + 1 if self._start else None
+            folder = str(self._run_dir.absolute())  # or a colon in it would be taken for a URL's
+            self._writer = self.writer_class()(folder, purge_step=purge_step, flush_secs=10)
+        for name, value in logs.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with suppress(OSError):  # which `add` has reported
+                self._writer.close()
+            self._writer = None
+
+
 @contextmanager
 def online_logger(args: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
     """Yield the logger that `args` asks for, or None. If the block fails, its run is ended."""
@@ -33,6 +60,8 @@ def online_logger(args: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
     elif args.get("wandb"):
         with _wandb_errors("start a run"):
             logger = WandbLogger(args, run_id)
+            if args.get("run_name"):
+                logger.wandb.run.name = args["run_name"]
         try:
             yield logger
         except BaseException:

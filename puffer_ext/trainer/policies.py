@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.runs.names import STATE_NAME
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config.code import (
     checked_keywords,
@@ -18,10 +19,12 @@ from puffer_ext.trainer.config.code import (
     import_named,
     import_package,
 )
+from puffer_ext.trainer.config.origins import noted
 from puffer_ext.trainer.envs import seed_everything
 from puffer_ext.trainer.loggers import download_model
 from puffer_ext.trainer.upstream.library import pufferlib
 
+_LEAST_IMAGE_SIDE = 32
 _NO_LSTM = "Set `rnn_name = None` under [base], or pass `--rnn-name None`"
 
 
@@ -50,7 +53,23 @@ def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) 
     if path is not None:
         _load_weights(policy, Path(path).expanduser())
     _require_forward_methods(policy)
-    return policy
+    return noted(policy, {**args, "load_model_path": path})
+
+
+def warn_of_images(args: dict[str, Any], env: Any) -> None:
+    """The default policy would train on them without a word, slowly and to no end."""
+    if args.get("policy_class") or args["policy_name"] != "Policy" or args["package"]:
+        return
+    space = getattr(getattr(env, "env", None), "observation_space", None)
+    space = env.single_observation_space if space is None or callable(space) else space
+    shapes = [part.shape or () for part in pufferlib.emulation.flatten_space(space)]
+    if images := [own for own in shapes if sum(size >= _LEAST_IMAGE_SIDE for size in own) >= 2]:
+        warnings.warn(
+            f"This env gives images of shape {images[0]}, and the default policy has no "
+            "convolutions, so it will hardly learn. Set policy_class, as "
+            "examples/puffer_images.py shows.",
+            stacklevel=1,
+        )
 
 
 def check_device(device: Any) -> None:
@@ -158,9 +177,13 @@ def _failure_on_sequences(policy: torch.nn.Module, env: Any) -> str | None:
 
 
 def _read_weights(path: Path) -> dict[str, Any]:
+    if (path / STATE_NAME).is_file():
+        path /= STATE_NAME
     if not path.is_file():
-        raise UsageError(f"--load-model-path {path} is not a file. Name a .pt file, or 'latest'.")
-    if path.name == folders.STATE_NAME and (state := folders.load(path)):
+        raise UsageError(
+            f"--load-model-path {path} is not a file. Name a .pt file, a run folder or 'latest'."
+        )
+    if path.name == STATE_NAME and (state := folders.load(path)):
         return state["model_state_dict"]
     try:
         weights = torch.load(path, map_location="cpu", weights_only=True)

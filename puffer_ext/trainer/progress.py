@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,10 +15,12 @@ import torch
 from rich.console import Console
 from rich.markup import escape
 
+from puffer_ext.runs.liveness import RunningMark
+from puffer_ext.runs.names import METRICS_NAME, SCORE_NAMES
 from puffer_ext.store import Stats, size_text
 from puffer_ext.store.stats import device_ratio, for_logs
 from puffer_ext.trainer import jsonl
-from puffer_ext.trainer.checkpoint.folders import METRICS_NAME
+from puffer_ext.trainer.loggers import TensorBoard
 from puffer_ext.trainer.upstream.library import stock
 from puffer_ext.trainer.upstream.overlay import Overlay, rebound
 
@@ -25,7 +28,7 @@ Summary = dict[str, tuple[float, int]]  # each stat's mean and count
 
 METRICS_VERSION = 1
 PLAIN_LINE_SECONDS = 5
-_PLAIN_LINE_STATS = ("score", "episode_return", "episode_length")
+_PLAIN_LINE_STATS = (*SCORE_NAMES, "episode_length")
 _MINOR_LOSSES = ("old_approx_kl", "clipfrac", "importance", "explained_variance")
 _CLEAR_BELOW = "\033[J"
 
@@ -51,6 +54,13 @@ class Progress:
         self._ranks = ranks
         self._next_line = 0.0
         self._unwritten: list[dict[str, Any]] = []
+        self.running = RunningMark()
+        self.board: TensorBoard | None = None
+
+    def close(self) -> None:
+        self.running.clear()
+        if self.board:
+            self.board.close()
 
     def logs(self, trainer: Any, memory: Stats) -> dict[str, Any]:
         """Return upstream's log entry plus `memory/*`."""
@@ -71,6 +81,10 @@ class Progress:
             path = trainer.run_dir / METRICS_NAME
             try:
                 jsonl.append(path, {"version": METRICS_VERSION} | line)
+                if not trainer._closed:
+                    self.running.set(trainer.run_dir)
+                if self.board:
+                    self.board.add(line, logs["agent_steps"])
             except OSError as error:  # not worth the run, whose next checkpoint may find room
                 warnings.warn(f"Could not add to {path}: {error.strerror}", stacklevel=1)
 
@@ -154,6 +168,8 @@ def _plain_line(job: Any, stats: Mapping[str, float], memory: Stats) -> str:
         f"steps {job.global_step:,} ({job.global_step / job.config['total_timesteps']:.0%})",
         f"SPS {job.sps:,.0f}",
     ]
+    if job.global_step and (left := job.config["total_timesteps"] - job.global_step):
+        parts.append(f"remaining {timedelta(seconds=round(job.uptime * left / job.global_step))}")
     names = [name for name in _PLAIN_LINE_STATS if name in stats] or list(stats)[:3]
     parts += [f"{name} {stats[name]:.3f}" for name in names]
     losses = means(job.losses)

@@ -13,6 +13,7 @@ from typing import Any
 from puffer_ext.errors import UsageError
 from puffer_ext.files.vecenv import record
 from puffer_ext.releases import close_logger
+from puffer_ext.runs import names
 from puffer_ext.trainer import distributed
 from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.checkpoint.plain import plain
@@ -21,8 +22,8 @@ from puffer_ext.trainer.config.code import import_named
 from puffer_ext.trainer.config.loading import load_config
 from puffer_ext.trainer.config.remembered import remember
 from puffer_ext.trainer.envs import load_env, seed_everything
-from puffer_ext.trainer.loggers import online_logger
-from puffer_ext.trainer.policies import load_policy
+from puffer_ext.trainer.loggers import TensorBoard, online_logger
+from puffer_ext.trainer.policies import load_policy, warn_of_images
 from puffer_ext.trainer.processes import launch_rank, under_torchrun
 from puffer_ext.trainer.shutdown import StopRequested, deferred_signals, signal_exit
 from puffer_ext.trainer.upstream.library import stock
@@ -63,6 +64,8 @@ def train(
         config = checked_config(args["train"], vecenv)
         if policy is None:
             policy = load_policy(args, vecenv, env_name)
+            if rank == 0:
+                warn_of_images(args, vecenv.driver_env)
         elif under_torchrun():
             seed_everything(config["seed"])
         if args.get("record"):
@@ -75,17 +78,15 @@ def train(
             unowned.pop_all()
             cleanup.callback(trainer.release)
             trainer._settings.update(snapshot.keyword_settings(args))
-            trainer._remembered = remember({**given, "sweep": {}}, objects)
+            weights = {"load_model_path": args.get("load_model_path")}
+            trainer._remembered = remember({**given, **weights, "sweep": {}}, objects)
             if args.get("resume"):
                 snapshot.check_ranks_agree(trainer._ranks.gather(plain(trainer.config)))
                 trainer.resume(args["resume"])
+            elif args.get("run_name") is not None:
+                trainer._own_dir = names.named_folder(config["data_dir"], args["run_name"])
             if rank == 0:
-                online = cleanup.enter_context(
-                    online_logger(args, trainer.logger.run_id if args.get("resume") else None)
-                )
-                trainer.logger = online or trainer.logger
-                _open_run(trainer, args, is_named=bool(online) or logger is not None)
-                cleanup.callback(_remove_if_empty, trainer.run_dir)
+                _open_run(trainer, args, cleanup, has_logger=logger is not None)
             logs = _run(trainer, rank, is_trial="run_dir" in args)
     if trainer._stop_signal:
         raise signal_exit(trainer._stop_signal)
@@ -117,6 +118,8 @@ def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[st
     config["seed"] = distributed.rank_seed(config["seed"], rank)
     config["device"] = distributed.rank_device(config["device"])
     own = {"env": {}, "policy": {}, "rnn": {}, **args, "train": config}
+    name = own.get("run_name")
+    named = None if name is None else names.named_folder(config["data_dir"], name)
     if own.get("resume"):
         if own.get("load_model_path") or own.get("load_id"):
             raise UsageError(
@@ -125,20 +128,48 @@ def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[st
             )
         if rank == 0:  # so that a wrong path is named before any env is built
             own["resume"] = folders.find_run(own["resume"], config["data_dir"], env_name)
+            if name not in (None, own["resume"].name):
+                raise UsageError(
+                    f"--resume goes on in {own['resume']}, so --run-name {name!r} would be "
+                    "ignored. Leave it out, or start a new run with --load-model-path."
+                )
+    elif rank == 0 and named:
+        names.check_free(named)
     if rank == 0:
         folders.check_writable(own.get("resume") or config["data_dir"])
-    if rank:  # It gets rank 0's weights, whose file may be on another machine.
+        if own.get("tensorboard"):
+            TensorBoard.writer_class()
+        if own.get("load_model_path") == "latest":  # so that the run's config names the file
+            own["load_model_path"] = folders.latest_model(config["data_dir"], env_name)
+    else:  # It gets rank 0's weights, whose file may be on another machine.
         own.update(load_model_path=None, load_id=None)
     return own
 
 
-def _open_run(trainer: PuffeRL, args: Mapping[str, Any], is_named: bool) -> None:
-    """Choose the run folder, now that the settings are known to work."""
+def _open_run(
+    trainer: PuffeRL, args: Mapping[str, Any], cleanup: ExitStack, has_logger: bool
+) -> None:
+    """Claim the run folder and start the logs, now that the settings are known to work."""
+    is_new = not args.get("resume")
     if "run_dir" in args:  # a sweep has chosen it
         trainer._own_dir = Path(args["run_dir"])
-    elif not (is_named or args.get("resume")):
+    elif is_new and trainer._own_dir:
+        names.claim(trainer._own_dir)
+    if trainer._own_dir:
+        cleanup.callback(names.give_back, trainer._own_dir)
+    online = cleanup.enter_context(online_logger(args, None if is_new else trainer.logger.run_id))
+    trainer.logger = online or trainer.logger
+    if not (trainer._own_dir or online or has_logger):
         data_dir = trainer.config["data_dir"]
-        trainer.logger.run_id = folders.claim_run_id(data_dir, trainer.logger.run_id)
+        trainer.logger.run_id = names.claim_run_id(data_dir, trainer.logger.run_id)
+
+    if not trainer._own_dir:
+        cleanup.callback(names.give_back, trainer.run_dir)
+    trainer._write_config()
+    trainer._progress.running.set(trainer.run_dir)
+    if args.get("tensorboard"):
+        start_step = trainer.global_step * trainer._ranks.size
+        trainer._progress.board = TensorBoard(trainer.run_dir, start_step)
     if not sys.stdout.isatty():
         start = f"Resuming at epoch {trainer.epoch}:" if args.get("resume") else "Training"
         config = trainer.config
@@ -192,8 +223,3 @@ def _evaluate_finally(trainer: PuffeRL, rank: int) -> None:
             return
     if epochs and rank == 0:
         print(f"The env gave no stats in {2 * epochs} epochs of evaluation.", file=sys.stderr)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

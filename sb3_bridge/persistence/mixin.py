@@ -56,6 +56,7 @@ class Persistent:
         )
         given = {name: value for name, value in parsed.items() if options.get(name) is not None}
         folder = folder_of(options)
+        refuse_folder(path)
         with container.opened(os.path.expanduser(path)) as file:
             return read_buffer(cls, file, device, env, folder, buffer_size, **given)
 
@@ -87,6 +88,14 @@ class Persistent:
 
     def __copy__(self) -> Self:
         return pickles.copied(self)
+
+
+def refuse_folder(path: StrPath) -> None:
+    if os.path.isdir(os.path.expanduser(path)):
+        raise UsageError(
+            f"Cannot read {path}: it is a folder, not a file. For a recording, use "
+            "`model.replay_buffer = CompressedReplayBuffer.from_recording(folder)`."
+        )
 
 
 def _save(buffer: Any, path: StrPath) -> None:

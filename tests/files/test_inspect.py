@@ -3,7 +3,9 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 
 from puffer_ext.cli.main import main
 from puffer_ext.files.recording import shard_paths
@@ -110,3 +112,18 @@ def test_inspect_needs_no_framework(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.stdout.splitlines()[-1:] == ["0 set()"], done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: torch.save({"weight": torch.ones(2)}, file),
+        lambda file: np.savez(file, a=np.ones(2)),
+        lambda file: np.save(file, np.ones(2)),
+    ],
+)
+def test_another_programs_file_is_not_called_damaged(write, tmp_path, capsys):
+    with (tmp_path / "other").open("wb") as file:
+        write(file)
+    assert main(["inspect", str(tmp_path / "other")]) == 2
+    assert "not saved arrays, a buffer or a recording" in capsys.readouterr().err

@@ -14,9 +14,9 @@ from tests.project.repository import ROOT
 
 # A part may import itself and parts on earlier lines, never those on its own line or later ones.
 LAYERS = [
-    ["errors", "forking", "configs", "releases", "subclassing"],
+    ["errors", "forking", "configs", "releases", "subclassing", "tables"],
     ["atomic", "codec"],
-    ["memory"],
+    ["memory", "runs"],
     ["engines"],
     ["auto"],
     ["store"],

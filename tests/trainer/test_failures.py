@@ -119,8 +119,8 @@ def test_an_exception_in_the_policy(train_command, assert_resumes):
     assert_resumes(WORKERS)
 
 
-# Each checkpoint renames two files into place: the model, then the state.
-@pytest.mark.parametrize("rename", [5, 6])
+# After config.ini, each checkpoint renames two files into place: the model, then the state.
+@pytest.mark.parametrize("rename", [6, 7])
 def test_sigkill_during_a_checkpoint(train_command, assert_resumes, rename):
     arm = signal_at_call(os, "replace", rename, signal.SIGKILL)
     job = train_command(WORKERS, EVERY_EPOCH, before=arm)

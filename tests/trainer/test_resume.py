@@ -12,6 +12,7 @@ import torch
 
 from puffer_ext import pufferl
 from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.runs.names import claim_run_id
 from puffer_ext.trainer.checkpoint import folders as checkpoints
 from puffer_ext.trainer.upstream.library import stock
 from tests.trainer.support import (
@@ -164,7 +165,7 @@ def test_latest_is_the_newest_run_of_the_same_env():
 
 
 def test_runs_that_start_together_get_folders_of_their_own():
-    assert [checkpoints.claim_run_id("experiments", "5") for _ in range(2)] == ["5", "6"]
+    assert [claim_run_id("experiments", "5") for _ in range(2)] == ["5", "6"]
 
 
 @pytest.mark.parametrize("damage", ["flipped bit", "cut off", "empty"])

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import gymnasium
 import imageio.v3 as imageio
+import numpy as np
 import pytest
+import torch
 
 from puffer_ext import pufferl, vector
 from puffer_ext.errors import UsageError
 from puffer_ext.files import progress
-from tests.workflow.toys import Counter, Leavers, Spy, toy_flags
+from tests.workflow.toys import Counter, Leavers, Sampled, ShortOrLong, Spy, toy_flags
 
 
 def score_of(factory, *flags, **given):
@@ -70,6 +72,67 @@ def test_an_envs_own_score_is_preferred_to_its_return():
     assert (score.metric, score.mean) == ("score", 75)
 
 
+class Reporting(ShortOrLong):
+    """Scores ten times each episode's length, and reports that in one of several ways."""
+
+    def __init__(self, agents, style):
+        super().__init__(agents)
+        self.style, self.pending, self.steps = style, [], 0
+
+    def step(self, actions):
+        scores = 10.0 * (self.observations[:, 0] + 1)
+        *outputs, _ = super().step(actions)
+        self.pending += scores[self.terminals].tolist()
+        self.steps += 1
+        if self.style == "running":
+            return *outputs, [{"score": score} for score in scores]
+        if not self.pending or (self.style == "now and then" and self.steps % 200):
+            return *outputs, []
+        ended, self.pending = self.pending, []
+        each = {"each": ended, "list": [ended]}.get(self.style, [np.mean(ended)])
+        return *outputs, [{"score": score} for score in each]
+
+
+@pytest.mark.parametrize("style", ["each", "list", "running", "mean", "now and then"])
+def test_a_native_envs_score_is_the_metric_whatever_the_count(style):
+    def score(agents, episodes):
+        vecenv = vector.make(lambda: Reporting(agents, style))
+        return score_of("Counter", "--episodes", episodes, vecenv=vecenv)
+
+    assert score(1, 1).metric == score(1, 4).metric == score(4, 16).metric == "score"
+    many = score(500, 10)
+    assert (many.metric, many.mean) == ("score", pytest.approx(210, abs=25))
+
+
+@pytest.mark.parametrize(
+    ("space", "logits", "action"),
+    [
+        (gymnasium.spaces.Discrete(3), torch.tensor([[0, 0.1, 0]]), 1),
+        (gymnasium.spaces.MultiDiscrete([2, 3]), [torch.eye(2)[:1], torch.eye(3)[2:]], [0, 2]),
+        (
+            gymnasium.spaces.Box(-1, 1, (2,)),
+            torch.distributions.Normal(torch.tensor([[0.5, 7]]), 9),
+            [0.5, 1],
+        ),
+    ],
+)
+def test_deterministic_takes_the_most_likely_action(space, logits, action):
+    class Fixed(torch.nn.Module):
+        def forward(self, observations, state=None):
+            return logits, None
+
+    class Noting(Sampled):
+        def step(self, taken):
+            seen.append(np.array_equal(taken, action))
+            return super().step(taken)
+
+    for flag, always in (("--deterministic", True), ("--json", False)):
+        seen = []
+        vecenv = vector.make(lambda: Noting(Counter.observation_space, space))
+        score_of("Counter", flag, "--max-steps", 30, vecenv=vecenv, policy=Fixed())
+        assert len(seen) == 30 and all(seen) == always
+
+
 def test_pettingzoo_scores_the_mean_agent_and_the_policy_sees_masks():
     args = pufferl.load_config("toy", toy_flags("Leavers", "--episodes", 2))
     policy = Spy(vector.make(Leavers))
@@ -101,7 +164,7 @@ def test_connect4_plays_only_the_games_that_are_asked_for():
     score = pufferl.eval(
         "puffer_connect4", pufferl.load_config("puffer_connect4", ["--episodes=5"])
     )
-    assert (score.episodes, score.complete) == (5, True)
+    assert (score.metric, score.episodes, score.complete) == ("score", 5, True)
     assert score.steps <= 5 * 22 and -1 <= score.mean < 0
 
 

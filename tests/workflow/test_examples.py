@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from puffer_ext import pufferl
-from tests.trainer.support import TOY, bits
+from tests.trainer.support import TOY, bits, metrics
 from tests.trainer.support import flags as tally_flags
 from tests.workflow.toys import ROOT
 
@@ -84,3 +84,11 @@ def test_the_large_nmmo3_batch_is_past_24_gib_dense(closing):
     assert env.num_agents == 1024
     assert args["train"]["batch_size"] % (agents * args["train"]["bptt_horizon"]) == 0
     assert args["train"]["batch_size"] * env.observations[0].nbytes > 24 * 2**30
+
+
+def test_the_native_env_learns_in_a_fiftieth_of_the_memory(command):
+    own = ["--config", EXAMPLES / "puffer_native.ini", "--train.total-timesteps", 262_144]
+    untrained = mean_in(command("eval", *own)[1])
+    assert command("train", *own, "--run-name", "mown")[0] == 0
+    assert metrics("experiments/mown")[-1]["memory/ratio"] > 45
+    assert mean_in(command("eval", "experiments/mown")[1]) > 35 > 3 * untrained

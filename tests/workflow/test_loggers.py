@@ -61,6 +61,15 @@ def test_a_run_logs_and_its_resume_joins_it(command):
     assert {path.stem for path in Path("wandb").glob("off*/*.wandb")} == {f"run-{run_dir.name}"}
 
 
+def test_a_named_run_has_its_name_there_too_and_its_resume_finds_it(command):
+    assert command("train", "toy", *toy_flags("Counter", "--wandb", "--run-name=mine"))[0] == 0
+    assert command("train", "--resume=experiments/mine", "--train.total-timesteps", 160)[0] == 0
+    assert run_dirs() == [Path("experiments/mine")]
+    paths = sorted(Path("wandb").glob("off*/*.wandb"))
+    assert len({path.stem for path in paths}) == 1
+    assert "mine" in [record.run.display_name for record in wandb_records(paths[0])]
+
+
 def test_the_exported_logger_serves_a_loop_of_ones_own():
     args = pufferl.load_config("toy", toy_flags("Counter"))
     logger = pufferl.WandbLogger(args)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from puffer_ext import pufferl
+from puffer_ext.files import Recording
 from tests.trainer.support import TOY, bits, flags, load, metrics, run_dirs
 from tests.workflow.toys import ROOT, Counter, Plain, toy_flags
 
@@ -64,16 +65,35 @@ def test_stored_code_is_named_before_it_is_imported(run_dir, command):
 
 
 def test_eval_plays_the_runs_weights(run_dir, command):
-    by_file = command("eval", "tally", *flags(TOY), "--load-model-path", "latest", "--json")
+    by_return = ["--env.silent=true", "--json"]
+    by_file = command("eval", "tally", *flags(TOY), "--load-model-path", "latest", *by_return)
     assert f"latest is {run_dir.resolve()}/model_000006.pt" in by_file[2]
-    untrained = command("eval", "tally", *flags(TOY), "--json")
-    assert command("eval", run_dir, "--json")[1] == by_file[1] != untrained[1]
+    untrained = command("eval", "tally", *flags(TOY), *by_return)
+    assert command("eval", run_dir, *by_return)[1] == by_file[1] != untrained[1]
 
 
 def test_latest_beside_a_run_folder_is_among_that_runs_neighbours(run_dir, command):
     moved = Path("experiments").rename("elsewhere") / run_dir.name
     assert f"latest is {moved.resolve()}" in command("eval", moved, "--load-model-path=latest")[2]
-    assert "and then `--load-model-path" in command("eval", f"{moved}.pt")[2]
+    shutil.copy(f"{moved}.pt", "alone.pt")
+    assert "give `--load-model-path alone.pt`" in command("eval", "alone.pt")[2]
+
+
+def test_eval_takes_any_of_a_runs_files_and_plays_that_one(command):
+    assert command("train", "tally", *flags(TOY, {"train.checkpoint-interval": 1}))[0] == 0
+    (run_dir,) = run_dirs()
+
+    def actions(*argv):
+        assert command("eval", *argv, "--record", "steps", "--episodes", 40)[0] == 0
+        taken = Recording("steps")[:].actions.tolist()
+        shutil.rmtree("steps")
+        return taken
+
+    newest, first = actions(run_dir), run_dir / "model_000001.pt"
+    for name in ("latest", f"{run_dir}.pt", run_dir / "model_000006.pt"):
+        assert actions(name) == newest
+    assert actions("tally", *flags(TOY), "--load-model-path", run_dir) == newest
+    assert actions(first) == actions(run_dir, "--load-model-path", first) != newest
 
 
 def test_latest_needs_no_env_and_says_what_it_chose(run_dir, command):

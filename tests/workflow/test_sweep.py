@@ -12,9 +12,11 @@ import torch
 
 from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
+from puffer_ext.trainer.config import files
 from puffer_ext.trainer.sweep import command as sweep_module
 from puffer_ext.trainer.sweep.search import Search
 from puffer_ext.trainer.sweep.trial import TrialError
+from puffer_ext.trainer.upstream.library import pufferlib
 from tests.trainer.forks import Copied
 from tests.trainer.support import in_fork
 from tests.workflow.test_loggers import wandb_history
@@ -205,3 +207,44 @@ def test_a_range_that_cannot_work_is_named_before_any_trial(bounds, message):
 )
 def test_upstreams_own_ranges_can_be_searched(env, flags, sweeps_envs):
     assert ("vec.num_envs" in Search(pufferl.load_config(env, flags)).suggest()) == sweeps_envs
+
+
+@pytest.mark.parametrize("goal", ["maximize", "minimize"])
+def test_it_ends_with_a_ranked_table(goal, monkeypatch, capsys):
+    def run_trial(env_name, args):
+        args["run_dir"].mkdir()
+        if args["run_dir"].name.endswith("2"):
+            raise TrialError("no")
+        return [{"environment/score": args["env"]["pay"], "agent_steps": 1, "uptime": 1}]
+
+    monkeypatch.setattr(sweep_module, "run_trial", run_trial)
+    results = pufferl.sweep(sweep_args("--sweep.goal", goal, runs=4), "toy")
+    header, *rows = (line.split() for line in capsys.readouterr().out.splitlines()[-5:])
+    failed = results.pop(1)
+    results.sort(key=lambda result: result["score"], reverse=goal == "maximize")
+    assert header[:5] == ["rank", "trial", "score", "seconds", "folder"]
+    assert [row[4] for row in rows] == [result["run_dir"] for result in [*results, failed]]
+    assert [row[0] for row in rows] == ["1", "2", "3", "-"]
+
+
+def test_the_later_branch_gets_the_options_of_its_own_default_config(monkeypatch, quick_trials):
+    """That branch is on no index, so the released Protein is given its demands."""
+    released = files._read_upstream
+    added = {"max_suggestion_cost": 60, "metric_distribution": "linear", "early_stop_quantile": 0.3}
+
+    def later_settings(path):
+        settings = {k: v for k, v in released(path).items() if not k.endswith((".mean", "_cost"))}
+        own = added | {"sweep_only": "total_timesteps, gamma"}
+        return settings | {f"sweep.{key}": own[key] for key in own if path.stem == "default"}
+
+    class Later(pufferlib.sweep.Random):
+        def __init__(self, config):
+            assert {key: config.pop(key) for key in added} == added and config["downsample"] == 10
+            super().__init__(config)
+            assert [*self.hyperparameters.flat_spaces] == ["train/total_timesteps", "train/gamma"]
+
+    monkeypatch.setattr(files, "_read_upstream", later_settings)
+    monkeypatch.setattr(pufferlib.sweep, "Protein", Later)
+    quick_trials(lambda args: args["train"]["gamma"])
+    results = pufferl.sweep(pufferl.load_config("CartPole-v1", ["--max-runs=2"]))
+    assert [result["score"] for result in results] == [r["values"]["train.gamma"] for r in results]

@@ -45,11 +45,13 @@ def import_named(module_name: str, name: str) -> str:
     if not callable(factory := getattr(module, name, None)):
         return name
     own_id = f"{module_name.replace('.', '-')}/{name}"  # a class may be called Taxi, as an id is
-    gymnasium.register(own_id, partial(_gymnasium_env, factory, name), order_enforce=False)
+    gymnasium.register(
+        own_id, partial(_gymnasium_env, factory, module_name, name), order_enforce=False
+    )
     return own_id
 
 
-def _gymnasium_env(factory: Callable[[], Any], name: str) -> gymnasium.Env:
+def _gymnasium_env(factory: Callable[[], Any], module_name: str, name: str) -> gymnasium.Env:
     try:
         inspect.signature(factory).bind()
     except TypeError as error:
@@ -58,7 +60,7 @@ def _gymnasium_env(factory: Callable[[], Any], name: str) -> gymnasium.Env:
     if not isinstance(env, gymnasium.Env):
         raise UsageError(
             f"{name}() gave a {type(env).__name__}, not a Gymnasium env. Probe a PettingZoo or "
-            "Puffer env with `puffer-ext probe LABEL --env-factory module:name`."
+            f"Puffer env with `puffer-ext probe LABEL --env-factory {module_name}:{name}`."
         )
     return env
 

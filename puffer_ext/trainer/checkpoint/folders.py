@@ -1,10 +1,4 @@
-"""Run folders: write a checkpoint, read one back whole or not at all, and find the latest.
-
-DATA_DIR/RUN_ID/model_000200.pt     the weights at an epoch, as stock PufferLib writes them
-DATA_DIR/RUN_ID/trainer_state.pt    all that the newest checkpoint needs, its weights included
-DATA_DIR/RUN_ID/metrics.jsonl       one line for each log
-DATA_DIR/RUN_ID.pt                  the weights when the run last ended
-"""
+"""Write a checkpoint, read one back whole or not at all, and find the latest."""
 
 import io
 import os
@@ -19,17 +13,11 @@ import torch
 
 from puffer_ext.atomic import PARTIAL_SUFFIX, StrPath, atomic_write
 from puffer_ext.errors import DamagedDataError, UsageError
-
-FORMAT = "puffer-ext checkpoint"
-VERSION = 1
-STATE_NAME = "trainer_state.pt"
-METRICS_NAME = "metrics.jsonl"
+from puffer_ext.runs.names import CHECKPOINT_FORMAT as FORMAT
+from puffer_ext.runs.names import CHECKPOINT_VERSION as VERSION
+from puffer_ext.runs.names import STATE_NAME
 
 State = dict[str, Any]
-
-
-def model_name(epoch: int) -> str:
-    return f"model_{epoch:06d}.pt"
 
 
 def write(run_dir: Path, state: State) -> None:
@@ -84,6 +72,12 @@ def run_folder(run: StrPath) -> Path:
     return run_dir
 
 
+def run_of_weights(path: Path) -> Path | None:
+    """Return the run folder that a model file lies in, or beside."""
+    places = path.with_suffix(""), path.parent
+    return next((place.resolve() for place in places if (place / STATE_NAME).is_file()), None)
+
+
 def latest_model(data_dir: StrPath, env_name: str) -> Path:
     """Return the newest model file of the run of this env that saved last."""
     run_dir, state = _latest(data_dir, env_name)
@@ -104,18 +98,6 @@ def check_writable(folder: StrPath) -> None:
             f"Cannot save checkpoints in {folder}: {existing} is not a writable folder. "
             "Give another train.data_dir, or resume from a copy of the run."
         )
-
-
-def claim_run_id(data_dir: StrPath, run_id: str) -> str:
-    """Make a new run's folder, under the next free number if another run has just taken this."""
-    os.makedirs(data_dir, exist_ok=True)
-    while True:
-        try:
-            Path(data_dir, run_id).mkdir()
-        except FileExistsError:
-            run_id = str(int(run_id) + 1)
-        else:
-            return run_id
 
 
 def _latest(data_dir: StrPath, env_name: str | None, quiet: bool = False) -> tuple[Path, State]:

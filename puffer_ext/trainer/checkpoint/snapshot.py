@@ -2,6 +2,8 @@
 
 import math
 import random
+import shlex
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +12,9 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError
-from puffer_ext.trainer.checkpoint.folders import State, model_name
+from puffer_ext.runs.names import model_name
+from puffer_ext.trainer.checkpoint import extra
+from puffer_ext.trainer.checkpoint.folders import State
 from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.config.values import KEYWORD_SECTIONS
 from puffer_ext.trainer.distributed import unwrapped
@@ -51,7 +55,12 @@ def keyword_settings(args: Mapping[str, Any]) -> dict[str, Any]:
     return {"keywords": given}
 
 
-def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
+def own_part(trainer: Any) -> tuple[State, State | None]:
+    """Return what each rank adds to a checkpoint."""
+    return random_state(trainer.config["device"]), extra.packed(trainer)
+
+
+def capture(trainer: Any, steps: int, parts: list[tuple[State, State | None]]) -> State:
     """Return a checkpoint's content. It has the keys of upstream's `trainer_state.pt` too."""
     policy = unwrapped(trainer.uncompiled_policy)
     return {
@@ -60,6 +69,11 @@ def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
         "update": trainer.epoch,
         "global_step": steps,
         "agent_step": steps,
+        # A loop that counts epochs ends at the last whole batch, and `train` goes past it.
+        "finished": bool(
+            steps >= trainer.config["total_timesteps"]
+            or (trainer.epoch >= trainer.total_epochs and not trainer._stop_signal)
+        ),
         "uptime": trainer.uptime,
         "settings": plain(trainer._settings),
         "config": trainer._remembered,
@@ -69,7 +83,8 @@ def capture(trainer: Any, steps: int, random_states: list[State]) -> State:
         "gradients": [parameter.grad for parameter in policy.parameters()],
         "optimizer_state_dict": plain(trainer.optimizer.state_dict()),
         "scheduler_state_dict": plain(trainer.scheduler.state_dict()),
-        "random_states": plain(random_states),
+        "random_states": plain([part[0] for part in parts]),
+        "extra_states": [part[1] for part in parts],
     }
 
 
@@ -77,6 +92,13 @@ def check_match(trainer: Any, state: State, source: object) -> list[str]:
     """Describe the settings that the trainer has adjusted. Any other difference is a UsageError."""
     policy = unwrapped(trainer.uncompiled_policy)
     saved, current = dict(state["settings"]), plain(trainer._settings)
+    if (ranks := saved["ranks"]) != current["ranks"]:
+        start = f"torchrun --standalone --nproc-per-node={ranks} -m puffer_ext.pufferl"
+        raise UsageError(
+            f"Cannot resume {source}: ranks was {ranks} and is now {current['ranks']}. Use `"
+            f"{start if ranks > 1 else 'puffer-ext'} train --resume {shlex.quote(str(source))}`, "
+            "or start a new run from its weights with --load-model-path."
+        )
     old, new = saved.pop("keywords", None), current.pop("keywords", None)
     if old is not None and new is not None:  # these have no defaults, so absence is a difference
         unset = dict.fromkeys([*old, *new], "unset")
@@ -124,6 +146,13 @@ def restore(trainer: Any, state: State, rank: int) -> None:
     trainer.epoch = state["update"]
     trainer.global_step = trainer.last_log_step = state["global_step"]
     trainer.start_time = time.time() - state["uptime"]
+    if (extras := state.get("extra_states")) and any(extras):
+        if rank >= len(extras):
+            print(
+                f"Rank {rank} gets rank 0's extra state, as only that was saved.", file=sys.stderr
+            )
+        if own := extras[rank if rank < len(extras) else 0]:
+            trainer.set_extra_state(extra.unpacked(own, trainer.config["device"]))
     if rank < len(state["random_states"]):  # after a failure only rank 0's is saved
         restore_random(state["random_states"][rank], trainer.config["device"])
 

@@ -21,7 +21,7 @@ def code_folders(args: Mapping[str, Any]) -> list[Path]:
     return [
         *beside,
         Path.cwd(),
-        *(Path(folder).absolute() for folder in args.get("code_folders", ())),
+        *(Path(folder).absolute() for folder in args.get("code_folders") or ()),
     ]
 
 

@@ -4,6 +4,7 @@ import codecs
 import configparser
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -124,3 +125,10 @@ def _whole_value(first: str, lines: Iterator[tuple[int, str]], origin: str) -> s
         if following is None:
             raise UsageError(f"{origin}: the bracket that opens this value is never closed.")
         line = f" {following[1]}"
+
+
+def reads_back(text: str) -> bool:
+    """Whether a file can hold that value as it is. Its strings have no escapes."""
+    with suppress(UsageError):
+        return text.isprintable() and _whole_value(text, iter(()), "") == text
+    return False

@@ -10,18 +10,18 @@ _WIDTH, _FLAG_WIDTH = 100, 30
 _OWN_CODE = "config env_factory policy_class"
 _COMMANDS = {
     "train": (
-        ["ENV [flags]", "--resume RUN_DIR [flags]"],
+        ["ENV [flags]", "--resume RUN_DIR [flags]", "--config RUN_DIR/config.ini [flags]"],
         "Train a policy, with its observations compressed.",
-        f"{_OWN_CODE} trainer_class resume load_model_path record wandb neptune train.device "
-        "train.total_timesteps train.learning_rate train.minibatch_size train.seed "
-        "train.compression train.final_eval_epochs train.checkpoint_interval train.data_dir "
-        "vec.num_envs",
+        f"{_OWN_CODE} trainer_class run_name resume load_model_path record tensorboard wandb "
+        "neptune train.device train.total_timesteps train.learning_rate "
+        "train.minibatch_size train.seed train.compression train.final_eval_epochs "
+        "train.checkpoint_interval train.data_dir vec.num_envs",
     ),
     "eval": (
-        ["RUN_DIR [flags]", "ENV --load-model-path FILE [flags]"],
+        ["RUN_DIR|MODEL_FILE|latest [flags]", "ENV --load-model-path FILE [flags]"],
         "Play a policy, and print its score.",
-        f"episodes max_steps json load_model_path render_mode save_frames gif_path fps record "
-        f"{_OWN_CODE} train.device train.seed",
+        "episodes deterministic max_steps json load_model_path render_mode save_frames gif_path "
+        f"fps record {_OWN_CODE} train.device train.seed",
     ),
     "sweep": (
         ["ENV [flags]", "--resume RESULTS_FILE [flags]"],
@@ -55,7 +55,7 @@ def help_text(command: str, settings: Settings, everything: bool) -> str:
     if not everything:
         lines += ["", *(_line(name, settings[name]) for name in main.split())]
         return "\n".join([*lines, "\n--help-all lists every setting, and with an ENV its own too."])
-    names = sorted(settings.keys() - {"code_folders"}, key=_section)
+    names = sorted(settings, key=_section)
     for section, group in groupby(names, _section):
         lines += [f"\n[{section}]", *(_line(name, settings[name]) for name in group)]
     return "\n".join(lines)

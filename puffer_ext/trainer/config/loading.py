@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import gymnasium
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError, suggestion
+from puffer_ext.runs.names import STATE_NAME
 from puffer_ext.trainer.checkpoint import folders
+from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.files import (
     Entry,
     find_config,
@@ -24,6 +27,7 @@ from puffer_ext.trainer.config.remembered import Remembered
 from puffer_ext.trainer.config.values import (
     CHOICES,
     KEYWORD_SECTIONS,
+    LEFT_OUT_UNLESS_SET,
     OPTIONS,
     RANGE_KEYS,
     AtMost,
@@ -50,7 +54,7 @@ def load_command(command: str, argv: Sequence[str]) -> tuple[str, dict[str, Any]
     name = words.pop(0) if words and not words[0].startswith("-") else None
     if name is None and any(word in HELP_FLAGS for word in words):
         name = "default"
-    args = _load(command, name, flags, words)
+    args = _load(command, name, flags, words, is_typed=True)
     return args["train"]["env"], args
 
 
@@ -63,13 +67,15 @@ def load_settings(command: str, name: str, argv: Sequence[str] | None = None) ->
     return _load(command, name, [e for e in flags if "." in e.name and fold(e.name) in known], [])
 
 
-def _load(command: str, name: str | None, flags: list[Entry], words: list[str]) -> dict[str, Any]:
+def _load(
+    command: str, name: str | None, flags: list[Entry], words: list[str], is_typed: bool = False
+) -> dict[str, Any]:
     file_name = last(flags, "config")
     path = find_config(file_name) if file_name else None
     from_file = list(read_config(path)) if path else []
     entries = [*from_file, *flags]
     run = _recall(command, name, entries)
-    env_name, stored = (run.env, run.on_this_machine()) if run else (name, {})
+    env_name, stored = (run.env, run.on_this_machine()) if run else (name or _one_env(entries), {})
     if env_name is None:
         raise UsageError(
             f"Name an env first, as in `puffer-ext {command} puffer_breakout [flags]`."
@@ -84,6 +90,8 @@ def _load(command: str, name: str | None, flags: list[Entry], words: list[str]) 
     forked = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
     given = parse(from_file, kinds, True, forked) | parse(flags, kinds, False, forked)
     _check_env_name(env_name, given)
+    if is_typed and command == "train" and defaults.get("env_factory") == gymnasium_ids.FACTORY:
+        defaults |= gymnasium_ids.learning_defaults(given)
     settings = _fit_defaults(defaults, given) | stored | given
     settings["config"] = str(path.absolute()) if path else None
     settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
@@ -91,9 +99,19 @@ def _load(command: str, name: str | None, flags: list[Entry], words: list[str]) 
     if path and not from_file:
         print(f"{path} holds no settings.", file=sys.stderr)
     _note_surprises(settings, given)
-    if run and launch_rank() == 0:
-        run.announce(given)
+    if launch_rank() == 0:
+        _note_forks_own([name for name in given if name not in defaults], defaults)
+        if run:
+            run.announce(given)
+    for unset in [name for name in LEFT_OUT_UNLESS_SET if settings[name] in (None, False)]:
+        del settings[unset]
     return _nest(settings | {"train.env": env_name})
+
+
+def _one_env(entries: list[Entry]) -> str | None:
+    """Return the env that a config names. PufferLib's own may list several."""
+    name = last(entries, "env_name")
+    return name if name and (len(name.split()) == 1 or last(entries, "env_factory")) else None
 
 
 def _general_defaults() -> Settings:
@@ -107,20 +125,11 @@ def _if_upstreams(name: str) -> str | None:
 def _recall(command: str, name: str | None, entries: list[Entry]) -> Remembered | None:
     """Return what the run or sweep that the command names has stored, if it names one."""
     is_env = name is not None and _is_env(name, entries)
+    data_dir = last(entries, "train.data_dir") or upstream_settings()["train.data_dir"]
     if command == "eval":
-        if name is None or is_env:
-            return None
-        if name == "latest" or (name.endswith(".pt") and Path(name).name != folders.STATE_NAME):
-            raise UsageError(
-                f"{name} is neither a run folder nor an env. Give one of those first, and then "
-                f"`--load-model-path {name}`."
-            )
-        if not (Path(name).expanduser().exists() or ("/" in name and "-v" not in name)):
-            return None  # more likely a misspelt env, such as ALE/Pnog-v5, than a folder
-        return Remembered.of_run(folders.run_folder(name)).for_eval()
+        return None if name is None or is_env else _recall_for_eval(name, data_dir)
     if not (resume := last(entries, "resume")):
         return None
-    data_dir = last(entries, "train.data_dir") or upstream_settings()["train.data_dir"]
     try:
         if command == "sweep":
             run = results.recall(results.find(resume, data_dir, name))
@@ -138,17 +147,26 @@ def _recall(command: str, name: str | None, entries: list[Entry]) -> Remembered 
     return run if name in (None, run.env) else None
 
 
+def _recall_for_eval(name: str, data_dir: str) -> Remembered | None:
+    path = Path(name).expanduser()
+    if path.suffix == ".pt" and not path.is_dir():
+        if not (path.is_file() and (run_dir := folders.run_of_weights(path))):
+            raise UsageError(
+                f"{name} is not a model file in or beside a run folder. Name its env, and then "
+                f"give `--load-model-path {name}`."
+            )
+        return Remembered.of_run(run_dir).for_eval(path.absolute())
+    if not (name == "latest" or path.exists() or ("/" in name and "-v" not in name)):
+        return None  # more likely a misspelt env, such as ALE/Pnog-v5, than a folder
+    return Remembered.of_run(folders.find_run(name, data_dir, None)).for_eval()
+
+
 def _is_env(name: str, entries: list[Entry]) -> bool:
     is_label = last(entries, "env_factory") or last(entries, "package")
-    if is_label and not ("/" in name and Path(name).expanduser().exists()):
+    is_path = "/" in name or name.endswith(".pt")
+    if is_label and not (is_path and Path(name).expanduser().exists()):
         return True
-    return name == "default" or name in upstream_envs() or _is_gymnasium_id(name)
-
-
-def _is_gymnasium_id(name: str) -> bool:
-    """In `module:Name-v0`, the module registers the env once Gymnasium imports it."""
-    module, colon, _ = name.partition(":")
-    return name in gymnasium.registry or bool(colon and module.replace(".", "").isidentifier())
+    return name == "default" or name in upstream_envs() or bool(gymnasium_ids.full_id(name))
 
 
 def _env_defaults(env_name: str, entries: list[Entry], run: Remembered | None) -> Settings:
@@ -165,9 +183,9 @@ def _env_defaults(env_name: str, entries: list[Entry], run: Remembered | None) -
         return {}
     if last(entries, "package") or (run and run.values.get("package")):
         return {"env_name": env_name}
-    if _is_gymnasium_id(env_name):
-        return own | {"env_factory": "gymnasium:make", "env.id": env_name}
-    if (Path(env_name).expanduser() / folders.STATE_NAME).is_file():
+    if full_id := gymnasium_ids.full_id(env_name):
+        return own | {"env_factory": gymnasium_ids.FACTORY, "env.id": full_id}
+    if (Path(env_name).expanduser() / STATE_NAME).is_file():
         raise UsageError(f"{env_name} is a run folder. To go on with it, put --resume before it.")
     hint = suggestion(env_name, gymnasium.registry) if "-v" in env_name else ""
     raise UsageError(
@@ -241,6 +259,17 @@ def _note_surprises(settings: Settings, given: Settings) -> None:
             f"For all {envs}, set vec.batch_size to {envs}.",
             file=sys.stderr,
         )
+
+
+def _note_forks_own(new: list[str], known: Settings) -> None:
+    """List the keys that only the user's trainer can know, since any typo becomes one."""
+    if own := [name for name in new if name.startswith("train.")]:
+        print(f"These settings are left to your trainer: {', '.join(own)}.", file=sys.stderr)
+    keys = [name.removeprefix("train.") for name in known if name.startswith("train.")]
+    for name in own:
+        if near := get_close_matches(name.removeprefix("train."), keys, n=1, cutoff=0.8):
+            hint = f"Did you mean 'train.{near[0]}'?"
+            print(f"Warning: {name} is left to your trainer. {hint}", file=sys.stderr)
 
 
 def _nest(settings: Settings) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """From the entries of a file or the command line to settings, with mistakes named."""
 
-import sys
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 from puffer_ext.errors import UsageError, suggestion
 from puffer_ext.trainer.config.files import Entry
@@ -62,8 +60,6 @@ def _new_name(entry: Entry, known: Settings, is_file: bool, forked: bool) -> str
     if section in KEYWORD_SECTIONS and len(rest) == 1 and rest[0].isidentifier():
         return f"{section}.{entry.name.partition('.')[2].replace('-', '_')}"
     if forked and section == "train" and len(rest) == 1 and rest[0].isidentifier():
-        if near := get_close_matches(name, known, n=1, cutoff=0.92):
-            print(f"{name} is left to your trainer. Did you mean {near[0]!r}?", file=sys.stderr)
         return name
     if section == "sweep" and len(rest) == 3 and rest[2] in RANGE_KEYS:
         swept = f"{rest[0]}.{rest[1]}"

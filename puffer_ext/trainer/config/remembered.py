@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from puffer_ext.runs.names import STATE_NAME
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.config.code import code_folders
@@ -17,31 +18,33 @@ from puffer_ext.trainer.vec.sizes import cores
 
 _CODE = ("env_factory", "policy_class", "trainer_class", "policy_name", "rnn_name")
 # These belong to one command, and not to the run.
-_FORGOTTEN = {"config", "json", "local_rank", "resume", "run_dir"}
-_FIRST_WEIGHTS = {"load_id", "load_model_path"}  # which each later trial of a sweep needs too
-_NOT_FOR_EVAL = ("neptune", "record", "trainer_class", "wandb")
+_FORGOTTEN = {"config", "deterministic", "json", "local_rank", "resume", "run_dir", "run_name"}
+_FIRST_WEIGHTS = ("load_id", "load_model_path")
+_NOT_FOR_EVAL = ("neptune", "record", "tensorboard", "trainer_class", "wandb")
 
 
 def remember(
     args: Mapping[str, Any], objects: Iterable[str] = (), is_sweep: bool = False
 ) -> dict[str, Any]:
     """Return what to store. `objects` names what the caller built in place of `args`."""
-    forgotten = _FORGOTTEN if is_sweep else _FORGOTTEN | _FIRST_WEIGHTS
     settings = {
         name: _name_of(value) if name in _CODE and callable(value) else value
         for name, value in _flat(args).items()
-        if name not in forgotten and not isinstance(value, AtMost)
+        if name not in _FORGOTTEN and not isinstance(value, AtMost)
     }
     for name in ("record", "load_model_path"):
         if settings.get(name) not in (None, "", "latest"):
             settings[name] = os.path.abspath(os.path.expanduser(settings[name]))
-    settings.pop("train.data_dir")
+    settings.pop("train.data_dir", None)
     # The relative ones still lead there when the project has been moved.
     places = [os.path.abspath(folder) for folder in code_folders(args)]
     nearby = [os.path.relpath(place) for place in places if Path(place).is_relative_to(Path.cwd())]
     settings["code_folders"] = list(dict.fromkeys([*nearby, *places]))
     values = plain(settings)
-    return {"values": values, "unsaved": [*objects, *sorted(settings.keys() - values.keys())]}
+    unsaved = [*objects, *sorted(settings.keys() - values.keys())]
+    # A resumed run does not start from them again, but each later trial of a sweep does.
+    first_weights = {name: values.pop(name, None) for name in _FIRST_WEIGHTS if not is_sweep}
+    return {"values": values, "unsaved": unsaved, "first_weights": first_weights}
 
 
 class Remembered(NamedTuple):
@@ -51,7 +54,7 @@ class Remembered(NamedTuple):
     env: str
     values: Settings
     unsaved: list[str]
-    complete: bool  # false for what an earlier release or a loop of the user's own stored
+    complete: bool  # false for an earlier release's, or if the user built both envs and policy
 
     @classmethod
     def of_run(cls, run_dir: Path) -> "Remembered":
@@ -62,9 +65,9 @@ class Remembered(NamedTuple):
         values = {name: value for name, value in matched.items() if "." in name}
         return cls(run_dir, state["env"], values, [], False)
 
-    def for_eval(self) -> "Remembered":
+    def for_eval(self, model: Path | None = None) -> "Remembered":
         values = {name: value for name, value in self.values.items() if name not in _NOT_FOR_EVAL}
-        weights = {"load_model_path": str(self.source / folders.STATE_NAME)}
+        weights = {"load_model_path": str(model or self.source / STATE_NAME)}
         return self._replace(values=values | weights | {"train.data_dir": str(self.source.parent)})
 
     def on_this_machine(self) -> Settings:
@@ -80,16 +83,27 @@ class Remembered(NamedTuple):
 
     def announce(self, given: Settings) -> None:
         """Say whose code is about to be imported, since a run may be a stranger's."""
-        code = {name: self.values.get(name) for name in (*_CODE, "env.id") if name not in given}
-        named = [f"{name} {spec!r}" for name, spec in code.items() if ":" in str(spec)]
+        code = named_code({name: self.values[name] for name in self.values.keys() - given.keys()})
+        named = [f"{name} {spec!r}" for name, spec in code.items()]
         imports = f", which import {', '.join(named)}" if named else ""
-        print(f"Using the settings of {self.source}{imports}.", file=sys.stderr, flush=True)
+        text = f"Using the settings of {self.source}{imports}."
+        if not self.complete:
+            text = (
+                f"{self.source} does not hold all of its settings{imports}. For the rest, using "
+                f"the defaults of {self.env} and the flags that were given."
+            )
+        print(text, file=sys.stderr, flush=True)
         if unsaved := [name for name in self.unsaved if name not in given]:
             print(
                 f"These were Python objects, which it could not store: {', '.join(unsaved)}. "
                 "The settings stand in for them.",
                 file=sys.stderr,
             )
+
+
+def named_code(settings: Settings) -> Settings:
+    """Return those that name a module."""
+    return {name: settings[name] for name in (*_CODE, "env.id") if ":" in str(settings.get(name))}
 
 
 def _flat(args: Mapping[str, Any], prefix: str = "") -> Settings:

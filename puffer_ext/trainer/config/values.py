@@ -20,9 +20,12 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "env_factory": (None, "module:attribute of a function that returns your env"),
     "policy_class": (None, "module:attribute of your policy's class"),
     "trainer_class": (None, "module:attribute of your subclass of PuffeRL"),
+    "code_folders": (None, "A list of more folders in which those modules may lie"),
+    "run_name": (None, "The name of the run's folder, in place of a number"),
     "resume": (None, "A run folder or a sweep's results to go on with, or 'latest'"),
     "record": (None, "A folder to record the experience in"),
     "episodes": (100, "The least number of episodes that eval scores"),
+    "deterministic": (False, "Have eval take the most likely action, and not a sample"),
     "json": (False, "Print eval's result as one JSON object"),
     "max_steps": (100_000, "The most steps that each env takes in eval"),
     "max_runs": (200, "The number of trials in a sweep"),
@@ -32,6 +35,7 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "save_frames": (0, "The number of frames that eval saves as a GIF"),
     "gif_path": ("eval.gif", "Where to save the GIF"),
     "fps": (15.0, "Frames a second, on screen and in the GIF"),
+    "tensorboard": (False, "Write the logs for TensorBoard too, in the run's folder"),
     "wandb": (False, "Log to wandb"),
     "wandb_project": ("pufferlib", ""),
     "wandb_group": ("debug", ""),
@@ -47,6 +51,9 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "train.final_eval_epochs": (32, "Rollouts that score the policy after training"),
     "train.use_rnn": (False, "Keep recurrent state. It follows rnn_name unless you set it."),
 }
+
+# `load_config` returns these only when they are set, as programs may compare or log its result.
+LEFT_OUT_UNLESS_SET = ("code_folders", "deterministic", "run_name", "tensorboard")
 
 # Keyword arguments of the env and the policy, whose signatures decide what is valid.
 KEYWORD_SECTIONS = ("env", "policy", "rnn")
@@ -108,6 +115,11 @@ def parse_value(name: str, text: str, default: Any, is_own: bool = False) -> Any
         return _choice(bare, CHOICES[name])
     if name == "train.compression":
         return str(parse_method(bare))
+    if name == "run_name" and text != "None":  # a run may well be called "none"
+        return bare
+    if name == "code_folders":
+        folders = literal(text)
+        return [*map(str, folders)] if isinstance(folders, list | tuple) else [bare]
     if section.startswith("sweep."):
         if key == "distribution":
             return _choice(bare, _DISTRIBUTIONS)

@@ -22,7 +22,8 @@ from puffer_ext.trainer.policies import check_device, load_policy, prepare_polic
 from puffer_ext.trainer.upstream.library import pufferlib
 
 _EPISODES_PER_COPY = 4
-_NEVER = 2**62
+# A native env may report only now and then. One that is silent for so long has no score.
+_SILENT_STEPS = 1024
 
 
 def eval(
@@ -82,8 +83,8 @@ def one_small_env(args: dict[str, Any]) -> dict[str, Any]:
         _note(f"Using env.num_envs {copies}, not {env['num_envs']}, to suit --episodes.")
         env["num_envs"] = copies
     if args["train"].get("env", args.get("env_name")) == "puffer_connect4":
-        # It logs only games that end on the very step that logs, and raises if none does.
-        env["report_interval"] = _NEVER
+        # It logs only games that end on the very step that logs.
+        env["report_interval"] = 1
     return {**args, "env": env, "vec": {"backend": "Serial", "num_envs": 1}}
 
 
@@ -93,18 +94,20 @@ def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> tuple[Viewer, Score
     episodes = EpisodeTally(len(games) if games else vecenv.num_agents, args["episodes"])
     logs = LogTally(vecenv.num_agents, args["episodes"])
     env = vecenv.driver_env
-    is_logging = hasattr(env, "c_envs") and getattr(env, "report_interval", 0) != _NEVER
-    actor = Actor(policy, vecenv, args["train"])
+    actor = Actor(policy, vecenv, args["train"], args["deterministic"])
 
     vecenv.async_reset(args["train"]["seed"])
     batch = vecenv.recv()
     viewer = Viewer(env, args)
-    tally: LogTally | EpisodeTally = logs if is_logging else episodes
-    steps = 0
+    tally: LogTally | EpisodeTally = logs if hasattr(env, "c_envs") else episodes
+    steps, is_silent = 0, not games
     bar = progress.new_bar("Evaluating", tally.needed, " episodes", delay=progress.QUIET_SECONDS)
     try:
-        while steps < args["max_steps"] and (not tally.complete or steps < args["save_frames"]):
-            viewer.step()
+        while steps < args["max_steps"]:
+            if not tally.complete or steps < args["save_frames"]:
+                viewer.step()
+            elif not (is_silent and steps < _SILENT_STEPS):
+                break
             vecenv.send(actor.act(batch))
             batch = _, rewards, terminals, truncations, infos, _, _ = vecenv.recv()
             steps += 1
@@ -112,8 +115,10 @@ def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> tuple[Viewer, Score
                 ended = np.array([game.done for game in games], dtype=bool)
                 episodes.add(rewards.reshape(len(games), -1).mean(axis=1), ended, infos)
             else:
-                episodes.add(rewards, np.logical_or(terminals, truncations), infos)
-                logs.add(infos)
+                ended = np.logical_or(terminals, truncations)
+                episodes.add(rewards, ended, infos)
+                logs.add(ended, infos)
+                is_silent &= not any(infos)
                 tally = logs if logs.started else tally
             bar.total = tally.needed
             bar.set_postfix_str(f"{steps:,} steps", refresh=False)
@@ -127,9 +132,12 @@ def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> tuple[Viewer, Score
 
 
 class Actor:
-    """Samples actions, and gives the policy the same `state` that it sees in training."""
+    """Chooses actions, and gives the policy the same `state` that it sees in training."""
 
-    def __init__(self, policy: Any, vecenv: Any, config: dict[str, Any]) -> None:
+    def __init__(
+        self, policy: Any, vecenv: Any, config: dict[str, Any], deterministic: bool = False
+    ) -> None:
+        self._choose = _most_likely if deterministic else _sampled
         self._policy, self._space, self._device = policy, vecenv.action_space, config["device"]
         self._agents = slice(0, vecenv.num_agents)
         self._memory = {
@@ -144,8 +152,18 @@ class Actor:
         state |= self._memory
         logits, _ = self._policy.forward_eval(observations, state)
         self._memory = {key: state[key] for key in self._memory}
-        actions = pufferlib.pytorch.sample_logits(logits)[0].cpu().numpy()
-        actions = actions.reshape(self._space.shape)
+        actions = self._choose(logits).cpu().numpy().reshape(self._space.shape)
         if isinstance(logits, torch.distributions.Normal):
             return np.clip(actions, self._space.low, self._space.high)
         return actions
+
+
+def _sampled(logits: Any) -> torch.Tensor:
+    return pufferlib.pytorch.sample_logits(logits)[0]
+
+
+def _most_likely(logits: Any) -> torch.Tensor:
+    if isinstance(logits, torch.distributions.Normal):
+        return logits.loc
+    parts = [logits] if isinstance(logits, torch.Tensor) else logits
+    return torch.stack([part.argmax(-1) for part in parts], -1).int()

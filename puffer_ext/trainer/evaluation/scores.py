@@ -7,9 +7,12 @@ sample. Each tally here has its own remedy.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
+
+from puffer_ext.runs.names import SCORE_NAMES
 
 # In episodes for each agent: how many logged ones are passed over, and the least then counted.
 _SETTLING_EPISODES = 2
@@ -55,6 +58,22 @@ def _score(metric: str, samples: list[tuple[float, float]], steps: int, complete
     return Score(metric, mean, std, round(counts.sum()), len(samples), steps, complete)
 
 
+def _scores_in(infos: Iterable[Any]) -> np.ndarray:
+    """An info's `score` may be one number or a list of them, as in training."""
+    given = [info["score"] for info in infos if "score" in info]
+    values = [value for own in given for value in np.ravel(own).tolist()]
+    return np.array([value for value in values if isinstance(value, Real)], float)
+
+
+def _each_ones_score(scores: np.ndarray, ended: np.ndarray) -> np.ndarray | None:
+    """Return a score for each episode that has just ended, if the step's infos have that."""
+    if len(scores) == ended.sum():
+        return scores
+    if len(scores) == len(ended):
+        return scores[ended]
+    return scores[-1:] if len(ended) == 1 and ended[0] and len(scores) else None
+
+
 class EpisodeTally:
     """Counts the same number of episodes from every player, however long each takes."""
 
@@ -79,29 +98,34 @@ class EpisodeTally:
         self._returns.extend(self._running[counted])
         self._wanted -= counted
         self._running[ended] = 0
-        if len(ended) == 1 and counted[0]:  # with more players, an info may be anyone's
-            scores = [info["score"] for info in infos if np.ndim(info.get("score", ())) == 0]
-            self._scores.extend(scores[-1:])
+        if counted.any() and len(scores := _scores_in(infos)):
+            own = _each_ones_score(scores, ended)
+            self._scores.extend(
+                [scores.mean()] * counted.sum() if own is None else own[counted[ended]]
+            )
 
     def score(self, steps: int) -> Score:
-        has_scores = self._scores and len(self._scores) == len(self._returns)
-        values = self._scores if has_scores else self._returns
-        metric = "score" if has_scores else "episode_return"
+        metric, values = (
+            ("score", self._scores) if self._scores else ("episode_return", self._returns)
+        )
         return _score(metric, [(float(value), 1) for value in values], steps, self.complete)
 
 
 class LogTally:
-    """Counts from Ocean's logs, each an average over `n` episodes of unknown agents.
+    """Counts from a native env's logs, each an average over episodes of unknown agents. Ocean's
+    say how many in `n`, and any other is taken to cover those that have ended since the last.
 
     Once the agents have drifted out of step, the episodes that end in any stretch of time are a
     fair sample. So the first few of each agent are passed over.
     """
 
     def __init__(self, agents: int, episodes: int) -> None:
-        self._to_pass = _SETTLING_EPISODES * agents if agents > 1 else 0
-        self._wanted = max(episodes, self._to_pass)
-        self.needed = self._to_pass + self._wanted
+        self._to_pass: float = _SETTLING_EPISODES * agents if agents > 1 else 0
+        self._wanted: float = max(episodes, self._to_pass)
+        self.needed = round(self._to_pass + self._wanted)
         self._metric = "score"
+        self._unlogged = 0
+        self.started = False  # whether a log has come that is not one episode's own score
         self._passed: list[tuple[float, float]] = []
         self._counted: list[tuple[float, float]] = []
 
@@ -110,25 +134,28 @@ class LogTally:
         return self.needed - round(max(self._to_pass, 0) + max(self._wanted, 0))
 
     @property
-    def started(self) -> bool:
-        return bool(self._passed or self._counted)
-
-    @property
     def complete(self) -> bool:
         return self._wanted <= 0
 
-    def add(self, infos: Iterable[Any]) -> None:
+    def add(self, ended: np.ndarray, infos: list[Any]) -> None:
+        self._unlogged += int(ended.sum())
         for log in infos:
-            metric = next((key for key in ("score", "episode_return") if key in log), None)
-            if metric is None or not log.get("n"):
-                continue
-            self._metric = metric
-            if self._to_pass > 0:
-                self._to_pass -= log["n"]
-                self._passed.append((log[metric], log["n"]))
-            else:
-                self._wanted -= log["n"]
-                self._counted.append((log[metric], log["n"]))
+            if log.get("n") and (metric := next(filter(log.__contains__, SCORE_NAMES), None)):
+                self._metric, self._unlogged, self.started = metric, 0, True
+                self._note(log[metric], log["n"])
+        if self._unlogged and len(scores := _scores_in(infos)):
+            own = _each_ones_score(scores, ended) if ended.any() else None
+            self.started |= own is None or self._unlogged > len(own)
+            self._note(float(np.mean(scores if own is None else own)), self._unlogged)
+            self._unlogged = 0
+
+    def _note(self, value: float, episodes: float) -> None:
+        if self._to_pass > 0:
+            self._to_pass -= episodes
+            self._passed.append((value, episodes))
+        else:
+            self._wanted -= episodes
+            self._counted.append((value, episodes))
 
     def score(self, steps: int) -> Score:
         return _score(self._metric, self._counted or self._passed, steps, self.complete)

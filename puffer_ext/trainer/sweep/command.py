@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.names import STATE_NAME
+from puffer_ext.tables import table
 from puffer_ext.trainer import jsonl
-from puffer_ext.trainer.checkpoint.folders import STATE_NAME
 from puffer_ext.trainer.config.files import upstream_settings
 from puffer_ext.trainer.config.loading import load_config
 from puffer_ext.trainer.config.remembered import Remembered
@@ -39,6 +40,11 @@ def sweep(
     if env_name is None:
         raise UsageError('Name the env to sweep, as in sweep(args, env_name="puffer_breakout").')
     args = with_trainer_class(args or load_config(env_name), trainer_class)
+    if args.get("run_name") is not None:
+        raise UsageError(
+            "A sweep names its trials' folders, so --run-name would be ignored. "
+            "To keep a sweep apart, give it a --train.data-dir."
+        )
     check_device(args["train"]["device"])
     find_trainer_class(args)
     seed_everything(args["train"]["seed"])
@@ -63,7 +69,9 @@ def sweep(
     scored = [result for result in results if result["error"] is None]
     if not scored:
         raise UsageError(f"All {len(results)} trials failed. The last: {results[-1]['error']}")
-    print(f"Best: {_describe(max(scored, key=lambda result: search.sign * result['score']))}")
+    scored.sort(key=lambda result: -search.sign * result["score"])
+    print(f"Best: {_describe(scored[0])}\n")
+    print(_ranking(scored, [result for result in results if result["error"] is not None]))
     return results
 
 
@@ -181,3 +189,19 @@ def _describe(result: Result) -> str:
         return f"Trial {result['trial']} failed with {flags}\n  {result['error']}"
     folder = f"\n  Run folder: {result['run_dir']}" if result.get("run_dir") else ""
     return f"Trial {result['trial']}: {result['metric']} {result['score']:.6g} with {flags}{folder}"
+
+
+def _ranking(scored: list[Result], failed: list[Result]) -> str:
+    varied = list(scored[0]["values"])
+    rows = [
+        [
+            "-" if result["error"] else str(rank),
+            str(result["trial"]),
+            "failed" if result["error"] else f"{result['score']:.6g}",
+            f"{result['seconds']:.0f}",
+            result.get("run_dir") or "-",
+            *(f"{result['values'].get(name, math.nan):.4g}" for name in varied),
+        ]
+        for rank, result in enumerate([*scored, *failed], start=1)
+    ]
+    return table(["rank", "trial", scored[0]["metric"], "seconds", "folder", *varied], rows)

@@ -6,6 +6,8 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.releases import sweep_arguments, swept_by_upstream
+from puffer_ext.trainer.config.files import upstream_settings
 from puffer_ext.trainer.config.values import (
     CHOICES,
     RANGE_KEYS,
@@ -28,7 +30,7 @@ class Search:
             for key, bounds in config.get(section, {}).items()
             if isinstance(bounds, dict)
         }
-        if only := listed_names(config.get("only")):
+        if only := listed_names(config.get("only")) or swept_by_upstream(config, self.ranges):
             if rangeless := [name for name in only if name not in self.ranges]:
                 raise UsageError(
                     f"sweep.only names {rangeless[0]!r}, which is not being swept. Give it a range "
@@ -42,11 +44,10 @@ class Search:
                 raise UsageError(f"sweep.{key} {config[key]!r} is none of {', '.join(choices)}.")
         # Upstream's Pareto front takes higher for better whatever the goal, so turn the scores.
         self.sign = 1 if config["goal"] == "maximize" else -1
-        limit = {"max_suggestion_cost": args["max_suggestion_cost"]}
+        options, keywords = sweep_arguments(args, upstream_settings())
         with redirect_stdout(io.StringIO()):
             self._method = getattr(pufferlib.sweep, config["method"])(
-                {**self.ranges, "metric": config["metric"], "goal": "maximize"},
-                **(limit if config["method"] == "Protein" else {}),
+                _respelt(self.ranges, ".", "/") | options | {"goal": "maximize"}, **keywords
             )
         self._worst: float | None = None
         self._failed = False
@@ -57,18 +58,24 @@ class Search:
             values = space.to_dict(space.sample(1)[0], {})
         else:
             values = self._method.suggest({})[0]
+        values = _respelt(values, "/", ".")
         return {name: v if isinstance(v, int) else float(v) for name, v in values.items()}
 
     def observe(self, values: Values, score: float, seconds: float) -> None:
         score *= self.sign
         self._worst = score if self._worst is None else min(self._worst, score)
-        self._method.observe(values, score, seconds)
+        self._method.observe(_respelt(values, ".", "/"), score, seconds)
 
     def observe_failure(self, values: Values, seconds: float) -> None:
         """The methods ignore their `is_failure`, so a failure counts as the worst score seen."""
         self._failed = True
         if self._worst is not None:
-            self._method.observe(values, self._worst, seconds, is_failure=True)
+            self._method.observe(_respelt(values, ".", "/"), self._worst, seconds, is_failure=True)
+
+
+def _respelt(values: Values, old: str, new: str) -> Values:
+    """Upstream writes "train/total_timesteps", under which its later Protein finds the cost."""
+    return {name.replace(old, new): value for name, value in values.items()}
 
 
 def _checked_range(name: str, bounds: dict[str, Any]) -> dict[str, Any]:

@@ -8,13 +8,11 @@ import numpy as np
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer.upstream.library import import_quietly, pufferlib
 from puffer_ext.trainer.upstream.overlay import Overlay
-from puffer_ext.trainer.vec.old_api import CheckedOnce
-
-Buffers = dict[str, np.ndarray]
+from puffer_ext.trainer.vec.first_results import CheckedOnce
+from puffer_ext.trainer.vec.native import Buffers, CopyingEnv, watch_outputs
 
 _emulation, _spaces = pufferlib.emulation, pufferlib.spaces
 _EMULATED = (_emulation.GymnasiumPufferEnv, _emulation.PettingZooPufferEnv)
-_OUTPUTS = ("observations", "rewards", "terminals", "truncations", "masks")
 
 
 def is_puffer_env(env: Any) -> bool:
@@ -24,7 +22,8 @@ def is_puffer_env(env: Any) -> bool:
 def as_puffer_env(env: Any, buf: Buffers | None) -> Any:
     """Return `env`, emulated if it needs that, and writing its outputs into `buf`."""
     if isinstance(env, pufferlib.PufferEnv):
-        return env if _writes_to(env, buf) else _CopyingEnv(env, buf)
+        watch_outputs(env)
+        return env if _writes_to(env, buf) else CopyingEnv(env, buf)
     if isinstance(env, _emulation.PettingZooPufferEnv):
         _check_agents(env.env)
     elif not is_puffer_env(env):
@@ -135,35 +134,3 @@ class _GymnasiumEnv(_ReportsEpisodes, CheckedOnce, _emulation.GymnasiumPufferEnv
 
 class _PettingZooEnv(_ReportsEpisodes, CheckedOnce, _emulation.PettingZooPufferEnv):  # type: ignore[name-defined]
     pass
-
-
-class _CopyingEnv(pufferlib.PufferEnv):  # type: ignore[name-defined]
-    """A native env that was built without `buf`. C code may point at its arrays, so they stay."""
-
-    def __init__(self, env: Any, buf: Buffers | None) -> None:
-        self._env = env
-        pufferlib.set_buffers(self, buf)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_env"), name)
-
-    @property
-    def done(self) -> bool:
-        return self._env.done
-
-    def reset(self, seed: int | None = None) -> Any:
-        infos = (self._env.reset() if seed is None else self._env.reset(seed=seed))[1]
-        return self._copy_outputs()[0], infos
-
-    def step(self, actions: np.ndarray) -> Any:
-        self._env.actions[:] = actions.reshape(self._env.actions.shape)
-        infos = self._env.step(actions)[4]
-        return *self._copy_outputs()[:4], infos
-
-    def close(self) -> None:
-        self._env.close()
-
-    def _copy_outputs(self) -> list[np.ndarray]:
-        for name in _OUTPUTS:
-            getattr(self, name)[:] = getattr(self._env, name)
-        return [getattr(self, name) for name in _OUTPUTS]

@@ -7,7 +7,8 @@ from typing import Any
 from puffer_ext.errors import UsageError, suggestion
 from puffer_ext.trainer.config.values import CHOICES
 from puffer_ext.trainer.upstream.library import pufferlib
-from puffer_ext.trainer.vec.emulation import Buffers, as_puffer_env, is_puffer_env
+from puffer_ext.trainer.vec.emulation import as_puffer_env, is_puffer_env
+from puffer_ext.trainer.vec.native import Buffers
 from puffer_ext.trainer.vec.sizes import check_count, serial_size, worker_sizes
 from puffer_ext.trainer.vec.workers import Multiprocessing
 

@@ -1,0 +1,15 @@
+"""Text for a terminal, from values that users or their files chose."""
+
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """Keep it from acting on the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A line for each row, however long, so that `grep` and `sort` work on it."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

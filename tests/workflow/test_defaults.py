@@ -1,0 +1,173 @@
+"""What a Gymnasium id is trained with, and what is said of envs and keys that will not do."""
+
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from puffer_ext import pufferl, vector
+from puffer_ext.errors import UsageError
+from puffer_ext.trainer import envs
+from puffer_ext.trainer.config.loading import load_command
+from tests.trainer.support import TOY, flags, metrics
+from tests.workflow.toys import ROOT, Counter, Leavers, ShortOrLong, toy_flags
+
+BRIEF = ["--train.total-timesteps=128", "--train.final-eval-epochs=0", "--vec.backend=Serial"]
+
+
+def test_cartpole_learns_with_no_flags(command):
+    status, output, _ = command("train", "CartPole-v1")
+    assert status == 0 and re.search(r"%\) \| SPS [\d,]+ \| remaining 0:\d\d:\d\d", output)
+    (run_dir,) = Path("experiments").glob("*/")
+    assert metrics(run_dir)[-1]["environment/episode_return"] > 450
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "--vec.num-envs=2",
+        "--vec.backend=Serial",
+        "--train.bptt-horizon=64",
+        "--train.minibatch-size=64",
+        "--train.total-timesteps=512",
+        "--policy.hidden-size=8",
+        "--policy-class=a:B",
+        "--rnn-name=Recurrent",
+        "--config=quickstart",
+        "--load-model-path=latest",
+    ],
+)
+def test_any_size_policy_config_or_weights_keep_pufferlibs_defaults(given):
+    args = load_command("train", ["CartPole-v1", given])[1]
+    assert args == pufferl.load_config("CartPole-v1", [given])
+    assert args["train"]["gamma"] == 0.995
+
+
+def test_only_the_train_command_has_the_new_defaults():
+    released = pufferl.load_config("CartPole-v1", [])
+    assert (released["vec"]["num_envs"], released["train"]["optimizer"]) == (2, "muon")
+    assert not {"run_name", "tensorboard", "deterministic", "code_folders"} & released.keys()
+    assert all(load_command(other, ["CartPole-v1"])[1] == released for other in ("eval", "sweep"))
+    train = load_command("train", ["Acrobot-v1", "--train.gamma=0.9"])[1]["train"]
+    assert (train["optimizer"], train["gamma"]) == ("adam", 0.9)
+
+
+def test_an_atari_id_trains_and_is_told_once_of_convolutions(command):
+    with pytest.warns(UserWarning, match="policy_class.*examples/puffer_images.py") as caught:
+        assert command("train", "ALE/Pong-v5", *BRIEF, "--policy.hidden-size=2")[0] == 0
+    assert sum("policy_class" in str(warning.message) for warning in caught) == 1
+    sys.path.append(str(ROOT / "examples"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*policy_class")
+        assert (
+            command("train", "ALE/Pong-v5", *BRIEF, "--policy-class=puffer_images:Policy")[0] == 0
+        )
+
+
+def test_an_atari_id_is_known_in_a_new_process():
+    script = "from puffer_ext import pufferl; print(pufferl.load_config('ALE/Pong-v5', [])['env'])"
+    assert "ale_py:ALE/Pong-v5" in subprocess.check_output(
+        [sys.executable, "-c", script], text=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("HalfCheetah-v4", "gymnasium:HalfCheetah-v4"), ("nethack", "module:Name")]
+)
+def test_pufferlibs_code_for_an_env_fails_in_one_line(name, advice, command, monkeypatch):
+    def outdated(render_mode=None):
+        return envs.gymnasium.make("NoLongerHere-v0")
+
+    monkeypatch.setattr(envs, "_upstream_factory", lambda *_: outdated)
+    status, _, errors = command("train", name, "--vec.backend=Serial")
+    assert status == 2 and "NameNotFound" in errors.splitlines()[-1] and advice in errors
+
+
+def test_a_few_games_of_connect4_train(command):
+    sizes = ["--env.num-envs=4", "--vec.num-envs=1", "--train.minibatch-size=256"]
+    assert (
+        command("train", "puffer_connect4", *BRIEF, *sizes, "--train.total-timesteps=2048")[0] == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("space", "said"),
+    [
+        (spaces.Box(0, 255, (2,), np.uint8), "observation is float32, but its space says uint8"),
+        (spaces.Box(0, 1, (3,)), r"shape \(2,\), but its space says \(3,\)"),
+        (spaces.Box(0, 0.5, (2,)), "values from 0.0 to 1.0, outside Box"),
+        (spaces.Dict(a=spaces.Box(0, 1, (2,))), r"is ndarray, but its space has the keys \['a'\]"),
+    ],
+)
+def test_an_observation_outside_its_space_is_explained(space, said, monkeypatch):
+    monkeypatch.setattr(Counter, "observation_space", space)
+    with pytest.raises(UsageError, match=said):
+        vector.make(Counter).async_reset(0)
+
+
+def test_so_is_one_key_of_one_agent():
+    class Doubles(Leavers):
+        def observe(self):
+            return {agent: own | {"t": np.zeros(2)} for agent, own in super().observe().items()}
+
+    with pytest.raises(
+        UsageError, match=r"\['red'\]\['t'\] is float64, but its space says float32"
+    ):
+        vector.make(Doubles).async_reset(0)
+
+
+@pytest.mark.parametrize("backend", [None, "Serial"])
+@pytest.mark.parametrize("writes_its_own", [False, True])
+def test_a_native_env_that_returns_new_arrays_is_told_once(backend, writes_its_own):
+    class Returning(ShortOrLong):
+        steps = 0
+
+        def step(self, actions):
+            self.steps += 1
+            rewards = np.full(self.num_agents, float(self.steps > 2))
+            if writes_its_own:
+                self.rewards[:] = rewards
+            return self.observations, rewards, self.terminals, self.truncations, []
+
+    vecenv = vector.make(Returning, backend=backend)
+    vecenv.async_reset(0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(5):
+            vecenv.recv()
+            vecenv.send(np.zeros(4, np.int32))
+    assert ["self.rewards[:]" in str(own.message) for own in caught] == [True] * (
+        not writes_its_own
+    )
+
+
+def test_a_forks_new_keys_are_listed_and_a_near_miss_warns(command):
+    own = {"trainer-class": "tests.trainer.forks:Copied", "train.smooth-coef": 1}
+    errors = command(
+        "train", "tally", *flags(TOY, own, {"train.learning-rat": 1, "train.gama": 1})
+    )[2]
+    assert "your trainer: train.smooth_coef, train.learning_rat, train.gama." in errors
+    assert re.findall("Did you mean '(.*)'", errors) == ["train.learning_rate", "train.gamma"]
+
+
+def test_all_the_help_comes_in_the_order_of_the_settings(command, capsys):
+    with pytest.raises(SystemExit):
+        command("train", "toy", *toy_flags("Counter"), "--help-all")
+    listed = re.findall(r"^  --train\.(\S+)", capsys.readouterr().out, re.MULTILINE)
+    keys = [
+        key.replace("_", "-") for key in pufferl.load_config("toy", toy_flags("Counter"))["train"]
+    ]
+    assert listed == keys[:-1]
+
+
+def test_probing_a_native_env_names_the_flag_and_leaves_nothing():
+    probe = [sys.executable, "-m", "puffer_ext.cli", "probe", "my_env:Mower"]
+    Path("my_env.py").write_text((ROOT / "examples/puffer_native.py").read_text())
+    done = subprocess.run(probe, capture_output=True, text=True)
+    assert done.returncode == 2 and "--env-factory my_env:Mower" in done.stderr
+    assert {path.name for path in Path().iterdir()} <= {"my_env.py", "__pycache__"}
