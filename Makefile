@@ -14,7 +14,7 @@ ENVS_PYTHON ?= python3.10
 export PIP_COMPILE := 0
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: train test lint setup recipes bench bench-data
+.PHONY: train test lint docs setup recipes bench bench-data
 .NOTPARALLEL:
 
 train: .venv/.setup
@@ -27,6 +27,10 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.docs
+	$(BIN)/mkdocs build
+	@echo "Open build/site/index.html"
 
 setup: .venv/.setup
 
@@ -69,6 +73,10 @@ build/envs/.installed: benchmarks/other_envs.txt
 	$(INSTALL) --editable '.[dev]'
 	cd .ci && ../$(BIN)/python torchrl_extension.py
 	@$(COMPILE)
+	@touch $@
+
+.venv/.docs: .venv/.base
+	$(INSTALL) --editable '.[docs]'
 	@touch $@
 
 .venv/.bench: .venv/.setup

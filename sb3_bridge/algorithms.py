@@ -1,5 +1,6 @@
 """`with_compression`: subclasses of algorithms whose buffer, whichever it is, is compressed."""
 
+import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -36,10 +37,33 @@ _warned_of_dense: WeakSet[BaseAlgorithm] = WeakSet()
 
 
 def with_compression(algorithm: type[Algorithm], **options: Any) -> type[Algorithm]:
-    """Return a subclass of `algorithm` that keeps its observations compressed.
+    """Make a subclass of an algorithm that keeps its observations compressed.
 
-    The subclass takes the same arguments and learns the same weights. `options`, such as
-    `compression_method`, go to the buffer, and override the buffer kwargs of a new or loaded model.
+    Its `load` compresses any model. Its `load_replay_buffer` also takes a file from `buffer.save`,
+    or a stock pickle, which has to fit in memory while it is compressed. It refuses a buffer for
+    other spaces or another number of envs.
+
+    Args:
+        algorithm: An on-policy or off-policy class of Stable-Baselines3, or one derived from those.
+        **options: The options below. They override the buffer's kwargs, and those of a loaded model
+            or buffer. Every buffer class takes them too, and `buffer.options` shows all but
+            `storage_dir`.
+
+    Other Args:
+        compression_method (str): The name of a method. The default is "auto".
+        storage_dir (str): A folder that holds the bytes, for more than fits in RAM.
+        storage (str): Where the bytes are kept: "host", which is the default, or "device".
+        decode (str): Where batches are decoded: "auto", which is the default, "host" or "device".
+        output_dtype (str): "float" gives sampled observations as float32. The default is "raw".
+        normalize_images (bool): Whether sampled observations, or a Dict's images, are divided by
+        255. SB3's own policies do that already, so with them it warns.
+
+    Returns:
+        A class that takes the same arguments, learns the same weights, and logs its memory under
+        `buffer/`.
+
+    Raises:
+        UsageError: An option is unknown or cannot work, or the algorithm has no buffer.
     """
     parse_options(options)
     if not isinstance(algorithm, type):
@@ -194,7 +218,7 @@ class _OffPolicy(_Compressing):
         On failure nothing changes.
         """
         if isinstance(path, str | Path):
-            refuse_folder(path)
+            refuse_folder(path := os.path.expanduser(path))
         previous = {name: value for name, value in vars(self).items() if name == "replay_buffer"}
         try:
             options, folder = take_options(

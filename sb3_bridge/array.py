@@ -21,11 +21,25 @@ def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 class CompressedArray:
-    """An array of `shape` whose items are observations of `obs_shape`, held compressed.
+    """An array whose items are observations, held compressed.
 
-    An index that picks one item reads an array, or None if that item was never written. An index
-    that picks several reads a list. Items are smallest when they are written in order of time.
-    `dtypes` and `decompression_kwargs` are accepted for sb3-extra-buffers' sake and have no effect.
+    It is no `ndarray`, and has no views. An index that picks one item reads an array, or None if
+    that item was never written. An index that picks several reads a list. Each item is coded
+    against the one before it, so keep a stream's frames in order. It has `shape`, `size`,
+    `obs_shape`, `dtype` and `stats()`.
+
+    Args:
+        shape: The shape of the array of items.
+        dtype: The observations' dtype.
+        obs_shape: The shape of one observation.
+        compression_method: The name of a method.
+        compression_kwargs: Only `compresslevel` is used, and a level in the method's name wins.
+        decompression_kwargs: It has no effect.
+        dtypes: It has no effect.
+        storage_dir: A folder that holds the bytes, for more than fits in RAM.
+
+    Raises:
+        UsageError: An argument cannot work.
     """
 
     def __init__(
@@ -89,6 +103,8 @@ class CompressedArray:
     def __setitem__(self, index: Any, value: Any) -> None:
         """Store one observation in every item picked, or as many observations as items."""
         rows = np.ravel(self._rows[index])
+        if value is None:
+            raise UsageError("None, which an unwritten item reads as, is no observation to store.")
         value = np.asarray(value, dtype=self.dtype)
         each = prod(self.obs_shape)
         if value.size not in (each, each * len(rows)):

@@ -52,6 +52,7 @@ class Compression:
         self.said_dense = self.said_unsaved = False  # each of the two warnings comes once
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Saved pickles name this class by module and name, so neither may change."""
         return Compression, (self.options, self._resident, self.multi_step)
 
 

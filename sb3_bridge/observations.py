@@ -1,7 +1,6 @@
 """A buffer's observation attributes. They are the only record of where its observations are."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 
 from puffer_ext.arrays.ndarray import StoredArray, column_of
 from puffer_ext.device import on_device
-from puffer_ext.engines.pieces import blocks
+from puffer_ext.engines.pieces import row_blocks
 from puffer_ext.errors import warn_caller
 from puffer_ext.store import HostStore, Store
 from sb3_bridge.options import Options
@@ -21,7 +20,6 @@ Key = Any
 """The name of a part of a Dict observation, or None for an observation of one part."""
 
 ARRAY_NAMES = ("observations", "next_observations")
-BATCH_BYTES = 2**22
 
 
 def parts_of(value: Any) -> dict[Key, Any]:
@@ -79,12 +77,6 @@ def is_column(array: Any) -> bool:
     return type(array) is StoredArray and array.column is not None
 
 
-def row_batches(array: Any, rows: int) -> Iterator[slice]:
-    """Its first rows, a few megabytes at a time."""
-    step = max(BATCH_BYTES // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
-    return blocks(rows, step)
-
-
 class ObservationArrays:
     """The descriptor that compresses a NumPy array which is assigned to the attribute.
 
@@ -131,7 +123,7 @@ class ObservationArrays:
             *sizes, array.dtype, options["compression_method"], folder=buffer._compression.folder
         )
         store = _placed_for(buffer, empty)
-        for rows in row_batches(array, len(array)):
+        for rows in row_blocks(array):
             batch = np.ascontiguousarray(array[rows])
             if batch.view(np.uint8).any():  # a store starts as zeros
                 store.write_steps(rows.start, batch)

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Mapping
 from contextvars import ContextVar
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -73,6 +74,11 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         output_dtype=values["output_dtype"],
         storage=values["storage"],
     )
+
+
+def require_count(name: str, value: Any) -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise UsageError(f"{name}={value!r} must be a whole number, 1 or more.")
 
 
 def _check_storage(storage: str, method: str, decode: str, folder: Any) -> None:

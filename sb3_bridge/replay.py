@@ -1,7 +1,6 @@
 """Replay buffers: plain, Dict, n-step and hindsight."""
 
 from collections.abc import Iterable
-from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,6 +25,7 @@ from sb3_bridge.base import (
     new_stores,
 )
 from sb3_bridge.observations import ObservationArrays, attach, stores_of
+from sb3_bridge.options import require_count
 from sb3_bridge.persistence import Persistent, register
 from sb3_bridge.persistence.variants import n_steps_of
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
@@ -65,8 +65,7 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
             name: kwargs.pop(name) for name in ("n_steps", "gamma") if name in kwargs
         }
         n_steps = returns.get("n_steps", 3 if isinstance(self, NStepReplayBuffer) else 1)
-        if not isinstance(n_steps, Integral) or n_steps < 1:
-            raise UsageError(f"n_steps={n_steps!r} must be a whole number, 1 or more.")
+        require_count("n_steps", n_steps)
         if n_steps != 1 and isinstance(self, HerReplayBuffer):
             raise UsageError(
                 f"n_steps={n_steps!r} cannot be combined with hindsight replay, "
@@ -212,7 +211,27 @@ def _samples(buffer: Any, stock: Any, batch_inds: np.ndarray, env: VecNormalize 
 
 
 class CompressedReplayBuffer(ReplayMixin):
-    """`ReplayBuffer` with compressed observations. `n_steps` and `gamma` give n-step returns."""
+    """SB3's `ReplayBuffer` with compressed observations.
+
+    The other replay classes take the same arguments, and have the same methods.
+
+    Args:
+        buffer_size: The most transitions that it holds.
+        observation_space: That of one env.
+        action_space: That of one env.
+        device: Where samples go.
+        n_envs: The envs that each `add` brings a step of.
+        optimize_memory_usage: It gains nothing, so leave it off. It is ignored wherever stock would
+            refuse it. If you pass this class by hand, it makes SB3 mark the last step as done when
+            `learn` is called again.
+        handle_timeout_termination: As in SB3.
+        **kwargs: The options of `with_compression`, and `n_steps` and `gamma` for n-step returns.
+
+    Raises:
+        UsageError: An option or the space cannot work. `add` raises it unless it gets one
+            observation for each env, where stock may broadcast.
+        MemoryError: From `add`, when memory is nearly used up. That step is not stored.
+    """
 
     stock_class = ReplayBuffer
 
@@ -230,7 +249,11 @@ class CompressedNStepReplayBuffer(CompressedReplayBuffer, NStepReplayBuffer):
 
 
 class CompressedHerReplayBuffer(CompressedDictReplayBuffer, HerReplayBuffer):
-    """`HerReplayBuffer` with compressed observations."""
+    """`HerReplayBuffer` with compressed observations.
+
+    It takes that class's arguments, and the options of `with_compression`. For `save`, its infos
+    may hold only numbers, strings, arrays, lists, tuples and dicts.
+    """
 
     stock_class = HerReplayBuffer
 

@@ -99,7 +99,19 @@ def _reset(buffer: Any, stock_reset: Callable[[], None]) -> None:
 
 
 class CompressedRolloutBuffer(RolloutMixin):
-    """`RolloutBuffer` with compressed observations."""
+    """SB3's `RolloutBuffer` with compressed observations.
+
+    The other rollout classes take the same arguments.
+
+    Args:
+        buffer_size: The steps in a rollout.
+        observation_space: That of one env.
+        *args: The stock class's other arguments.
+        **kwargs: The same, and the options of `with_compression`.
+
+    Raises:
+        UsageError: An option or the space cannot work.
+    """
 
     stock_class = RolloutBuffer
 

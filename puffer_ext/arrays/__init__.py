@@ -27,11 +27,29 @@ def zeros(
     time_axis: int = 0,
     views: bool = False,
 ) -> Any:
-    """A compressed array of zeros with the shape `(*leading, *obs_shape)`.
+    """Make a compressed array of zeros with the shape `(*leading, *obs_shape)`.
 
-    `leading` is `(steps,)` or `(steps, envs)`, or `(envs, steps)` with `time_axis=1`. A torch dtype
-    gives a tensor on `device`, and any other dtype a NumPy array. With `views`, integers and slices
-    of that give views that write through, as a tensor's always do.
+    Pickles, `torch.save` and `copy.deepcopy` keep it compressed. `torch.load` needs
+    `weights_only=False` for it.
+
+    Args:
+        leading: `(steps,)` or `(steps, envs)`, or `(envs, steps)` with `time_axis=1`.
+        obs_shape: The shape of one observation.
+        dtype: A torch dtype gives a tensor, and any other a NumPy array.
+        device: The tensor's device. On CUDA the compressed bytes live there too, unless you give a
+            `storage_dir` or a compressor such as `zstd1`.
+        compression: The name of a method.
+        storage_dir: A folder that holds the bytes, for more than fits in RAM.
+        time_axis: Which of the leading axes is time.
+        views: Whether integers and slices of a NumPy array give views that write through, as a
+            tensor's always do. `np.copyto(obs[i], x)` needs that.
+
+    Returns:
+        An array that is indexed and assigned to as usual, and has `stats()`.
+
+    Raises:
+        UsageError: An argument cannot work.
+        MemoryError: A limit of the system leaves no room. A later write may raise it too.
     """
     options = device, compression, storage_dir, time_axis, views
     return _columns(1, leading, obs_shape, dtype, *options)[0]
@@ -48,7 +66,14 @@ def zeros_pair(
     time_axis: int = 0,
     views: bool = False,
 ) -> tuple[Any, Any]:
-    """Two such arrays, for observations and next observations, which share their frames."""
+    """Make two arrays as `zeros` does, with the same arguments and errors, that share their frames.
+
+    They do so even if `next_obs` is up to 10 steps ahead, and share the most if you write `obs[i]`
+    and then `next_obs[i]`. A pair that is saved in one call still shares them.
+
+    Returns:
+        The arrays for `obs` and `next_obs`. The `stats()` of each covers both.
+    """
     options = device, compression, storage_dir, time_axis, views
     first, second = _columns(2, leading, obs_shape, dtype, *options)
     return first, second

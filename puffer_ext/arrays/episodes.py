@@ -21,10 +21,20 @@ from puffer_ext.store.episodes import EpisodeStore
 
 
 def compress(array: Any, compression: str = "auto") -> Any:
-    """A read-only, compressed copy of an array whose first axis is time.
+    """Make a read-only, compressed copy of an array whose first axis is time.
 
-    A tensor gives a tensor, and anything else a NumPy array. An array in a file, such as a
-    `np.memmap` or an h5py dataset, is read a few megabytes at a time.
+    Args:
+        array: A tensor, or whatever NumPy takes. An array in a file, such as a `np.memmap` or an
+            h5py dataset, is read 4 MB at a time.
+        compression: The name of a method. `auto` favours quick reads, and a compressor such as
+            `zstd3` favours memory.
+
+    Returns:
+        A tensor for a tensor, and else a NumPy array. Each read of it is a new copy. Its bytes stay
+        on the host, even for a CUDA tensor.
+
+    Raises:
+        UsageError: The array holds objects, is masked or ragged, or has no axis.
     """
     method, torch = parse_method(compression), sys.modules.get("torch")
     is_tensor = torch is not None and isinstance(array, torch.Tensor)

@@ -328,7 +328,7 @@ def _attribute(name: str) -> property:
 for _name in ("bool", "int", "float", "complex", "contains", "dlpack"):
     setattr(StoredArray, f"__{_name}__", _forwarding(f"__{_name}__"))
 # Not by `__getattr__`, which would slow down every other attribute.
-for _name in {name for name in dir(np.ndarray) if name[0] != "_"} - {*dir(StoredArray)}:
+for _name in {name for name in dir(np.ndarray) if name[0] != "_"} - {*dir(StoredArray), "setflags"}:
     if callable(getattr(np.ndarray, _name, None)):
         setattr(StoredArray, _name, _forwarding(_name))
     else:

@@ -6,6 +6,7 @@ import torch
 
 from puffer_ext.arrays.layout import Layout, is_everything
 from puffer_ext.arrays.selection import select, write_block
+from puffer_ext.device.uploads import on_host
 
 
 def is_there(store: Any, index: Any) -> bool:
@@ -14,7 +15,7 @@ def is_there(store: Any, index: Any) -> bool:
 
 
 def read(array: Any, index: Any) -> torch.Tensor:
-    """Of a NumPy array."""
+    """A `StoredArray` that is indexed by a tensor on its store's device gives a tensor there."""
     batch = whole_rows(array.store, array.layout, index)
     if batch is None:
         return torch.as_tensor(array[on_host(index)], device=array.store.device)
@@ -42,12 +43,6 @@ def write(store: Any, layout: Layout, index: Any, value: Any) -> bool:
     if within is None:
         write_block(store, slots, store.as_tensor(value, slots.shape + layout.item))
     return within is None
-
-
-def on_host(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(on_host, value))
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
 
 
 def _takes_one_axis(part: Any) -> bool:

@@ -22,9 +22,16 @@ from puffer_ext.store import Store
 
 
 def save(path: StrPath, arrays: Mapping[str, Any]) -> None:
-    """Write NumPy arrays and tensors to one checksummed file. Compressed ones stay compressed.
+    """Write arrays to one checksummed file, which replaces an earlier one only once it is whole.
 
-    A failure leaves an earlier file as it was.
+    Args:
+        path: The file to write.
+        arrays: NumPy arrays and tensors by name. Compressed ones stay compressed, except a view
+            that is smaller as a plain array than all of its base's compressed rows.
+
+    Raises:
+        UsageError: A key is no string, or a value is no array of numbers.
+        OSError: The file could not be written.
     """
     if not isinstance(arrays, Mapping):
         raise UsageError(
@@ -70,10 +77,19 @@ def _in_pieces(array: StoredArray) -> Any:
 
 
 def load(path: StrPath, device: Any = None, storage_dir: StrPath | None = None) -> dict[str, Any]:
-    """The dict that `save` wrote. No code in the file is run.
+    """Read a file that `save` wrote. No code in it is run.
 
-    Tensors go to `device`, or else to the one that they were on. With `storage_dir`, all that stays
-    on the host lies in files in that folder, and so may be larger than the memory.
+    Args:
+        path: The file to read.
+        device: Where the tensors go. By default each goes to the device that it was on.
+        storage_dir: A folder for all that stays on the host, which may then be larger than RAM.
+
+    Returns:
+        The same dict. Arrays from `zeros` can be written again, and a pair still shares its frames.
+
+    Raises:
+        DamagedDataError: The file is not what was written.
+        UsageError: It is another kind of file, or is from a newer release.
     """
     folder = None if storage_dir is None else checked_folder(storage_dir)
     with container.opened(os.path.expanduser(path)) as file:

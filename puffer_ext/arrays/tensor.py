@@ -201,10 +201,10 @@ class StoredTensor(Tensor):
             return [target.copy_(source) for target, source in zip(*args[:2], strict=True)]
         first = args[0] if args else None
         if function in known.CONVERTING:  # an empty tensor shows whether there is anything to do
-            like, *rest = map_nested(_like_of, args)
+            (like, *rest), named = map_nested(_like_of, (args, kwargs))
             if not isinstance(first, StoredTensor):
-                return function(like, *rest, **kwargs)
-            if "memory_format" not in kwargs and function(like, *rest, **kwargs) is like:
+                return function(like, *rest, **named)
+            if "memory_format" not in kwargs and function(like, *rest, **named) is like:
                 return first
         elif isinstance(first, StoredTensor) and "out" not in kwargs:
             result = first._lazily(function, args[1:], kwargs)
@@ -223,7 +223,8 @@ class StoredTensor(Tensor):
         """The function's result, or None if it takes the decoded tensor."""
         rows = self._rows
         if function in known.LIKE:
-            return function(self._blank, *args, **{"device": rows.device} | kwargs)
+            own = {"device": rows.device} if kwargs.get("device") is None else {}
+            return function(self._blank, *args, **kwargs | own)
         if function is Tensor.is_shared:
             return rows.device.type == "cuda"  # as torch answers
         if function is Tensor.contiguous and self._blank.is_contiguous(*args, **kwargs):
@@ -375,7 +376,7 @@ def _on_dense(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     result = function(*map_nested(dense, args), **map_nested(dense, kwargs))
     for stored, tensor, mark in decoded.values():
-        if tensor.shape != stored._blank.shape:
+        if tensor.shape != stored._blank.shape or mark.axes_changed():
             raise RuntimeError(
                 "Compressed observations cannot change their shape in place. Use the method of the "
                 "same name without the underscore, and keep its result."

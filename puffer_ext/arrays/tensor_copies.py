@@ -55,7 +55,10 @@ class Mark:
 
     def values_changed(self) -> bool:
         # The count also grows when only the axes change, as under `unsqueeze_`.
-        return self._tensor._version != self._version and self._tensor.stride() == self._strides
+        return self._tensor._version != self._version and not self.axes_changed()
+
+    def axes_changed(self) -> bool:
+        return self._tensor.stride() != self._strides
 
 
 def as_copies(result: Any, source: torch.Tensor, notices: Notices) -> Any:

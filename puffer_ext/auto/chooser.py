@@ -16,7 +16,7 @@ from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Grid
-from puffer_ext.engines.encoding import DELTA, DENSE, Codec, Encoding
+from puffer_ext.engines.encoding import DENSE, Codec, Encoding
 from puffer_ext.engines.framing import is_image
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT, Stack, possible_stacks
@@ -82,13 +82,13 @@ class Chooser:
     def observe(self, current: Encoding, counts: np.ndarray, sample: Sampler) -> Encoding | None:
         """The encoding for the rows to come, or None if there is no news. It resets the counts."""
         age, cost = self.written // self._grid.envs, self._take_cost(counts)
-        self._look_after(wait := min(age // 4, self._longest_look_wait(current)))
+        self._look_in(wait := min(age // 4, self._longest_look_wait(current)))
         may_fail = self.adapts and not current.stage  # else the tally is not what is held
         failed = bool(cost and may_fail and cost.size >= _FAILED_SHARE * self._row.size)
         broken = bool(cost and current.stack != FLAT and 8 * cost.slides < cost.breaks)
         changed = cost and not 1 / _CHANGED < self._surveyed_size / (cost.size + LINE) < _CHANGED
         if changed:  # the tally is of the data before the change and after it
-            self._look_after(self._evidence)
+            self._look_in(self._evidence)
         if cost and (changed or age >= self._next_survey):
             self._surveyed_size = cost.size + LINE
 
@@ -96,7 +96,7 @@ class Chooser:
             self._next_stack_look = age + min(age // 4, _LONGEST_SURVEY_WAIT)
             if (stack := self._stack_for(current, cost, broken, sample)) != current.stack:
                 self._next_survey = 0  # to weigh the codecs on its frames
-                self._look_after(self._evidence)
+                self._look_in(self._evidence)
                 return current._replace(stack=stack)
         if len(self._codecs) == 1 or (cost and self._is_calm(current, cost)):
             self._proposed = None
@@ -106,14 +106,14 @@ class Chooser:
         chosen = self._choose(current, cost, sample, failed) if cost or current == DENSE else None
         if chosen is None or self._proposed:
             self._next_survey = 0
-            self._look_after(max(self._evidence, wait // 2))
+            self._look_in(max(self._evidence, wait // 2))
             return None
         self._next_survey = age + self._survey_wait(age, chosen)
         return chosen
 
     def put_off(self, laps: float) -> None:
         """Do not look for that long."""
-        self._look_after(int(laps * self._grid.batches))
+        self._look_in(int(laps * self._grid.batches))
 
     def choose_for_all(self, current: Encoding, sample: Sampler) -> Encoding:
         """For rows that are all coded again, from a sample of them. It is never dense."""
@@ -177,7 +177,7 @@ class Chooser:
         as_image = Codec.PIXELS in self._codecs and is_image(self._row, current.stack)
         calm = policy.is_calm(self._row.size // current.stack.frames, cost.record, as_image)
         is_followed = cost.frames * self._grid.columns < _MOST_FOLLOWED
-        return calm and is_followed and current.codec is DELTA.codec
+        return calm and is_followed and current.codec is Codec.DELTA
 
     def _sample_sizes(self) -> tuple[int, int]:
         size, least = self._row.size, self._evidence
@@ -187,7 +187,7 @@ class Chooser:
             return max(least, min(batches, 4 * _SURVEYED_BYTES // (envs * size))), envs
         return batches, min(_SURVEYED_ENVS, 1 + _SURVEYED_BYTES // (batches * size))
 
-    def _look_after(self, batches: int) -> None:
+    def _look_in(self, batches: int) -> None:
         odd = batches | 1  # to fall on obs and next_obs alike
         self.next_look = self.written + odd * self._grid.envs
 

@@ -17,7 +17,6 @@ from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
 from puffer_ext.codec.series import DELTAS, PIXELS, RAW, SHUFFLED, Body, Series
 
-STAGE = Stage("zstd", 3)
 _TIME_WEIGHT, _COMPRESSOR_TIME_WEIGHT, _RUN = 2.5, 0.2, 64
 _GENERAL_BLOCK_BYTES = 96 << 10  # that such a library would hand to its compressor
 _MARGIN = 0.92  # by which another plan must seem smaller, as a sample misleads
@@ -43,7 +42,7 @@ class _Cost(NamedTuple):
 
 
 def stage_for(method: Method) -> Stage | None:
-    return STAGE if method.name == "auto" else method.stage
+    return policy.STAGE if method.name == "auto" else method.stage
 
 
 def plan_for(frames: np.ndarray, depth: int, series: Series, method: Method, image: bool) -> Plan:

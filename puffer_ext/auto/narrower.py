@@ -1,8 +1,8 @@
 """When a store looks for a narrowing of its rows, and which one it takes. It owns no storage.
 
 The first rows that are not one constant decide. After that, it looks whenever a write does not fit,
-and ever more rarely for a narrower form. Rows in several forms are sampled more slowly, so such a
-form is taken only once two looks in a row have found it.
+and ever more rarely for a narrower one. Rows in several parts are sampled more slowly, so such a
+narrowing is taken only once two looks in a row have found it.
 """
 
 import copy
@@ -87,7 +87,7 @@ class Narrower:
         if not fits:
             self._after_misfit()
         elif not (self.proposed and proposed is None and self._wait):
-            self._wait = min(4 * self._wait or 1, _LONGEST_WAIT)
+            self.put_off()
         is_narrowest = chosen and chosen.narrow.itemsize == 1
         self.next_look = NEVER if is_narrowest else self.writes + self._wait
         return chosen

@@ -18,6 +18,10 @@ class Method:
     name: str
     level: int | None = None
 
+    @classmethod
+    def of(cls, stage: Stage) -> "Method":
+        return cls(stage.name, stage.level if stage.has_levels else None)
+
     def __str__(self) -> str:
         if self.level is None:
             return self.name

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 
+from puffer_ext.device.uploads import on_host
 from puffer_ext.store import SegmentStore
 
 
@@ -16,10 +16,6 @@ from puffer_ext.store import SegmentStore
 def _encoder(pid: int) -> ThreadPoolExecutor:
     """Keyed by process, as a forked child inherits the pool but not its thread."""
     return ThreadPoolExecutor(1, thread_name_prefix="puffer-ext-encode")
-
-
-def _on_host(value: Any) -> Any:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
 
 
 def _memory_of(array: np.ndarray) -> tuple[Any, ...]:
@@ -46,7 +42,7 @@ class EarlyWriter:
         self._unclaimed: tuple[range, np.ndarray] | None = None
 
     def start(self, step: Any, agent_ids: Sequence[int]) -> None:
-        observations = _on_host(step)
+        observations = on_host(step)
         self.wait()
         place = self._advance(int(agent_ids[0]), int(agent_ids[-1]) + 1)
         self._unclaimed = place, observations
@@ -72,7 +68,7 @@ class EarlyWriter:
                 f"{self._named(slots)}. Call clear() before each rollout, and prefetch() only for "
                 "PuffeRL's own writes."
             )
-        if _memory_of(np.asarray(_on_host(value))) != _memory_of(observations):
+        if _memory_of(np.asarray(on_host(value))) != _memory_of(observations):
             raise RuntimeError(
                 f"The observations written to {self._named(slots)} are not the array that was "
                 "prefetched. Write that array itself, or leave out prefetch()."

@@ -12,6 +12,7 @@ from puffer_ext.device.streams import StreamOrder
 from puffer_ext.device.uploads import PIECE_BYTES
 from puffer_ext.device.work import Work, most_records
 from puffer_ext.engines.base import PackedFrames
+from puffer_ext.engines.pieces import blocks
 from puffer_ext.store import SegmentStore
 
 
@@ -44,8 +45,7 @@ class DenseCopy:
             (segments, segment_bytes), dtype=torch.uint8, device=decoder.device
         )
         step, ids = max(1, PIECE_BYTES // segment_bytes), np.arange(segments, dtype=np.int64)
-        for start in range(0, segments, step):
-            part = slice(start, start + step)
+        for part in blocks(segments, step):
             decoder.uploader.send_into(self._data[part].view(-1), store.read_segments(ids[part]))
         self.device_bytes = self._data.nbytes
         self._order = StreamOrder(decoder.device)

@@ -93,3 +93,9 @@ def resolved(device: torch.device | str | int) -> torch.device:
 @cache
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def on_host(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(on_host, value))
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value

@@ -23,6 +23,29 @@ class NewerDataError(UsageError):
         super().__init__(f"These observations are stored {what}. Upgrade puffer-ext.")
 
 
+def require_version(found: Any, known: Any, subject: str) -> None:
+    """`subject` is, for example, "its arrays have"."""
+    if found != known:
+        raise UsageError(
+            f"{subject} format version {found!r:.20}, and this puffer-ext reads version {known}. "
+            "Upgrade puffer-ext."
+        )
+
+
+def dtype_from(description: Any) -> np.dtype:
+    """The inverse of `dtype_to_descr` and JSON, which makes a list of a field's title and name."""
+
+    def as_tuples(fields: Any) -> Any:
+        if not isinstance(fields, list):
+            return fields
+        return [
+            (tuple(name) if isinstance(name, list) else name, as_tuples(kind), *rest)
+            for name, kind, *rest in fields
+        ]
+
+    return np.lib.format.descr_to_dtype(as_tuples(description))
+
+
 def require(condition: Any, fault: str) -> None:
     if not (condition.all() if isinstance(condition, np.ndarray) else condition):
         raise DamagedDataError(f"The stored observations are damaged: {fault}.")
@@ -60,7 +83,7 @@ def codec_names(
     """The kind that each name stands for. A staged one ends in its method, as in delta+zstd3."""
     if stage is None:
         return plain
-    method = Method(stage.name, stage.level if stage.has_levels else None)
+    method = Method.of(stage)
     return plain | {f"{name}+{method}": kind for name, kind in staged.items()}
 
 

@@ -60,8 +60,10 @@ def rows_a_piece(row_bytes: int) -> int:
     return max(1, PIECE_BYTES // row_bytes) if row_bytes else 1 << 62
 
 
-def row_blocks(array: Sliceable) -> Iterator[slice]:
-    return blocks(array.shape[0], rows_a_piece(math.prod(array.shape[1:]) * array.dtype.itemsize))
+def row_blocks(array: Sliceable, count: int | None = None) -> Iterator[slice]:
+    """All of its rows, or the first `count`, a piece at a time."""
+    step = rows_a_piece(math.prod(array.shape[1:]) * array.dtype.itemsize)
+    return blocks(array.shape[0] if count is None else count, step)
 
 
 def runs_of(sizes: np.ndarray) -> Iterator[slice]:

@@ -15,8 +15,8 @@ from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR, Interleaving, to_planes
 from puffer_ext.errors import UsageError
 
-# Batches are decoded in parts of this size, so that a part's compressed bytes stay in the cache.
-_PART_BYTES = 1 << 24
+# Batches are decoded in pieces of this size, so that a piece's compressed bytes stay in the cache.
+_PIECE_BYTES = 1 << 24
 BYTE = np.dtype(np.uint8)
 NO_BYTES, NO_IDS = np.empty(0, BYTE), np.empty(0, np.int64)
 
@@ -104,16 +104,16 @@ def as_matrix(rows: Rows, count: int) -> np.ndarray:
 def to_code(rows: Rows, size: int, own: Interleaving) -> Rows:
     """The rows as a writer takes them, which undoes one interleaving: theirs, or else its `own`."""
     if size < LINE:
-        return widened(as_matrix(rows, (len(rows[0]) + len(rows[1])) // size)), NO_BYTES, PLANAR
+        return padded(as_matrix(rows, (len(rows[0]) + len(rows[1])) // size)), NO_BYTES, PLANAR
     return rows if own.pixels == 1 else (*in_planes(rows)[:2], own)
 
 
-def widened(rows: np.ndarray) -> np.ndarray:
-    """(count, size) bytes as one flat array, with narrow rows padded to the codec's least width."""
+def padded(rows: np.ndarray) -> np.ndarray:
+    """(count, size) bytes as one flat array, with short rows padded to the codec's least width."""
     if rows.shape[1] < LINE:
-        padded = np.zeros((len(rows), LINE), np.uint8)
-        padded[:, : rows.shape[1]] = rows
-        rows = padded
+        wide = np.zeros((len(rows), LINE), np.uint8)
+        wide[:, : rows.shape[1]] = rows
+        rows = wide
     return rows.ravel()
 
 
@@ -136,7 +136,7 @@ def decode_batch(
     width = max(size, LINE)
     out = aligned_empty(lanes * items * rows, width)
 
-    step = max(1, _PART_BYTES // max(1, lanes * rows * width))
+    step = max(1, _PIECE_BYTES // max(1, lanes * rows * width))
     for start in range(0, items, step):
         stop = min(start + step, items)
         packed = pack(start, stop)

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from puffer_ext.engines.checks import as_damage, require, under
+from puffer_ext.engines.checks import as_damage, dtype_from, require, require_version, under
 from puffer_ext.engines.pieces import Pieces, Sliceable, pieces_of
-from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Json
 from puffer_ext.files.stores import restored, write_stores
@@ -59,11 +59,7 @@ class SavedArrays:
 
     def __init__(self, file: BinaryIO) -> None:
         _, meta, self._arrays = container.verify(file, KIND, "Checking")
-        if meta.get("arrays") != VERSION:
-            raise UsageError(
-                f"its arrays have format version {meta.get('arrays')!r:.20}, and this puffer-ext "
-                f"reads version {VERSION}. Upgrade puffer-ext."
-            )
+        require_version(meta.get("arrays"), VERSION, "its arrays have")
         self.entries: dict[str, Json] = checks.field(meta, "entries", dict)
         self._stores = checks.field(meta, "observations", list)
         for name in self.entries:
@@ -77,7 +73,7 @@ class SavedArrays:
         for number, meta in enumerate(self._stores):
             prefix = f"observations.{number}"
             arrays = under(prefix, self._by_store.get(prefix, {}))
-            if isinstance(meta, dict) and "episode" in meta:
+            if _is_episode(meta):
                 if (data := arrays.get("bytes")) is None or data.dtype != np.uint8:
                     raise DamagedDataError("an episode has no bytes")
                 yield EpisodeStore(shelf.copy_of(data).reshape(-1), shelf.folder)
@@ -89,7 +85,7 @@ class SavedArrays:
         for place, (name, entry) in enumerate(self.entries.items()):
             if "store" not in entry:
                 with as_damage():
-                    dtype = np.lib.format.descr_to_dtype(entry["dtype"])
+                    dtype = dtype_from(entry["dtype"])
                     stored, shape = self._arrays[f"plain.{place}"], checks.shape(entry, 2**56)
                 size = math.prod(shape) * dtype.itemsize
                 if dtype.hasobject or dtype.shape or container.nbytes(stored) != size:
@@ -102,9 +98,13 @@ class SavedArrays:
         episodes = (
             f"observations.{number}/bytes"
             for number, meta in enumerate(self._stores)
-            if isinstance(meta, dict) and "episode" in meta
+            if _is_episode(meta)
         )
         return [container.nbytes(self._arrays[n]) for n in (*own, *episodes) if n in self._arrays]
+
+
+def _is_episode(meta: Any) -> bool:
+    return isinstance(meta, dict) and "episode" in meta
 
 
 def checked_layout(entry: Json, item: tuple[int, ...], slots: int) -> tuple[Any, ...]:

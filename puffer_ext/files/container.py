@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from puffer_ext.atomic import StrPath
+from puffer_ext.engines.checks import require_version
 from puffer_ext.engines.pieces import Pieces, Sliceable, pieces_of, whole
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks
@@ -60,7 +61,6 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
-    version: int
     kind: str
     meta: Json
     entries: list[Entry]  # In file order.
@@ -121,7 +121,7 @@ def read_header(file: BinaryIO, kind: str | None = None) -> Header:
     file.seek(0)
     table = checks.parse_json(_read_header_bytes(file, size), "its header")
     metadata = checks.field(table, "__metadata__", dict)
-    version = _known_version(checks.field(metadata, "version", str))
+    require_version(checks.field(metadata, "version", str), str(VERSION), "it has")
     found = checks.field(metadata, "kind", str)
     if kind is not None and found != kind:
         raise UsageError(f"it holds a {found!r:.60}, not a {kind!r}.")
@@ -130,7 +130,7 @@ def read_header(file: BinaryIO, kind: str | None = None) -> Header:
     entries = [_entry(name, table[name], checksums) for name in table if name != "__metadata__"]
     entries.sort(key=lambda entry: (entry.start, entry.stop))
     _check_coverage(entries, file.tell(), size)
-    return Header(version, found, meta, entries)
+    return Header(found, meta, entries)
 
 
 def read(file: BinaryIO, kind: str, label: str) -> Contents:
@@ -234,15 +234,6 @@ def _read_header_bytes(file: BinaryIO, size: int) -> bytes:
     if xxhash.xxh3_64_hexdigest(covered).encode() != preamble[-_CHECKSUM_BYTES:]:
         raise DamagedDataError("its header does not match its checksum")
     return preamble[_LENGTH_BYTES:] + covered
-
-
-def _known_version(text: str) -> int:
-    if text != str(VERSION):
-        raise UsageError(
-            f"it has format version {text!r:.20}, and this puffer-ext reads version {VERSION}. "
-            "Upgrade puffer-ext."
-        )
-    return VERSION
 
 
 def _entry(name: str, description: object, checksums: object) -> Entry:

@@ -23,9 +23,25 @@ from puffer_ext.memory.scratch import checked_folder
 
 
 class Recording:
-    """The shards that `directory` holds now, as a dataset of its true transitions.
+    """The shards that a folder holds now, as a dataset of its true transitions.
 
-    The shards that an index touches stay in memory, compressed, or else in `storage_dir`.
+    An index decodes only its rows. A shard is loaded when it is first named, and then stays in
+    memory, compressed. Each worker of a `DataLoader` loads its own, so pass
+    `persistent_workers=True`.
+
+    Args:
+        directory: The folder that `--record` wrote to.
+        storage_dir: A folder that holds the loaded shards, in place of RAM.
+
+    Attributes:
+        observation_space (gymnasium.Space): That of one agent.
+        action_space (gymnasium.Space): That of one agent.
+        episode_ends (int): The number of flagged ends.
+        final_observations (bool): Whether the env showed each episode's last observation.
+
+    Raises:
+        UsageError: The folder has no shards, or has those of different envs.
+        DamagedDataError: A shard is not what was written. A later read may raise it too.
     """
 
     _folder: Path | None = None  # which the first pickles lack
@@ -51,7 +67,17 @@ class Recording:
         return self._length
 
     def __getitem__(self, index: Any) -> Transitions:
-        """One transition, or a batch for a list, an array or a slice. The order is `batches`'."""
+        """Read transitions, which are numbered in the order of `batches`.
+
+        Args:
+            index: An integer for one transition, or a list, an array or a slice for a batch.
+
+        Returns:
+            The transitions. A Dict env's observations are under their keys.
+
+        Raises:
+            IndexError: The index is out of range, or of another kind.
+        """
         is_slice = isinstance(index, slice)
         given = (
             np.arange(*index.indices(len(self)), dtype=np.int64) if is_slice else np.asarray(index)
@@ -72,7 +98,11 @@ class Recording:
         return [_row(batch, place) for place in range(len(indices))]
 
     def episodes(self) -> Iterator[Transitions]:
-        """Yield the true transitions of each episode whose start and end were both recorded."""
+        """Go through the episodes whose start and end were both recorded.
+
+        Yields:
+            Each one's true transitions. A Dict env's observations are under their keys.
+        """
         if not self.episode_ends:
             warnings.warn(
                 "This recording flags no end of an episode, so it has none.", stacklevel=2
@@ -108,9 +138,18 @@ class Recording:
     def batches(
         self, batch_size: int = 4096, *, skip: int = 0, every_step: bool = False
     ) -> Iterator[Transitions]:
-        """Yield up to `batch_size` rows at a time, oldest shard first, after the first `skip`.
+        """Go through the shards from the oldest on, agent by agent, holding one at a time.
 
-        Rows are true transitions, or with `every_step` all that the env gave.
+        Args:
+            batch_size: The most rows in a batch.
+            skip: The number of rows to leave out at the start.
+            every_step: Whether to include the steps that are not true transitions.
+
+        Yields:
+            The batches. A Dict env's observations are flat rows.
+
+        Raises:
+            UsageError: A number is out of range.
         """
         if batch_size < 1 or skip < 0:
             raise UsageError(

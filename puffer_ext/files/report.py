@@ -42,7 +42,7 @@ def _inspect_file(path: Path) -> Json:
         return _inspect_shards([path], folder=None) | {"kind": shard.KIND}
     return {
         "kind": buffer.KIND,
-        "version": header.version,
+        "version": container.VERSION,
         "variant": saved.variant,
         "observation_space": str(saved.observation_space),
         "action_space": str(saved.action_space),
@@ -128,7 +128,7 @@ def _inspect_shards(paths: list[Path], folder: Path | None) -> Json:
     blocks = {(info.source.rank, info.span.first_agent): info.span.agents for info in whole}
     return {
         "kind": "recording",
-        "version": header.version,
+        "version": container.VERSION,
         "observation_space": str(build_space(vars(source), "observation_space")),
         "action_space": str(build_space(vars(source), "action_space")),
         "final_observations": source.final_observations,

@@ -1,4 +1,4 @@
-"""A HostStore's compressed chunks as named arrays in a file."""
+"""Stores as named arrays in a file or a pickle."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -48,6 +48,7 @@ def unpack_store(
 
 
 def restored(meta: Any, arrays: Arrays, folder: Path | None) -> Store:
+    """Only version 2 of the state has "narrowed", for float32 images in two stores."""
     if not (isinstance(meta, dict) and "narrowed" in meta):
         return HostStore.from_state(meta, arrays, folder)
     narrow, wide = (

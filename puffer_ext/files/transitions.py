@@ -9,7 +9,23 @@ from puffer_ext.files.shard import Shard
 
 
 class Transitions(NamedTuple):
-    """Arrays with one row for each transition. docs/files.md explains the fields."""
+    """A tuple of arrays, with one row for each transition.
+
+    Attributes:
+        observations: What the agent saw.
+        actions: What it did.
+        rewards: The env's reward for that, not clamped.
+        next_observations: What the agent saw next. Ocean shows no final observation, so after a
+            terminal step this is the first of a new episode.
+        terminals: Whether the episode ended.
+        truncations: Whether it was cut short.
+        masks: Whether the agent is taking part.
+        acted: Whether the env used the action.
+        ranks: The rank that recorded the row.
+        agents: The agent's number on that rank.
+        steps: The step's number.
+        continues: Whether the next row is the same agent's next step.
+    """
 
     observations: Any
     actions: np.ndarray

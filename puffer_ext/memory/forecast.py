@@ -10,13 +10,13 @@ from puffer_ext.memory import limits
 from puffer_ext.memory.limits import size_text
 
 _DISK_CURES = "Make room there, or use a smaller buffer_size or another storage_dir."
-_LEAST_STEPS, _LEAST_ROWS = 1000, 32  # between two measurements
+_LEAST_ROWS, _LEAST_STEPS = 1000, 32  # between two measurements
 _MEASUREMENTS_A_LAP = 16
 _WORTH_ASKING = 1 << 24
 
 
 class Size(NamedTuple):
-    rows: int
+    steps: int
     host: int
     disk: int
 
@@ -26,8 +26,8 @@ class Forecast:
 
     _all: ClassVar[WeakValueDictionary[int, "Forecast"]] = WeakValueDictionary()
 
-    def __init__(self, rows: int, envs: int, folder: Path | None, cures: str) -> None:
-        self._rows, self._envs, self._folder, self._cures = rows, envs, folder, cures
+    def __init__(self, steps: int, envs: int, folder: Path | None, cures: str) -> None:
+        self._steps, self._envs, self._folder, self._cures = steps, envs, folder, cures
         self._now = self._full = self._measured = Size(0, 0, 0)
         self._is_news = self.has_warned = False
         Forecast._all[id(self)] = self
@@ -38,24 +38,24 @@ class Forecast:
         if self._is_news and not self.has_warned:
             self._is_news = False
             self._judge()
-        least = max(_LEAST_STEPS // self._envs, _LEAST_ROWS)
-        if now.rows - before.rows >= max(
-            least, min(before.rows, self._rows // _MEASUREMENTS_A_LAP)
+        least = max(_LEAST_ROWS // self._envs, _LEAST_STEPS)
+        if now.steps - before.steps >= max(
+            least, min(before.steps, self._steps // _MEASUREMENTS_A_LAP)
         ):
             self._measured = now
-            if before.rows:  # the first rows also pay for what does not grow
-                laps = (self._rows - now.rows) / (now.rows - before.rows)
+            if before.steps:  # the first rows also pay for what does not grow
+                laps = (self._steps - now.steps) / (now.steps - before.steps)
                 host, disk = (
                     max(0, new - old) for new, old in zip(now[1:], before[1:], strict=True)
                 )
                 self._full = Size(
-                    self._rows, now.host + int(host * laps), now.disk + int(disk * laps)
+                    self._steps, now.host + int(host * laps), now.disk + int(disk * laps)
                 )
                 self._is_news = True
 
     def _judge(self) -> None:
         alive = (ref() for ref in Forecast._all.valuerefs())  # a copy, as threads may add to it
-        filling = [other for other in alive if other and other._now.rows < other._full.rows]
+        filling = [other for other in alive if other and other._now.steps < other._full.steps]
         sizes = [(other._now.host, other._full.host) for other in filling]
         needed = _to_come(sizes)
         if needed > _WORTH_ASKING and needed + limits.RESERVE > (room := limits.headroom()).size:
@@ -86,8 +86,8 @@ class Forecast:
         held = sum(now for now, _ in sizes)
         warn_caller(
             f"At their present rate, the compressed observations will take "
-            f"{size_text(held + _to_come(sizes))} {where} by step {self._rows * self._envs:,}. "
-            f"They take {size_text(held)} after {self._now.rows * self._envs:,} steps, and only "
+            f"{size_text(held + _to_come(sizes))} {where} by step {self._steps * self._envs:,}. "
+            f"They take {size_text(held)} after {self._now.steps * self._envs:,} steps, and only "
             f"{room}. {cures}"
         )
 

@@ -88,10 +88,6 @@ class Pages:
         self.reserve(len(ids), len(data))
         _replace(self.arena(), chains, ids, old, data, new)
 
-    def drop(self, chains: np.ndarray, ids: np.ndarray) -> None:
-        nothing = np.zeros(len(ids), np.int64)
-        self.replace(chains, ids, self.sizes(chains[ids]), np.empty(0, np.uint8), nothing)
-
     def seal(self, stage: Stage, chains: np.ndarray, ids: np.ndarray, sizes: np.ndarray) -> None:
         """Turn the first `sizes` bytes of each of those chains into a packet."""
         self.replace(chains, ids, sizes, *stage.seal_each(self.read(chains, ids, sizes), sizes))

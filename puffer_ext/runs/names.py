@@ -18,6 +18,7 @@ from puffer_ext.errors import UsageError
 CHECKPOINT_FORMAT = "puffer-ext checkpoint"
 CHECKPOINT_VERSION = 1
 CONFIG_NAME = "config.ini"
+CONFIG_MARK = "# puffer-ext run config"  # how one starts that is ours to replace
 STATE_NAME = "trainer_state.pt"
 METRICS_NAME = "metrics.jsonl"
 # The first of these that an env reports is what runs are scored by.
@@ -83,10 +84,14 @@ def give_back(run_dir: Path) -> None:
     """Free the name of a run that ended before its first log, so that it can be tried again."""
     with suppress(OSError):
         files = list(run_dir.iterdir())
-        if all(file.name == CONFIG_NAME or _is_empty_log(file) for file in files):
+        if all(is_our_config(file) or _is_empty_log(file) for file in files):
             for file in files:
                 file.unlink()
             run_dir.rmdir()
+
+
+def is_our_config(file: Path) -> bool:
+    return file.name == CONFIG_NAME and file.read_bytes().startswith(CONFIG_MARK.encode())
 
 
 def _is_empty_log(file: Path) -> bool:

@@ -19,8 +19,12 @@ from puffer_ext.runs.liveness import is_running
 _RUN_FILES = names.CONFIG_NAME, names.METRICS_NAME, names.STATE_NAME
 _MOST_VERIFIED_BYTES = 8 << 20  # in a larger checkpoint only the settings and the outline are
 _TAIL_BYTES = 64 << 10
-# They say where a run's files are, and nothing of what it does.
-_PLACES = {"code_folders", "env_name", "train.data_dir", "train.env"}
+# Settings that start so say where a run's files and logs go, or belong to other commands.
+_NOT_COMPARED = (
+    *("code_folders", "env_name", "record", "train.data_dir", "train.env", "vec.seed"),
+    *("neptune", "tensorboard", "wandb", "max_runs", "max_suggestion_cost"),
+    *("episodes", "fps", "gif_path", "max_steps", "render_mode", "save_frames"),
+)
 
 
 @dataclass
@@ -40,16 +44,17 @@ class Run:
 
 def runs_in(folder: Path) -> list[Run]:
     """Those directly in it, by name. It may also be one run's own folder."""
-    places = [folder] if _is_run(folder) else sorted(filter(_is_run, folder.iterdir()))
+    places = sorted(filter(_is_run, folder.iterdir())) or [folder] * _is_run(folder)
     found = [_read(place) for place in places]
     by_env = defaultdict(list)
     for run, settings in found:
         if settings:
             by_env[run.env].append((run, settings))
     for alike in by_env.values():
-        for name in sorted({name for _, settings in alike for name in settings} - _PLACES):
-            values = [settings.get(name) for _, settings in alike]
-            if any(value != values[0] for value in values):
+        for name in sorted({name for _, settings in alike for name in settings}):
+            unsaid = 1 if name == "ranks" else None  # which only a checkpoint has
+            values = [settings.get(name, unsaid) for _, settings in alike]
+            if not name.startswith(_NOT_COMPARED) and any(own != values[0] for own in values):
                 for (run, _), value in zip(alike, values, strict=True):
                     run.differences[name] = value
     return [run for run, _ in found]
@@ -75,7 +80,8 @@ def _read(folder: Path) -> tuple[Run, dict[str, Any]]:
 
 
 def _add_config(path: Path, run: Run, settings: dict[str, Any], is_live: bool) -> None:
-    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=None)
+    parser = configparser.ConfigParser(interpolation=None)
+    parser.optionxform = str  # type: ignore[method-assign, assignment]
     parser.read_string(path.read_text("utf-8-sig"), path.name)
     for section in parser.sections():
         for key, text in parser[section].items():
@@ -83,6 +89,7 @@ def _add_config(path: Path, run: Run, settings: dict[str, Any], is_live: bool) -
             settings[name] = text
             with suppress(ValueError, SyntaxError):
                 settings[name] = json.loads(json.dumps(ast.literal_eval(text), default=str))
+    settings.setdefault("train.use_rnn", settings.get("rnn_name") is not None)
     run.env = str(settings.get("env_name", "")) or None
 
 
@@ -115,8 +122,8 @@ def _add_checkpoint(path: Path, run: Run, settings: dict[str, Any], is_live: boo
         run.state = "newer"
         return
     fixed = state["settings"]
-    stored = fixed.get("keywords", {}) | (state.get("config") or {}).get("values", {})
-    stored |= {name: value for name, value in fixed.items() if "." in name}
+    stored = fixed.get("keywords", {}) | {name: fixed[name] for name in fixed if "." in name}
+    stored |= (state.get("config") or {}).get("values", {})
     if not settings:  # the first releases wrote no config.ini
         settings.update(json.loads(json.dumps(stored, default=str)))
     settings["ranks"] = fixed["ranks"]

@@ -160,5 +160,5 @@ def _coding(row: RowType, stack: Stack, method: Method) -> list[Any]:
     if not min(order) or geometry[0] % (order.pixels * order.channels * order.cell):
         order = PLANAR
     stage = stage_for(method)
-    name = stage and str(Method(stage.name, stage.level if stage.has_levels else None))
+    name = stage and str(Method.of(stage))
     return [[stack.frames, stack.pixels], order, geometry[1:], name]

@@ -24,7 +24,15 @@ from puffer_ext.codec.pixel.canvas import Geometry
 from puffer_ext.codec.planes import Interleaving
 from puffer_ext.codec.series import Series
 from puffer_ext.engines.base import Grid
-from puffer_ext.engines.checks import Exported, Json, NewerDataError, as_damage, read_stack, require
+from puffer_ext.engines.checks import (
+    Exported,
+    Json,
+    NewerDataError,
+    as_damage,
+    dtype_from,
+    read_stack,
+    require,
+)
 from puffer_ext.engines.episode import PAIR_BYTES, EpisodeEngine, Form
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT
@@ -155,7 +163,7 @@ class EpisodeStore(Store):
 def _kind(described: str, method: str) -> tuple[RowType, Any]:
     shape, dtype = json.loads(described)
     require(all(type(size) is int for size in shape), "its shape is not of whole numbers")
-    return RowType(shape, np.lib.format.descr_to_dtype(dtype)), parse_method(method)
+    return RowType(shape, dtype_from(dtype)), parse_method(method)
 
 
 @lru_cache(maxsize=256)

@@ -17,7 +17,7 @@ from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines import compiling
 from puffer_ext.engines.base import PackedFrames
-from puffer_ext.engines.checks import Arrays, Exported, Json
+from puffer_ext.engines.checks import Arrays, Exported, Json, dtype_from
 from puffer_ext.engines.constant import ConstantEngine
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
 from puffer_ext.engines.framing import is_image
@@ -121,9 +121,11 @@ class HostStore(Store):
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
         self.changes += 1
         backlog, count = self._backlog, len(slots)
+        if not count:
+            return
         try:
             if type(slots) is not range or slots.start != backlog.next or slots.stop > backlog.stop:
-                if count > self.columns * self.envs or not count:
+                if count > self.columns * self.envs:
                     self._write_in_pieces(slots, self.row_type.rows(values, count))
                     return
                 self._make_room(slots)
@@ -141,10 +143,11 @@ class HostStore(Store):
 
     def _write_in_pieces(self, slots: Slots, rows: Rows) -> None:
         """Whole steps at a time, so that a long write is looked after as short ones are."""
-        matrix, chooser, step = as_matrix(rows, len(slots)), self._chooser, self.columns * self.envs
+        matrix, step = as_matrix(rows, len(slots)), self.columns * self.envs
         piece = max(self._dense_bytes // _PIECE_SHARE, _LEAST_PIECE_BYTES)
         while len(slots):
             self._flush()
+            chooser = self._chooser  # which a new narrowing replaces
             # Until an older part has erased them, a piece's rows are held twice.
             most = min(piece if self._parts.older else 4 * piece, AT_ONCE_BYTES)
             count = min(most // max(1, self.row_type.size), chooser.next_look - chooser.written)
@@ -237,8 +240,10 @@ class HostStore(Store):
         elif own is None or is_due:
             chosen = narrower.choose(rows, current, own is not None, parts.narrowings)
             if chosen is not current:
-                own = narrowed(rows, chosen)
-                self._narrow_to(chosen, slots)
+                with suppress(*((MemoryError, OSError) if own else ())):  # they fit where they are
+                    narrower_rows = narrowed(rows, chosen)
+                    self._narrow_to(chosen, slots)
+                    own = narrower_rows
             elif parts.movable and not (narrower.proposed or self._mover.is_busy):
                 self._drain_if_young()  # only now, since a single misfit must not widen them all
         assert own
@@ -461,7 +466,7 @@ class HostStore(Store):
         """The inverse of `export`, for every version. Nothing in the arguments is trusted."""
         folder = None if folder is None else checked_folder(folder)  # or it would pass for damage
         with state.reading(meta):
-            dtype = np.lib.format.descr_to_dtype(meta["dtype"])
+            dtype = dtype_from(meta["dtype"])
             sizes = meta["rows"], meta["envs"], meta["shape"], dtype
             store = cls(*sizes, meta["method"], meta["columns"], folder)
             try:

@@ -1,4 +1,4 @@
-"""A store's rows as a whole: one part, which is an engine, for each form that some are in.
+"""A store's rows as a whole: one part, which is an engine, for each encoding and narrowing.
 
 Rows are written to the current part, and then erased from the part that had them. So a change of
 encoding or of narrowing need not touch an older row.

@@ -113,7 +113,7 @@ class SegmentStore(HostStore):
         return np.ndarray((*ids.shape, self.steps, *self.shape), self.dtype, data)
 
     def pack_segments(self, ids: np.ndarray) -> Packed | None:
-        """Those segments for another decoder, or None while they are held dense.
+        """Those segments for another decoder, or None unless they are held as deltas.
 
         Job i fills segment i of the batch. Rows under 64 bytes are padded to that width.
         """

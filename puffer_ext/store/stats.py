@@ -5,14 +5,28 @@ from typing import TypedDict
 
 
 class Stats(TypedDict):
-    raw_bytes: int  # what dense storage takes for the same observations
-    held_bytes: int  # pages with their slack, indexes and reference rows, on host, device and disk
+    """The dict that `stats()` returns, on every buffer and array. It covers only the observations.
+
+    Attributes:
+        raw_bytes: What the filled rows take uncompressed.
+        held_bytes: All that is held, with slack and indexes.
+        peak_bytes: The most that has been held.
+        ratio: `raw_bytes / held_bytes`. Rows that `fill_` has set count as filled, so it is huge
+            until they are overwritten.
+        host_bytes: The held bytes that are in RAM.
+        device_bytes: Those on a GPU.
+        disk_bytes: Those in `storage_dir`.
+        codec_seconds: The time spent writing and reading, without compiling.
+    """
+
+    raw_bytes: int
+    held_bytes: int
     peak_bytes: int
-    ratio: float  # raw_bytes / held_bytes
+    ratio: float
     host_bytes: int
     device_bytes: int
-    disk_bytes: int  # in the files under storage_dir
-    codec_seconds: float  # spent in writes and reads so far
+    disk_bytes: int
+    codec_seconds: float
 
 
 def make_stats(

@@ -2,20 +2,16 @@
 
 import numpy as np
 
-from puffer_ext.engines.checks import Arrays, Json
+from puffer_ext.engines.checks import Arrays, Json, require_version
 from puffer_ext.engines.pieces import blocks, rows_a_piece
-from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.errors import DamagedDataError
 from puffer_ext.memory.slots import as_array
 from puffer_ext.store.host import HostStore
 
 
 def joined(meta: Json, arrays: Arrays, narrow: HostStore, wide: HostStore) -> HostStore:
     """One store that has the rows of both."""
-    if meta["narrowed"] != 1:
-        raise UsageError(
-            f"its float32 images have format version {meta['narrowed']!r:.20}, and this "
-            "puffer-ext reads version 1. Upgrade puffer-ext."
-        )
+    require_version(meta["narrowed"], 1, "its float32 images have")
     sizes = "steps", "envs", "columns", "shape"
     alike = all(getattr(narrow, name) == getattr(wide, name) for name in sizes)
     if not alike or (narrow.dtype, wide.dtype) != (np.uint8, np.float32):

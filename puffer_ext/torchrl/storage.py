@@ -27,6 +27,7 @@ from puffer_ext.arrays.tensor import StoredTensor
 from puffer_ext.arrays.transfer import TensorRows, held_as, placed
 from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.codec import parse_method
+from puffer_ext.engines.checks import require_version
 from puffer_ext.errors import UsageError, warn_caller
 from puffer_ext.files import checks, container
 from puffer_ext.files.stores import read_stores, write_stores
@@ -43,7 +44,29 @@ _LARGE, _STOCKS_DUMP = "large.safetensors", "storage_metadata.json"
 
 
 class CompressedStorage(LazyTensorStorage):
-    """Stands in for `LazyTensorStorage`, and gives the same batches."""
+    """Stands in for TorchRL's `LazyTensorStorage`, and gives the same batches.
+
+    Keys that take at least 256 bytes a step in the first write are compressed, and each shares its
+    frames with its `("next", ...)` twin. A key must have the same shape in every step, but agents
+    that are stacked lazily may each have keys and shapes of their own.
+
+    `state_dict`, `dumps` and pickles keep the data compressed, and a damaged dump is refused.
+    `load_state_dict` and `loads` also take what a `LazyTensorStorage` has saved, but that class
+    cannot load ours. A checkpointer that rearranges the data, such as `FlatStorageCheckpointer`,
+    writes it uncompressed.
+
+    Args:
+        max_size: The most items that it holds.
+        device: As for `zeros`.
+        ndim: The leading axes of the data, as in TorchRL. With 2, envs are kept apart.
+        compression: The name of a method.
+        storage_dir: A folder that holds the bytes, for more than fits in RAM.
+        **options: TorchRL's other arguments.
+
+    Raises:
+        UsageError: `compilable`, `consolidated` or `shared_init` is set, or an argument cannot
+            work.
+    """
 
     _storage: Any
     device: Any
@@ -69,7 +92,7 @@ class CompressedStorage(LazyTensorStorage):
         super().__init__(max_size, device=device, ndim=ndim, **options)
 
     def stats(self) -> Stats:
-        """The memory of the compressed keys."""
+        """Return the memory of the compressed keys."""
         return sum_stats(rows.stats() for rows in self._groups())
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
@@ -210,11 +233,7 @@ class CompressedStorage(LazyTensorStorage):
         self, file: BinaryIO, load_small: Callable[[LazyTensorStorage, checks.Json], None]
     ) -> None:
         stores, meta = read_stores(file, self._folder)
-        if meta.get("torchrl") != _VERSION:
-            raise UsageError(
-                f"its storage has format version {meta.get('torchrl')!r:.20}, and this puffer-ext "
-                f"reads version {_VERSION}. Upgrade puffer-ext."
-            )
+        require_version(meta.get("torchrl"), _VERSION, "its storage has")
         if self.initialized and meta["length"]:
             self._require_alike(stores, meta)
         small = self._small()
@@ -261,6 +280,7 @@ class CompressedStorage(LazyTensorStorage):
         if large := state.pop("_large"):
             paired = {t._rows: PairedRows(t._rows.store, t._rows.like) for t in large.values()}
             large = {key: StoredTensor.of(paired[t._rows], t._layout) for key, t in large.items()}
+            state["_folder"] = next(iter(paired)).store.folder  # which a copy keeps
             state["_storage"] = leaves.replaced(state["_storage"], large)
         super().__setstate__(state)
         _unwarned.add(self)

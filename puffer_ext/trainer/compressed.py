@@ -74,10 +74,30 @@ class _Phase(Enum):
 
 
 class PuffeRL(stock.PuffeRL):
-    """Trains as upstream's class does, to the same weights, with `observations` compressed.
+    """Trains as PufferLib's class does, to the same weights, with `observations` compressed.
+
+    `observations` works as a tensor of shape `(segments, horizon, *obs)`. Writing the next step of
+    a slice of rows is fast, and so is reading whole segments. Other reads are decoded on the host,
+    and other writes code their segments again. Once `evaluate` begins, steps read as zeros until it
+    has written them.
+
+    A subclass may replace `evaluate` or `train` with its own copy, so long as `train` adds one to
+    `self.epoch`. With your own `evaluate`, Ctrl-C waits for the rollout to end, and the last
+    rollout is held until it is overwritten, unless you call `self.observations.clear()`.
 
     Under torch.distributed every rank must call `evaluate`, `train`, `save_checkpoint`, `resume`
-    and `close` in the same order. `global_step` is then the ranks' mean, the same on each.
+    and `close` in the same order. One rank alone may call `print_dashboard` and `mean_and_log`.
+    `epoch` and `global_step` are the same on all ranks, and only rank 0 gets logs and paths back.
+
+    Args:
+        config: The `[train]` settings. Your dict becomes `self.config`, with its `auto` sizes
+            worked out.
+        vecenv: The envs, as from `load_env`.
+        policy: The policy, as from `load_policy`.
+        logger: Anything with PufferLib's `log`, `close` and `run_id`. The default is a `NoLogger`.
+
+    Raises:
+        UsageError: The sizes, the device or the policy cannot work.
     """
 
     config: dict[str, Any]
@@ -153,12 +173,23 @@ class PuffeRL(stock.PuffeRL):
         self._epoch, self._trained_steps = epoch, getattr(self, "global_step", 0)
 
     def evaluate(self) -> dict[str, list[Any]]:
-        """Collect one batch of experience, and return the envs' stats since the last log."""
+        """Collect one batch of experience.
+
+        Returns:
+            The envs' stats since the last log.
+        """
         self._guarded_rollout(self._roll_out)
         return self.stats
 
     def train(self) -> dict[str, Any] | None:
-        """Learn from the batch. Return the logs if they were due, on rank 0, and else None."""
+        """Learn from the batch.
+
+        Returns:
+            The logs if they were due, on rank 0, and else None.
+
+        Raises:
+            FloatingPointError: A weight is no longer finite. Such weights are never saved.
+        """
         return self._guarded_update(super().train)
 
     def _roll_out(self) -> None:
@@ -292,7 +323,14 @@ class PuffeRL(stock.PuffeRL):
         return bool(self._own_dir) or hasattr(self.logger, "run_id")
 
     def save_checkpoint(self) -> str | None:
-        """Save this epoch unless it is saved, and on rank 0 return the model file's path."""
+        """Save this epoch in `run_dir`, unless it is saved.
+
+        Returns:
+            The model file's path, on rank 0.
+
+        Raises:
+            OSError: It could not be written. The last checkpoint is still whole.
+        """
         divergence.require_finite(self, self._rollout_fault)
         if self._saved_epoch != self.epoch:
             own = snapshot.own_part(self)
@@ -333,7 +371,16 @@ class PuffeRL(stock.PuffeRL):
         )
 
     def resume(self, run: StrPath) -> None:
-        """Go on from the checkpoint in a run folder, or in this env's "latest", and save there."""
+        """Go on from a checkpoint, and from now on save in its folder.
+
+        Args:
+            run: A run folder, or "latest" for this env's newest.
+
+        Raises:
+            UsageError: There is no checkpoint, or its `[train]` settings, its ranks or its policy's
+                shapes differ.
+            DamagedDataError: The checkpoint is not what was written.
+        """
 
         def find() -> tuple[Path, folders.State]:
             run_dir = folders.find_run(run, self.config["data_dir"], self.config["env"])
@@ -346,15 +393,19 @@ class PuffeRL(stock.PuffeRL):
         snapshot.restore(self, state, self._ranks.rank)
         self._own_dir, self._has_config_file = run_dir, False
         if stored := state.get("config"):
-            first_weights = {"first_weights": stored.get("first_weights", {})}
-            self._remembered = (self._remembered or stored) | first_weights
+            past = {"first_weights": stored.get("first_weights", {}), "was_resumed": True}
+            self._remembered = (self._remembered or stored) | past
         self._saved_epoch, self._trained_steps = self.epoch, self.global_step
         self.last_log_time = time.time()
         if isinstance(self.logger, stock.NoLogger):
             self.logger.run_id = state["run_id"]
 
     def close(self) -> str | None:
-        """Save, close the envs, and on rank 0 return the path of the final weights."""
+        """Save a checkpoint, and close the envs.
+
+        Returns:
+            The path of the final weights, on rank 0.
+        """
         try:
             self.save_checkpoint()
             if self._ranks.rank:

@@ -38,7 +38,18 @@ def seed_everything(seed: int) -> None:
 
 
 def load_env(env_name: str, args: dict[str, Any]) -> Any:
-    """Seed the global generators, and return the env that `args["env"]` and `args["vec"]` give."""
+    """Seed Python, NumPy and torch with `train.seed`, and build the envs.
+
+    Args:
+        env_name: The name that `load_config` was given.
+        args: The settings, of which `env`, `vec` and `env_factory` count most.
+
+    Returns:
+        The vectorized env.
+
+    Raises:
+        UsageError: The env cannot be made, or the sizes do not divide.
+    """
     return noted(_make_env(env_name, args), args)
 
 

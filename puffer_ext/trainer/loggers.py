@@ -12,7 +12,13 @@ from puffer_ext.trainer.upstream.library import import_quietly, stock
 
 
 class WandbLogger(stock.WandbLogger):
-    """Upstream's logger, given an id, since wandb has removed the function that made one."""
+    """PufferLib's logger, given an id, since wandb has removed the function that made one.
+
+    Args:
+        args: The settings, as from `load_config`.
+        load_id: The id of a run to go on with.
+        resume: What wandb does if that run exists.
+    """
 
     def __init__(
         self, args: Mapping[str, Any], load_id: str | None = None, resume: str = "allow"

@@ -29,7 +29,20 @@ _NO_LSTM = "Set `rnn_name = None` under [base], or pass `--rnn-name None`"
 
 
 def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) -> torch.nn.Module:
-    """Seed the global generators, build the policy, and load any weights that `args` names."""
+    """Seed Python, NumPy and torch with `train.seed`, and build the policy.
+
+    Args:
+        args: The settings. Any weights that they name are loaded.
+        vecenv: The envs that it will act in.
+        env_name: Whose run "latest" means, if not that of the env in `args`.
+
+    Returns:
+        The policy, on `train.device`.
+
+    Raises:
+        UsageError: The policy cannot be built, or the weights do not fit it.
+        DamagedDataError: The weights are not what was written.
+    """
     train, env = args["train"], vecenv.driver_env
     check_device(train["device"])
     policy_class = _find_class(args, "policy_class" if args.get("policy_class") else "policy_name")
@@ -46,12 +59,10 @@ def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) 
 
     if args.get("load_id") is not None:
         _load_weights(policy, download_model(args))
-    if (path := args.get("load_model_path")) == "latest":
-        path = folders.latest_model(
-            train["data_dir"], env_name or train.get("env") or args["env_name"]
-        )
-    if path is not None:
-        _load_weights(policy, Path(path).expanduser())
+    if (path := args.get("load_model_path")) is not None:
+        env_name = env_name or train.get("env") or args.get("env_name")
+        path = folders.model_file(path, train.get("data_dir", ""), str(env_name))
+        _load_weights(policy, path)
     _require_forward_methods(policy)
     return noted(policy, {**args, "load_model_path": path})
 
@@ -177,8 +188,6 @@ def _failure_on_sequences(policy: torch.nn.Module, env: Any) -> str | None:
 
 
 def _read_weights(path: Path) -> dict[str, Any]:
-    if (path / STATE_NAME).is_file():
-        path /= STATE_NAME
     if not path.is_file():
         raise UsageError(
             f"--load-model-path {path} is not a file. Name a .pt file, a run folder or 'latest'."

@@ -19,6 +19,12 @@ def launch_rank() -> int:
     return int(os.environ.get("RANK", 0)) if under_torchrun() else 0
 
 
+def launch_command(ranks: int) -> str:
+    """What a user types before `train`."""
+    torchrun = f"torchrun --standalone --nproc-per-node={ranks} -m puffer_ext.pufferl"
+    return torchrun if ranks > 1 else "puffer-ext"
+
+
 def die_with(parent: int, forked_by_main_thread: bool) -> None:
     """End this process when `parent` ends, however that happens."""
 

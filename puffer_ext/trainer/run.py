@@ -42,10 +42,23 @@ def train(
     logger: Any = None,
     trainer_class: type | None = None,
 ) -> Logs:
-    """Train as upstream's `train` does, and return its logs (on ranks other than 0, none).
+    """Do what `puffer-ext train` does. It reads `args["resume"]` and `args["run_name"]` too.
 
-    `args` is not changed, and the vecenv is closed however the run ends. On Ctrl-C or SIGTERM this
-    saves a checkpoint and then raises KeyboardInterrupt or SystemExit.
+    Args:
+        env_name: The name that `load_config` takes.
+        args: The settings, as from `load_config`. They are not changed.
+        vecenv: Envs to use in place of the settings'. They are closed however the run ends.
+        policy: A policy to use in place of the settings'.
+        logger: Anything with PufferLib's `log`, `close` and `run_id`.
+        trainer_class: Your subclass of `PuffeRL`, or of PufferLib's.
+
+    Returns:
+        The logs after the first fifth of the run, as in PufferLib. Ranks other than 0 get none.
+
+    Raises:
+        UsageError: A setting cannot work, or the run's name is taken.
+        FloatingPointError: A weight is no longer finite.
+        KeyboardInterrupt: On Ctrl-C, after a checkpoint is saved. SIGTERM gives `SystemExit`.
     """
     rank = launch_rank()
     objects = [
@@ -84,7 +97,7 @@ def train(
                 snapshot.check_ranks_agree(trainer._ranks.gather(plain(trainer.config)))
                 trainer.resume(args["resume"])
             elif args.get("run_name") is not None:
-                trainer._own_dir = names.named_folder(config["data_dir"], args["run_name"])
+                trainer._own_dir = Path(config["data_dir"], args["run_name"])
             if rank == 0:
                 _open_run(trainer, args, cleanup, has_logger=logger is not None)
             logs = _run(trainer, rank, is_trial="run_dir" in args)
@@ -139,8 +152,8 @@ def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[st
         folders.check_writable(own.get("resume") or config["data_dir"])
         if own.get("tensorboard"):
             TensorBoard.writer_class()
-        if own.get("load_model_path") == "latest":  # so that the run's config names the file
-            own["load_model_path"] = folders.latest_model(config["data_dir"], env_name)
+        if path := own.get("load_model_path"):  # so that the run's config names a lasting file
+            own["load_model_path"] = folders.model_file(path, config["data_dir"], env_name)
     else:  # It gets rank 0's weights, whose file may be on another machine.
         own.update(load_model_path=None, load_id=None)
     return own

@@ -31,9 +31,18 @@ def find_buffer_dtypes(
     elem_dtype: DTypeLike = np.uint8,
     compression_method: str = "rle",
 ) -> dict[str, Any]:
-    """Return a value for the buffers' `dtypes` argument, which they accept and do not need.
+    """Make a value for the buffers' `dtypes` argument, which they accept and do not need.
 
-    It also checks the method's name, and calls `init_jit` if that ends in "-jit".
+    Args:
+        obs_shape: The shape of one observation.
+        elem_dtype: The observations' dtype.
+        compression_method: The name of a method. If it ends in "-jit", `init_jit` is called.
+
+    Returns:
+        A dict of `elem_type` and `runs_type`.
+
+    Raises:
+        UsageError: The method is unknown.
     """
     parse_method(compression_method)
     if compression_method.endswith("-jit"):
@@ -42,7 +51,16 @@ def find_buffer_dtypes(
 
 
 def find_smallest_dtype(max_val: float, signed: bool = False, fallback: Any = np.float32) -> Any:
-    """Return the narrowest integer type that reaches `max_val`, else a float, else `fallback`."""
+    """Find the narrowest type that reaches a value.
+
+    Args:
+        max_val: That value.
+        signed: Whether integer types are to be signed.
+        fallback: The answer if no type reaches it.
+
+    Returns:
+        An integer type if one does, and else a float type.
+    """
     integers = [np.dtype(f"{'i' if signed else 'u'}{size}").type for size in (1, 2, 4, 8)]
     limits: dict[type, float] = {integer: np.iinfo(integer).max for integer in integers}
     limits |= {real: float(np.finfo(real).max) for real in (np.float32, np.float64)}
@@ -50,7 +68,12 @@ def find_smallest_dtype(max_val: float, signed: bool = False, fallback: Any = np
 
 
 def init_jit(elem_type: DTypeLike = np.uint8, runs_type: DTypeLike = np.uint16) -> None:
-    """Compile the kernels now and not at the first step. They work on bytes, whatever the types."""
+    """Compile the basic kernels now, and not at the first step.
+
+    Args:
+        elem_type: It has no effect, since the kernels work on bytes.
+        runs_type: It has no effect either.
+    """
     frames = CompressedArray(2, np.uint8, (16, 16), compression_method="rle-jit")
     frames[:] = np.eye(16)
     frames[:]

@@ -1,7 +1,6 @@
 """The methods that every compressed replay buffer has for files and for stock buffers."""
 
 import os
-from numbers import Integral
 from pathlib import Path
 from typing import Any, BinaryIO, SupportsIndex
 
@@ -15,7 +14,7 @@ from puffer_ext.errors import UsageError, warn_caller
 from puffer_ext.files import container
 from puffer_ext.files.buffer import SavedBuffer
 from sb3_bridge.base import Compression
-from sb3_bridge.options import folder_of, parse_options
+from sb3_bridge.options import folder_of, parse_options, require_count
 from sb3_bridge.persistence import pickles, stock
 from sb3_bridge.persistence.recordings import import_recording
 from sb3_bridge.persistence.resizing import copy_newest
@@ -29,7 +28,16 @@ class Persistent:
     _compression: Compression
 
     def save(self, path: StrPath) -> None:
-        """Write the filled rows, still compressed, to `path`. A failure leaves an earlier file."""
+        """Write the filled rows, still compressed, to a checksummed file that runs no code.
+
+        A subclass's own attributes are not kept, which gives a warning.
+
+        Args:
+            path: The file to write. An earlier one is replaced only once the new one is whole.
+
+        Raises:
+            OSError: The file could not be written.
+        """
         self._compression.lock.read(_save, self, path)
 
     @classmethod
@@ -42,15 +50,32 @@ class Persistent:
         buffer_size: int | None = None,
         **options: Any,
     ) -> Self:
-        """Read a file that `save` wrote. No code in it is run.
+        """Read a file that `save` wrote.
 
-        `CompressedReplayBuffer.load` gives the class that was saved, whichever it was. A hindsight
-        buffer needs `env`, or `set_env` later, to compute rewards. A smaller `buffer_size` keeps
-        the newest transitions. `options` are those of compression, and replace the saved ones. With
-        `storage_dir` the observations go straight to that folder.
+        Args:
+            path: The file to read.
+            device: Where samples go.
+            env: For hindsight replay, which needs it, or a later `set_env`, to compute rewards.
+            buffer_size: A new size. A smaller one keeps the newest transitions.
+            **options: Those of `with_compression`, in place of the saved ones. With `storage_dir`
+                the observations go straight to that folder.
+
+        Returns:
+            A buffer of the class that was saved, for the same number of envs. A subclass of yours
+            is built with stock's arguments only.
+
+        Raises:
+            DamagedDataError: The file is not what was written.
+            UsageError: It is another kind of file or is from a newer release, or an option cannot
+                work.
         """
-        if buffer_size is not None and (not isinstance(buffer_size, Integral) or buffer_size < 1):
-            raise UsageError(f"buffer_size={buffer_size!r} must be a whole number, 1 or more.")
+        if buffer_size is not None:
+            require_count("buffer_size", buffer_size)
+        if options.get("compression_kwargs") and not options.get("compression_method"):
+            raise UsageError(
+                "compression_kwargs would be ignored without a compression_method. "
+                "Give the method with its level, as in compression_method='zstd9'."
+            )
         parsed = parse_options(
             {name: value for name, value in options.items() if value is not None}
         )
@@ -62,24 +87,55 @@ class Persistent:
 
     @classmethod
     def from_buffer(cls, buffer: ReplayBuffer, **options: Any) -> Self:
-        """Return a compressed copy of a stock buffer, which gives the same samples.
+        """Compress a stock buffer. A subclass's own attributes are not copied.
 
-        `options` are those of compression, such as `compression_method`.
+        Args:
+            buffer: One of SB3's replay buffers.
+            **options: Those of `with_compression`.
+
+        Returns:
+            A copy that gives the same samples.
+
+        Raises:
+            UsageError: It is no replay buffer, or an option cannot work.
         """
         return stock.compress(cls, buffer, options)
 
     def to_stock(self) -> ReplayBuffer:
-        """Return an uncompressed copy, of Stable-Baselines3's own class."""
+        """Decompress the buffer. A subclass's own attributes are not copied.
+
+        Returns:
+            A copy, of SB3's own class.
+
+        Raises:
+            UsageError: It is a Dict buffer with n-step returns, for which SB3 has no class.
+        """
         return stock.decompress(self)
 
     @classmethod
     def from_recording(
         cls, directory: StrPath, buffer_size: int | None = None, n_envs: int = 1, **kwargs: Any
     ) -> Self:
-        """Return a buffer of the true transitions that `--record` wrote to `directory`.
+        """Fill a buffer with the true transitions of a recording.
 
-        It is just large enough for them, unless `buffer_size` leaves room for more or keeps only
-        the newest. `n_envs` is that of the model that will add to it. `kwargs` go to the class.
+        Where an agent's steps break off, the row is marked as a timeout, so an n-step return stops
+        there. `CompressedDictReplayBuffer` gives a Dict env's observations under their keys. A
+        nested Dict loads only as flat rows.
+
+        Args:
+            directory: The folder that `--record` wrote to.
+            buffer_size: By default it just fits them. A larger one leaves room to learn on, and a
+                smaller one keeps the newest.
+            n_envs: That of the model that will add to it. Each env gets the same number of
+                transitions, so up to `n_envs - 1` of the oldest are left out.
+            **kwargs: The class's other arguments.
+
+        Returns:
+            The buffer.
+
+        Raises:
+            UsageError: The folder has no recording that this class can hold.
+            DamagedDataError: A shard is not what was written.
         """
         return import_recording(cls, directory, buffer_size, n_envs, **kwargs)
 

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,18 @@ from puffer_ext.files import Recording, Transitions
 from puffer_ext.files.dict_rows import DictRows
 from puffer_ext.files.progress import progress
 from puffer_ext.files.transitions import joined
-from sb3_bridge.observations import BATCH_BYTES, parts_of
+from sb3_bridge.observations import parts_of
+from sb3_bridge.options import require_count
+
+BATCH_BYTES = 2**22
 
 
 def import_recording(
     buffer_class: Any, directory: StrPath, buffer_size: int | None, n_envs: int, **kwargs: Any
 ) -> Any:
-    for name, value in (("buffer_size", buffer_size), ("n_envs", n_envs)):
-        if value is not None and (not isinstance(value, Integral) or value < 1):
-            raise UsageError(f"{name}={value!r} must be a whole number, 1 or more.")
+    require_count("n_envs", n_envs)
+    if buffer_size is not None:
+        require_count("buffer_size", buffer_size)
     if not kwargs.get("handle_timeout_termination", True):
         raise UsageError(
             "from_recording marks as timeouts the places where an agent's steps break off, so it "

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from puffer_ext.engines.pieces import blocks, rows_a_piece
+from puffer_ext.engines.pieces import row_blocks
 from puffer_ext.files.buffer import row_array_names
 from puffer_ext.files.progress import progress
 from sb3_bridge.base import new_stores
@@ -33,7 +33,7 @@ def copy_newest(source: Any, target: Any) -> None:
     for key in parts_of(source.observation_space):
         columns, store = columns_of(source, key), columns_of(target, key)[0].store
         with progress("Resizing", len(observed), " rows") as bar:
-            for block in blocks(len(observed), rows_a_piece(store.envs * store.row_type.size)):
+            for block in row_blocks(columns[0], len(observed)):
                 store.write_steps(block.start, *(column[observed[block]] for column in columns))
                 bar.update(block.stop - block.start)
 

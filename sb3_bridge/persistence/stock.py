@@ -9,12 +9,13 @@ from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_obs_shape
 
 from puffer_ext.arrays.ndarray import column_of
+from puffer_ext.engines.pieces import row_blocks
 from puffer_ext.errors import UsageError
 from puffer_ext.files.buffer import row_array_names
 from puffer_ext.files.progress import progress
 from puffer_ext.store import HostStore
 from sb3_bridge.base import Compression
-from sb3_bridge.observations import ARRAY_NAMES, Key, attach, parts_of, row_batches
+from sb3_bridge.observations import ARRAY_NAMES, Key, attach, parts_of
 from sb3_bridge.options import Options, folder_of, parse_options
 from sb3_bridge.persistence.variants import (
     STOCK_CLASSES,
@@ -150,7 +151,7 @@ def _batches(buffer: Any, column: Any, label: str) -> Iterator[slice]:
         count += 1
     count = min(count, buffer.buffer_size)
     with progress(label, count, " rows") as bar:
-        for rows in row_batches(column, count):
+        for rows in row_blocks(column, count):
             yield rows
             bar.update(rows.stop - rows.start)
 

@@ -25,9 +25,22 @@ def make_env(
     seed: int | None = None,
     **env_kwargs: Any,
 ) -> VecEnv:
-    """Return `n_envs` games whose observations have shape (framestack, 84, 84).
+    """Make Atari games with the usual preprocessing.
 
-    A single game runs in this process, whatever `vec_env_cls` is.
+    Args:
+        env_id: The game's Gymnasium id.
+        n_envs: The number of games.
+        vec_env_cls: What runs them. A single game always runs in this process.
+        framestack: The frames in an observation.
+        seed: The first game's seed.
+        **env_kwargs: Arguments of the game.
+
+    Returns:
+        Envs whose observations have the shape `(framestack, 84, 84)`.
+
+    Raises:
+        ModuleNotFoundError: The `atari` extra is not installed.
+        UsageError: `n_envs` is below 1.
     """
     for module in ("ale_py", "cv2"):
         if find_spec(module) is None:

@@ -19,8 +19,21 @@ def warm_up(
     warmup_episodes: int | None = None,
     mean_ep_len: float | None = None,
 ) -> tuple[list[float], list[float]]:
-    """Call `eval_model` for `warmup_episodes`, or for as many episodes of `mean_ep_len` steps as
-    fill nine tenths of the first buffer, which has `n_envs` envs. It closes the env.
+    """Fill buffers by `eval_model`, and close the envs.
+
+    Args:
+        buffer: A replay buffer, or a list of them.
+        n_envs: The first buffer's number of envs.
+        warmup_env: The envs to play in.
+        warmup_model: The model.
+        warmup_episodes: The episodes to play.
+        mean_ep_len: Or their mean length, to play as many as fill nine tenths of the first buffer.
+
+    Returns:
+        What `eval_model` does.
+
+    Raises:
+        UsageError: Neither says how long to play.
     """
     buffers = listed(buffer)
     if not warmup_episodes or warmup_episodes < 1:

@@ -32,9 +32,21 @@ def eval_model(
     close_env: bool = True,
     buffer: Buffers = None,
 ) -> tuple[list[float], list[float]]:
-    """Return the returns of the first `n_eps` episodes or more, and each buffer's seconds in `add`.
+    """Play a model's most likely actions, and keep the transitions.
 
-    A buffer with fewer envs than `eval_env` takes each step in several parts.
+    Args:
+        n_eps: The least number of episodes.
+        eval_env: The envs to play in.
+        eval_model: The model.
+        close_env: Whether to close the envs at the end.
+        buffer: A replay buffer to add to, or a list of them. One with fewer envs than `eval_env`
+            takes each step in several parts.
+
+    Returns:
+        The episodes' returns, and each buffer's seconds in `add`.
+
+    Raises:
+        UsageError: A buffer's number of envs does not divide that of `eval_env`.
     """
     buffers = listed(buffer)
     for each in buffers:

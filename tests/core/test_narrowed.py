@@ -381,3 +381,13 @@ def test_a_narrowing_that_makes_no_sense_is_refused(change, error):
     meta["narrowings"][0] |= change
     with pytest.raises((DamagedDataError, UsageError), match=error):
         HostStore.from_state(meta, arrays)
+
+
+def test_a_long_write_that_is_narrowed_goes_in_as_few_pieces_as_any(monkeypatch):
+    put, calls = HostStore._put, []
+    monkeypatch.setattr(HostStore, "_put", lambda *given: calls.append(1) or put(*given))
+    store, rows = HostStore(20_000, 1, (256,), np.float32), np.eye(256, dtype=np.float32)
+    rows = rows[np.arange(20_000) % 256]
+    store.write(range(0), rows[:0])
+    store.write(range(20_000), rows)
+    assert len(calls) < 200 and store.read(np.arange(20_000)).tobytes() == rows.tobytes()

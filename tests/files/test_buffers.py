@@ -14,13 +14,13 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
+from puffer_ext.engines import pieces
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import container
 from sb3_bridge import (
     CompressedDictReplayBuffer,
     CompressedReplayBuffer,
     CompressedRolloutBuffer,
-    observations,
     with_compression,
 )
 from sb3_bridge.versions import NStepReplayBuffer
@@ -96,7 +96,7 @@ def test_other_spaces_for_observations_and_actions(space, tmp_path):
 @FILLS
 @pytest.mark.parametrize("kind", STOCK_KINDS)
 def test_from_and_to_stock_keep_the_samples_and_go_on(kind, steps, monkeypatch):
-    monkeypatch.setattr(observations, "BATCH_BYTES", 4000)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 4000)
     stock = make(kind, steps, stock=True)
     compressed = CompressedReplayBuffer.from_buffer(stock)
     back = compressed.to_stock()

@@ -357,3 +357,27 @@ def test_arrays_import_nothing_heavy(framework, tmp_path):
     subprocess.run(
         [sys.executable, "-c", LIGHT, framework, tmp_path / "x"], check=True, timeout=200
     )
+
+
+def test_rarer_calls_do_as_a_dense_arrays_or_are_refused():
+    ours, dense = (
+        puffer_ext.zeros((4, 2), (3,), torch.float64),
+        torch.arange(24.0).double().view(4, 2, 3),
+    )
+    ours[:] = dense
+    assert torch.zeros_like(ours, device=None).device == ours.new_zeros(2, device=None).device
+    assert ours.new_zeros(2, device=None).device == dense.device
+    assert torch.zeros(2).type_as(other=ours).dtype == torch.float64
+    with pytest.raises(RuntimeError, match="cannot change their shape in place"):
+        ours[:2].transpose_(0, 1)
+    assert torch.equal(ours.clone(), dense)
+    assert not hasattr(puffer_ext.zeros(4, 3, "f4"), "setflags")
+
+
+def test_a_dtype_with_titles_comes_back(tmp_path):
+    dense = np.ones((5, 2), [(("title", "a"), "f4"), ("b", [(("other", "c"), "u1", 2)])])
+    ring = puffer_ext.zeros(5, 2, dense.dtype)
+    ring[:] = dense
+    puffer_ext.save(tmp_path / "a", {"a": dense, "b": ring, "c": puffer_ext.compress(dense)})
+    for array in (*puffer_ext.load(tmp_path / "a").values(), pickle.loads(pickle.dumps(ring))):
+        assert (array.dtype, np.asarray(array).tobytes()) == (dense.dtype, dense.tobytes())

@@ -22,6 +22,7 @@ from sb3_bridge import (
     CompressionStatsCallback,
     with_compression,
 )
+from sb3_bridge.compressed import CompressedArray
 from tests.sb3.envs import Chase
 from tests.sb3.support import (
     ACTIONS,
@@ -175,3 +176,22 @@ def test_a_pickle_under_another_name_and_a_folder_are_pointed_out(tmp_path):
     for load in (model.load_replay_buffer, CompressedReplayBuffer.load):
         with pytest.raises(UsageError, match="from_recording"):
             load(tmp_path)
+
+
+def test_a_saved_buffer_is_found_at_home_and_takes_no_level_without_a_method(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    model = with_compression(DQN)("MlpPolicy", "CartPole-v1", buffer_size=9).learn(4)
+    model.replay_buffer.save("~/buffer")
+    model.load_replay_buffer("~/buffer")
+    assert model.replay_buffer.size() == 4
+    with pytest.raises(UsageError, match="compression_method='zstd9'"):
+        CompressedReplayBuffer.load("~/buffer", compression_kwargs={"compresslevel": 9})
+    with pytest.raises(UsageError, match="n_envs=None"):
+        CompressedReplayBuffer.from_recording(tmp_path, n_envs=None)
+
+
+def test_an_unwritten_item_is_not_stored_as_nan():
+    items = CompressedArray(4, "f4", (1,))
+    with pytest.raises(UsageError, match="unwritten"):
+        items[1] = items[0]

@@ -146,6 +146,16 @@ def test_a_native_env_that_returns_new_arrays_is_told_once(backend, writes_its_o
     )
 
 
+def test_a_wrapper_that_the_user_puts_on_step_stays():
+    env, calls = vector.make(ShortOrLong), []
+    inner = env.step
+    env.step = lambda actions: calls.append(1) or inner(actions)
+    env.async_reset(0)
+    for _ in range(3):
+        env.send(np.zeros(4, np.int32))
+    assert len(calls) == 3
+
+
 def test_a_forks_new_keys_are_listed_and_a_near_miss_warns(command):
     own = {"trainer-class": "tests.trainer.forks:Copied", "train.smooth-coef": 1}
     errors = command(

@@ -87,7 +87,7 @@ class Reporting(ShortOrLong):
         if self.style == "running":
             return *outputs, [{"score": score} for score in scores]
         if not self.pending or (self.style == "now and then" and self.steps % 200):
-            return *outputs, []
+            return *outputs, [{"other": 1}]
         ended, self.pending = self.pending, []
         each = {"each": ended, "list": [ended]}.get(self.style, [np.mean(ended)])
         return *outputs, [{"score": score} for score in each]

@@ -117,10 +117,41 @@ def test_the_config_keeps_the_first_weights_and_follows_a_resume(train):
     tuned = train("tuned", "tally", *flags(TOY), "--load-model-path=latest")
     assert train("again", "--config=experiments/tuned/config.ini") == tuned != start
     assert train("by folder", "tally", *flags(TOY), "--load-model-path=experiments/start") == tuned
+    train("start", "--resume=start", "--train.total-timesteps=512")
+    assert train("still", "--config=experiments/by folder/config.ini") == tuned
     train("tuned", "--resume=experiments/tuned", "--train.total-timesteps=512")
+    assert "# It was resumed" in Path("experiments/tuned/config.ini").read_text()
     args = load_command("train", ["--config=experiments/tuned/config.ini"])[1]
     assert args["train"]["total_timesteps"] == 512
     assert args["load_model_path"].endswith("start/model_000006.pt")
+
+
+def test_a_config_of_the_users_own_is_neither_replaced_nor_hides_runs(train, runs):
+    train("a", "tally", *flags(TOY))
+    for path in (Path("experiments/a/config.ini"), Path("experiments/config.ini")):
+        path.write_text("[train]\ntotal_timesteps = 512\n")
+    with pytest.warns(UserWarning, match="a file of your own"):
+        train("a", "--resume=a", "--config=experiments/a/config.ini")
+    assert Path("experiments/a/config.ini").read_text() == path.read_text()
+    assert [(run["name"], run["steps"]) for run in runs().values()] == [("a", 512)]
+
+
+def test_what_only_a_script_knew_does_not_spoil_the_config(train, command):
+    args = toy_args({"run-name": "a"}) | {"notes": "hi"}
+    args["train"]["my_coef"] = 3
+    pufferl.train("tally", args)
+    assert train("b", "--config=experiments/a/config.ini") == bits(load("experiments/a.pt"))
+    args["run_name"] = "c"
+    pufferl.train("tally", args, vecenv=pufferl.load_env("tally", args))
+    errors = command("train", "--config=experiments/c/config.ini")[2]
+    assert "cannot repeat the run, as it lacks these Python objects: vecenv" in errors
+    assert command("eval", "c", "--episodes=1")[0] == 0
+
+
+def test_a_run_of_an_earlier_release_differs_only_where_it_does(train, runs):
+    shutil.copytree(FIXTURES / "remembering", "experiments/old")
+    train("new", "tally", *flags(TOY, {"policy.hidden-size": 1, "train.seed": 7}))
+    assert runs()["new"]["differences"] == {"train.seed": 7}
 
 
 def test_a_frozen_config_still_trains(train):
@@ -130,7 +161,7 @@ def test_a_frozen_config_still_trains(train):
 
 def read_back(name, args, path):
     values = remember(args)["values"] | {"env_name": name}
-    path.write_text(config_text(values, [], 1))
+    path.write_text(config_text(values, [], []))
     return load_command("train", ["--config", str(path)])[1]
 
 
@@ -153,9 +184,9 @@ TEXTS = st.text("a1 #;'\"[]=%\\.", max_size=6) | st.sampled_from(["None", "true"
 def test_any_argument_of_an_env_reads_back_or_is_named(tmp_path_factory, value):
     path = tmp_path_factory.getbasetemp() / "any.ini"
     values = {"env_name": "toy", "env_factory": "a:b", "env.Some_key": value}
-    path.write_text(text := config_text(values, [], 1))
+    path.write_text(text := config_text(values, [], []))
     found = load_command("train", ["--config", str(path)])[1]["env"]
-    assert found == {"Some_key": value} if found else "can hold: env.Some_key" in text
+    assert found == {"Some_key": value} if found else "objects: env.Some_key" in text
 
 
 def test_a_loop_of_ones_own_remembers_what_it_was_built_from(command):

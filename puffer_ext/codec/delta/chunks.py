@@ -1,4 +1,4 @@
-"""Chunks, and the decoder that every store, file and device shares.
+"""Chunks, and the jobs by which any decoder reads them.
 
 A chunk is a string of records. Applied one by one to a base row they give a series of rows, newest
 first: row 0 is the base and row i follows record i. Coding backwards in time lets a stream's newest

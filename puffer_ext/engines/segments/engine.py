@@ -24,7 +24,7 @@ from puffer_ext.codec.planes import PLANAR
 from puffer_ext.codec.runtime.teams import THREADS, team_for
 from puffer_ext.engines.base import Grid, PackedFrames
 from puffer_ext.engines.encoding import MOST_OVERHEAD, WIDE_FRAME, Encoding, record_limit
-from puffer_ext.engines.rows import NO_IDS, RowType, decode_batch, widened
+from puffer_ext.engines.rows import NO_IDS, RowType, decode_batch, padded
 from puffer_ext.engines.segments import kernels
 from puffer_ext.engines.segments.steps import AT_ONCE_BYTES, SteppedEngine
 from puffer_ext.memory.pages import CHAIN_COLUMNS, LINK_BYTES, Pages
@@ -83,7 +83,7 @@ class SegmentsEngine(SteppedEngine):
 
     def _append(self, first: int, count: int, step: int, rows: Bytes) -> None:
         width, stage = self._width, self.encoding.stage
-        batch = rows if self.size == width else widened(rows.reshape(count, self.size))
+        batch = rows if self.size == width else padded(rows.reshape(count, self.size))
         if step == 0:
             self._newest.put(first * width, batch)
             self.steps.set(first, first + count, 1)
@@ -116,7 +116,7 @@ class SegmentsEngine(SteppedEngine):
             self._newest.array,
             ids,
             counts,
-            widened(segments.reshape(rows, self.size)),
+            padded(segments.reshape(rows, self.size)),
             width,
             record_limit(width, stage is not None),
             workspace(width),

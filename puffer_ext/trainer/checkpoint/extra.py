@@ -30,7 +30,8 @@ def packed(trainer: Any) -> dict[str, Any] | None:
         content = {"bytes": _as_tensor(file), "numpy": is_scalar}
         unpacked(content, "cpu")
     except (pickle.PickleError, AttributeError, TypeError, ValueError) as error:
-        kinds = sorted({type(leaf).__name__ for leaf in pytree.tree_leaves(state)})
+        leaves = pytree.tree_leaves(state, lambda part: type(part) not in (dict, list, tuple))
+        kinds = sorted({type(leaf).__name__ for leaf in leaves})
         raise UsageError(
             f"{type(trainer).__name__}.get_extra_state returned a {type(state).__name__} of "
             f"{', '.join(kinds)}, which a checkpoint cannot hold. Return tensors, NumPy arrays, "

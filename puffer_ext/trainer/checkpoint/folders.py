@@ -55,9 +55,14 @@ def read(run_dir: Path) -> State:
 def find_run(run: StrPath, data_dir: StrPath, env_name: str | None, quiet: bool = False) -> Path:
     """Return the folder that `--resume` names. With no env, "latest" is any env's."""
     if run != "latest":
-        return run_folder(run)
+        is_name = not Path(run).expanduser().exists() and is_run_name(run, data_dir)
+        return run_folder(Path(data_dir, run) if is_name else run)
     run_dir = _latest(data_dir, env_name, quiet)[0]
     return run_dir if quiet else _chosen(run_dir / STATE_NAME).parent
+
+
+def is_run_name(name: StrPath, data_dir: StrPath) -> bool:
+    return Path(data_dir, name, STATE_NAME).expanduser().is_file()
 
 
 def run_folder(run: StrPath) -> Path:
@@ -78,10 +83,16 @@ def run_of_weights(path: Path) -> Path | None:
     return next((place.resolve() for place in places if (place / STATE_NAME).is_file()), None)
 
 
-def latest_model(data_dir: StrPath, env_name: str) -> Path:
-    """Return the newest model file of the run of this env that saved last."""
-    run_dir, state = _latest(data_dir, env_name)
-    return _chosen(run_dir / state["model_name"])
+def model_file(path: StrPath, data_dir: StrPath, env_name: str) -> Path:
+    """Return the file that `--load-model-path` means. "latest" is this env's newest run."""
+    if path == "latest":
+        run_dir, state = _latest(data_dir, env_name)
+        return _chosen(run_dir / state["model_name"])
+    path = Path(path).expanduser()
+    if not (path / STATE_NAME).is_file():
+        return path
+    model = path / read(path)["model_name"]  # unlike the state, it stays when that run goes on
+    return model if model.is_file() else path / STATE_NAME
 
 
 def _chosen(path: Path) -> Path:

@@ -18,6 +18,7 @@ from puffer_ext.trainer.checkpoint.folders import State
 from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.config.values import KEYWORD_SECTIONS
 from puffer_ext.trainer.distributed import unwrapped
+from puffer_ext.trainer.processes import launch_command
 
 # These say where, how fast or how long a run goes, and not what it learns, so a resume may differ.
 _FREE_SETTINGS = {
@@ -93,10 +94,9 @@ def check_match(trainer: Any, state: State, source: object) -> list[str]:
     policy = unwrapped(trainer.uncompiled_policy)
     saved, current = dict(state["settings"]), plain(trainer._settings)
     if (ranks := saved["ranks"]) != current["ranks"]:
-        start = f"torchrun --standalone --nproc-per-node={ranks} -m puffer_ext.pufferl"
         raise UsageError(
             f"Cannot resume {source}: ranks was {ranks} and is now {current['ranks']}. Use `"
-            f"{start if ranks > 1 else 'puffer-ext'} train --resume {shlex.quote(str(source))}`, "
+            f"{launch_command(ranks)} train --resume {shlex.quote(str(source))}`, "
             "or start a new run from its weights with --load-model-path."
         )
     old, new = saved.pop("keywords", None), current.pop("keywords", None)

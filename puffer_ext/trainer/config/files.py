@@ -3,6 +3,7 @@
 import codecs
 import configparser
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -11,10 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.tables import printable
 from puffer_ext.trainer.config.values import literal
 from puffer_ext.trainer.upstream.library import PACKAGE_DIR
 
 MAX_FILE_BYTES = 2**20
+INCOMPLETE_MARK = "# This file cannot repeat the run, as it lacks these Python objects:"
 
 _UPSTREAM_DIR = PACKAGE_DIR / "config"
 _SECTION = re.compile(r"\[([^\[\]=,]+)\]\s*(?:[#;].*)?")
@@ -96,6 +99,8 @@ def read_config(path: Path) -> Iterator[Entry]:
     lines = enumerate(_read_text(path).splitlines(), start=1)
     for number, raw in lines:
         line, origin = raw.strip(), f"{path}, line {number}"
+        if line.startswith(INCOMPLETE_MARK):
+            print(f"{origin}: {printable(line[2:])}", file=sys.stderr)
         if not line or line.startswith(("#", ";")):
             continue
         if header := _SECTION.fullmatch(line):

@@ -53,5 +53,5 @@ def learning_defaults(given: Settings) -> Settings:
     if is_tiny or any(name.startswith(_OWN_SETUP) for name in given):
         return {}
     if launch_rank() == 0:
-        print("Using the defaults for a small env. The run's config.ini has them.", file=sys.stderr)
+        print("Using puffer-ext's defaults for a Gymnasium id. See config.ini.", file=sys.stderr)
     return dict(_LEARNING)

@@ -40,10 +40,19 @@ from puffer_ext.trainer.vec.sizes import cores_per_rank, serial_size
 
 
 def load_config(env_name: str, argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """Return the nested settings for an env, in the shape that upstream's `load_config` gives.
+    """Gather an env's settings: PufferLib's defaults, then a `--config` file, and then the flags.
 
-    `argv` holds flags, as on the command line. Without it, the program's arguments are its own:
-    only those that spell a setting with its section, as `--train.seed 1` does, are read.
+    Args:
+        env_name: One of PufferLib's envs, a Gymnasium id, or a label for an `--env-factory`.
+        argv: Flags, as on the command line. `["--resume", folder]` gives a run's settings. Without
+            it, only those of the program's arguments are read that name a setting with its section,
+            as `--train.seed 1` does.
+
+    Returns:
+        Nested dicts, in the shape that PufferLib's `load_config` gives.
+
+    Raises:
+        UsageError: The env, a key or a value is unknown.
     """
     return load_settings("train", env_name, argv)
 
@@ -156,7 +165,8 @@ def _recall_for_eval(name: str, data_dir: str) -> Remembered | None:
                 f"give `--load-model-path {name}`."
             )
         return Remembered.of_run(run_dir).for_eval(path.absolute())
-    if not (name == "latest" or path.exists() or ("/" in name and "-v" not in name)):
+    is_run = name == "latest" or path.exists() or folders.is_run_name(name, data_dir)
+    if not (is_run or ("/" in name and "-v" not in name)):
         return None  # more likely a misspelt env, such as ALE/Pnog-v5, than a folder
     return Remembered.of_run(folders.find_run(name, data_dir, None)).for_eval()
 

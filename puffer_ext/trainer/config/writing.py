@@ -1,16 +1,30 @@
 """A run's config.ini, from which `train --config` repeats the run."""
 
 import re
+import shlex
 import warnings
 from collections import defaultdict
 from typing import Any
 
 from puffer_ext.atomic import atomic_write
-from puffer_ext.runs.names import CONFIG_NAME
+from puffer_ext.runs.names import CONFIG_MARK, CONFIG_NAME, is_our_config
+from puffer_ext.tables import printable
 from puffer_ext.trainer.config import gymnasium_ids
-from puffer_ext.trainer.config.files import reads_back, upstream_settings
+from puffer_ext.trainer.config.files import (
+    INCOMPLETE_MARK,
+    reads_back,
+    upstream_envs,
+    upstream_settings,
+)
 from puffer_ext.trainer.config.remembered import named_code
-from puffer_ext.trainer.config.values import OPTIONS, RUN_SECTIONS, Settings, literal
+from puffer_ext.trainer.config.values import (
+    KEYWORD_SECTIONS,
+    OPTIONS,
+    RUN_SECTIONS,
+    Settings,
+    literal,
+)
+from puffer_ext.trainer.processes import launch_command
 from puffer_ext.trainer.vec.sizes import cores
 
 VERSION = 1
@@ -21,42 +35,49 @@ _PLAIN_WORD = re.compile(r"[A-Za-z_][\w./:+-]*")
 
 
 def write_config(trainer: Any) -> None:
-    path, stored = trainer.run_dir / CONFIG_NAME, trainer._remembered
+    path, stored, config = trainer.run_dir / CONFIG_NAME, trainer._remembered, trainer.config
     settings = stored["values"] | stored.get("first_weights", {})
-    settings |= {"env_name": trainer.config["env"], "train.data_dir": str(path.parent.parent)}
-    settings.setdefault("train.minibatch_size", trainer.config["minibatch_size"])
+    settings |= {"env_name": config["env"], "train.data_dir": str(config["data_dir"])}
+    settings.setdefault("train.minibatch_size", config["minibatch_size"])
     # "auto" follows the machine's cores, and the number of workers decides the envs' seeds.
     workers = getattr(trainer.vecenv, "num_workers", None)
     if workers and settings.get("vec.num_workers") == "auto":
         settings["vec.num_workers"] = workers
         settings["vec.overwork"] = workers > cores() or settings.get("vec.overwork", False)
+    command = f"{launch_command(trainer._ranks.size)} train --config {shlex.quote(str(path))}"
+    notes = [f"To repeat the run: {printable(command)}"]
+    if stored.get("was_resumed"):
+        notes.append("It was resumed, so a run that never stops will give other weights.")
     try:
+        if path.exists() and not is_our_config(path):
+            warnings.warn(f"{path} is a file of your own, so it is left as it is.", stacklevel=1)
+            return
         with atomic_write(path) as file:
-            file.write(config_text(settings, stored["unsaved"], trainer._ranks.size).encode())
+            file.write(config_text(settings, stored["unsaved"], notes).encode())
     except OSError as error:  # not worth the run
         warnings.warn(str(error), stacklevel=1)
 
 
-def config_text(settings: Settings, unsaved: list[str], ranks: int) -> str:
+def config_text(settings: Settings, unsaved: list[str], notes: list[str]) -> str:
     sections: dict[str, list[str]] = defaultdict(list, {"base": []})
-    unsaved, kinds = list(unsaved), upstream_settings()
+    unsaved, known = list(unsaved), upstream_settings() | dict.fromkeys(OPTIONS)
+    if settings["env_name"] in upstream_envs() and not settings.get("env_factory"):
+        known = upstream_settings(settings["env_name"]) | known
+    takes_any = (*KEYWORD_SECTIONS, *["train"] * bool(settings.get("trainer_class")))
     for name, value in settings.items():
         section, _, key = name.rpartition(".")
         if _is_left_out(name, settings) or section not in ("", *RUN_SECTIONS):
             continue
-        if isinstance(kinds.get(name), bool):  # upstream takes the text "false" for true
-            value = bool(value)
-        if (text := _text(value, may_be_any=section in ("env", "policy", "rnn"))) is None:
+        if isinstance(known.get(name), bool) and section not in KEYWORD_SECTIONS:
+            value = bool(value)  # upstream takes the text "false" for true
+        if (text := _text(value, may_be_any=section in KEYWORD_SECTIONS)) is None:
             unsaved.append(name)
-        else:
-            sections[section or "base"].append(f"{key} = {text}")
-    start = f"torchrun --standalone --nproc-per-node={ranks} -m puffer_ext.pufferl"
-    lines = [
-        f"# puffer-ext run config, version {VERSION}. To repeat the run:",
-        f"#   {start if ranks > 1 else 'puffer-ext'} train --config {CONFIG_NAME}",
-    ]
+        else:  # a key that only the user's script knows would be refused
+            mark = "" if name in known or section in takes_any else "# "
+            sections[section or "base"].append(f"{mark}{key} = {text}")
+    lines = [f"{CONFIG_MARK}, version {VERSION}", *(f"# {note}" for note in notes)]
     if unsaved:
-        lines.append(f"# It also had Python objects that no file can hold: {', '.join(unsaved)}")
+        lines.append(f"{INCOMPLETE_MARK} {', '.join(unsaved)}")
     for section, entries in sections.items():
         lines += ["", f"[{section}]", *entries]
     return "\n".join([*lines, ""])
@@ -65,6 +86,8 @@ def config_text(settings: Settings, unsaved: list[str], ranks: int) -> str:
 def _is_left_out(name: str, settings: Settings) -> bool:
     if name == "code_folders":
         return all(spec == gymnasium_ids.FACTORY for spec in named_code(settings).values())
+    if name == "train.use_rnn":  # so that it goes on following rnn_name
+        return settings[name] == (settings.get("rnn_name") is not None)
     is_at_default = "." not in name and name in OPTIONS and settings[name] == OPTIONS[name][0]
     return is_at_default or name in _LEFT_OUT
 

@@ -22,17 +22,28 @@ from puffer_ext.trainer.policies import check_device, load_policy, prepare_polic
 from puffer_ext.trainer.upstream.library import pufferlib
 
 _EPISODES_PER_COPY = 4
-# A native env may report only now and then. One that is silent for so long has no score.
+# A native env may report only now and then. One that gives no score for so long has none.
 _SILENT_STEPS = 1024
 
 
 def eval(
     env_name: str, args: dict[str, Any] | None = None, vecenv: Any = None, policy: Any = None
 ) -> Score:
-    """Print and return the policy's score over at least `args["episodes"]` episodes.
+    """Print a policy's score over at least `args["episodes"]` episodes.
 
-    With no `args`, `env_name` may be a run folder. `args` is not changed. The vecenv is closed at
-    the end, as it is by `train`.
+    Args:
+        env_name: The env. With no `args` it may also be a run folder, a model file of one, or
+            "latest".
+        args: The settings, as from `load_config`. They are not changed.
+        vecenv: Serial envs to use in place of the settings'. They are closed at the end.
+        policy: A policy to use in place of the settings'.
+
+    Returns:
+        The score.
+
+    Raises:
+        UsageError: A setting cannot work, or the weights do not fit the policy.
+        DamagedDataError: The weights are not what was written.
     """
     with ExitStack() as cleanup, ExitStack() as closing:
         closing.callback(lambda: vecenv is None or vecenv.close())
@@ -118,7 +129,7 @@ def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> tuple[Viewer, Score
                 ended = np.logical_or(terminals, truncations)
                 episodes.add(rewards, ended, infos)
                 logs.add(ended, infos)
-                is_silent &= not any(infos)
+                is_silent &= not (logs.started or any("score" in info for info in infos))
                 tally = logs if logs.started else tally
             bar.total = tally.needed
             bar.set_postfix_str(f"{steps:,} steps", refresh=False)

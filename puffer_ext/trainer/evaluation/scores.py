@@ -20,15 +20,25 @@ _SETTLING_EPISODES = 2
 
 @dataclass(frozen=True)
 class Score:
-    """The result of `eval`. `mean` and `std` are NaN if no episode ended."""
+    """The result of `eval`, and the object that its `--json` prints.
 
-    metric: str  # "score" where the env reports one, else "episode_return"
+    Attributes:
+        metric: "score" if the env reports one, and else "episode_return".
+        mean: Its mean, or NaN if no episode ended.
+        std: Its standard deviation over the samples.
+        episodes: The episodes that were counted.
+        samples: The values that stand for them: one for each, or the env's averages of several.
+        steps: The steps that were played.
+        complete: False if `max_steps` came first.
+    """
+
+    metric: str
     mean: float
-    std: float  # over `samples` values: single episodes, or the env's averages of several
+    std: float
     episodes: int
     samples: int
     steps: int
-    complete: bool  # false if max_steps came first
+    complete: bool
 
     def __str__(self) -> str:
         if not self.episodes:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from puffer_ext.errors import UsageError, suggestion
-from puffer_ext.runs.names import STATE_NAME
+from puffer_ext.runs.names import CONFIG_NAME, SCORE_NAMES, STATE_NAME
 from puffer_ext.tables import table
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.config.files import upstream_settings
@@ -33,7 +33,20 @@ def sweep(
     env_name: str | None = None,
     trainer_class: type | None = None,
 ) -> list[Result]:
-    """Run trials until there are `args["max_runs"]`, and return all. `args` is not changed."""
+    """Train on suggested settings until there are `args["max_runs"]` trials.
+
+    Args:
+        args: The settings. Delete a range from `args["sweep"]` to hold it fixed. They are not
+            changed.
+        env_name: The env, if not the one in `args`.
+        trainer_class: Your subclass of `PuffeRL`.
+
+    Returns:
+        Each trial's line of the results file.
+
+    Raises:
+        UsageError: A range cannot work, or every trial failed.
+    """
     if isinstance(args, str):  # the order that train and eval take
         args, env_name = env_name, args
     env_name = env_name or (args or {}).get("train", {}).get("env")
@@ -70,7 +83,9 @@ def sweep(
     if not scored:
         raise UsageError(f"All {len(results)} trials failed. The last: {results[-1]['error']}")
     scored.sort(key=lambda result: -search.sign * result["score"])
-    print(f"Best: {_describe(scored[0])}\n")
+    print(f"Best: {_describe(scored[0])}")
+    if (config := Path(scored[0].get("run_dir") or path, CONFIG_NAME)).is_file():
+        print(f"  To repeat it: puffer-ext train --config {shlex.quote(str(config))}")
     print(_ranking(scored, [result for result in results if result["error"] is not None]))
     return results
 
@@ -150,8 +165,8 @@ def _curve(logs: Logs, metric: str) -> tuple[str, list[tuple[float, float, float
     prefix = "environment/"
     logged = {key.removeprefix(prefix) for entry in logs for key in entry if key.startswith(prefix)}
     metric = metric.removeprefix(prefix)
-    if metric == "score" and metric not in logged:
-        metric = "episode_return"
+    if metric == SCORE_NAMES[0] and metric not in logged:
+        metric = SCORE_NAMES[1]
     if metric not in logged:
         raise TrialError(
             f"The env never reported sweep.metric {metric!r}; it reported "

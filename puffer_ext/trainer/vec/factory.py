@@ -64,10 +64,35 @@ def make(
     zero_copy: bool = True,
     overwork: bool = False,
 ) -> Any:
-    """Vectorize an env. The arguments are those of `pufferlib.vector.make`.
+    """Vectorize an env, as `pufferlib.vector.make` does.
 
-    A factory may return a Gymnasium env, a PettingZoo parallel env or a Puffer env, and need not
-    take `buf` or `seed`. With no backend, one native env runs by itself and all else runs Serial.
+    Observations may be any nesting of Dict, Tuple, Box, Discrete, MultiDiscrete and MultiBinary. A
+    nested one reaches the policy as a flat row, which `pufferlib.pytorch.nativize_tensor` unpacks.
+    Actions may be Discrete, a one-dimensional MultiDiscrete or Box, or a Dict or Tuple of Discrete.
+    PettingZoo agents must share their spaces, and may leave early.
+
+    Args:
+        env_creator_or_creators: A factory, or a list with one for each env. It returns a Gymnasium
+            env, a PettingZoo parallel env or a `PufferEnv`, and is given `buf` and `seed` only if
+            it takes them.
+        env_args: The factory's arguments, or a list of them for a list of factories.
+        env_kwargs: Its keyword arguments, likewise.
+        backend: `Serial`, `Multiprocessing`, or the name of one. With None, one native env runs by
+            itself and all else runs Serial.
+        num_envs: The copies of the env.
+        seed: The first copy's seed.
+        num_workers: The worker processes. By default they fit the cores.
+        batch_size: The envs that step together. By default all do, and "auto" means half.
+        zero_copy: Whether a batch is always made of neighbouring workers, which saves a copy.
+        overwork: Whether there may be more workers than cores.
+
+    Returns:
+        The vectorized env. Those that are not native add `episode_return`, averaged over their
+        agents, and `episode_length` to each episode's last info.
+
+    Raises:
+        UsageError: The sizes do not divide, or a space is not served. An env for the older Gym
+            raises it at its first reset or step.
     """
     num_envs = check_count("num_envs", num_envs)
     creators = _creators(env_creator_or_creators, env_args, env_kwargs, num_envs)

@@ -33,8 +33,9 @@ def _watched_step(env: Any, actions: np.ndarray) -> Any:
             f"own arrays, which are all that PufferLib reads. Write `self.{stale[0]}[:] = ...`.",
             stacklevel=1,
         )
-    if stale or not foreign:
-        vars(env).pop("step", None)
+    # The user may have put a wrapper of their own there since.
+    if (stale or not foreign) and getattr(env.step, "func", None) is _watched_step:
+        del env.step
     return result
 
 

@@ -38,7 +38,13 @@ def _stop(processes: Sequence[BaseProcess], semaphores: np.ndarray) -> None:
 
 
 class Multiprocessing(pufferlib.vector.Multiprocessing):  # type: ignore[name-defined]
-    """Waits for its workers itself, watching for deaths, before upstream's loops would spin."""
+    """PufferLib's backend, which here cannot miss a worker's death. Give it to `make`.
+
+    It waits for its workers itself, before upstream's loops would spin.
+
+    Raises:
+        WorkerError: At the next step, if a worker has raised or was killed.
+    """
 
     def __init__(self, env_creators: Sequence[Any], *args: Any, num_workers: int, **kwargs: Any):
         self._reports = [multiprocessing.RawArray("c", REPORT_BYTES) for _ in range(num_workers)]
