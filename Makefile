@@ -29,7 +29,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 docs: .venv/.docs
-	$(BIN)/mkdocs build
+	$(BIN)/python .ci/site_pages.py
+	$(BIN)/zensical build --strict --clean
 	@echo "Open build/site/index.html"
 
 setup: .venv/.setup

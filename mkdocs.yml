@@ -1,24 +1,15 @@
+# The site that `make docs` builds with Zensical, from the pages that .ci/site_pages.py gathers.
 site_name: puffer-ext
+docs_dir: build/pages
 site_dir: build/site
-strict: true
 use_directory_urls: false  # so that it can be read from a folder, with no server
-hooks: [docs/hooks.py]
-exclude_docs: |
-  hooks.py
-  __pycache__/
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 theme:
-  name: material
   font: false
   features: [navigation.sections, content.code.copy]
 
 markdown_extensions:
+  - tables
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
@@ -37,7 +28,6 @@ plugins:
             show_bases: false
             show_labels: false
             members: false
-            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list

@@ -1,5 +1,6 @@
 """A convolutional policy for any env of images, with their channels first, last or missing.
 
+In this folder:
 puffer-ext train ALE/Pong-v5 --policy-class puffer_images:Policy --vec.num-envs 16
 """
 

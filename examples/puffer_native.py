@@ -1,5 +1,6 @@
 """A native PufferEnv: many agents in NumPy arrays, each with a large map that changes slowly.
 
+In this folder:
 puffer-ext probe mower --config puffer_native.ini
 puffer-ext train --config puffer_native.ini --run-name first
 puffer-ext eval experiments/first

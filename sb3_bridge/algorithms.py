@@ -56,7 +56,7 @@ def with_compression(algorithm: type[Algorithm], **options: Any) -> type[Algorit
         decode (str): Where batches are decoded: "auto", which is the default, "host" or "device".
         output_dtype (str): "float" gives sampled observations as float32. The default is "raw".
         normalize_images (bool): Whether sampled observations, or a Dict's images, are divided by
-        255. SB3's own policies do that already, so with them it warns.
+            255. SB3's own policies do that already, so with them it warns.
 
     Returns:
         A class that takes the same arguments, learns the same weights, and logs its memory under

@@ -23,6 +23,12 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="puffer-ext inspect",
         description="Describe saved arrays, a buffer or a recording, and verify every checksum.",
+        epilog="The JSON always has path, whole and problems. Whatever could be read has kind, "
+        "version, file_bytes, and for its observations raw_bytes, stored_bytes and ratio. Saved "
+        "arrays add arrays, with each one's shape, dtype and how it is held. The others add "
+        "observation_space, action_space and transitions. A buffer also has variant, capacity, "
+        "envs and settings. A shard or a recording has shards, ranks, agents, steps, episode_ends "
+        "and final_observations, and a recording has unfinished_files.",
     )
     parser.add_argument("path", type=Path, help="a saved file, a recording or one shard")
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")

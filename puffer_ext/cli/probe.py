@@ -42,7 +42,11 @@ def _parser() -> argparse.ArgumentParser:
         prog="puffer-ext probe",
         description="Try each compression method on an env's real observations, and predict the "
         "memory that they would take.",
-        epilog="For a PufferLib env, --config and the flags of `train` apply too.",
+        epilog="For a PufferLib env, --config and the flags of `train` apply too. The JSON has "
+        "version (1), env, storage (rollout or replay), sampled and size (the steps measured and "
+        "predicted for), dense_bytes, helps, verdict and methods. Each method has method, ratio, "
+        "predicted_bytes, writes_per_second, reads_per_second and exact. If a byte did not come "
+        "back, the exit status is 1.",
         allow_abbrev=False,
     )
     parser.add_argument(

@@ -22,7 +22,7 @@ _OTHER_KINDS = {
 
 
 def inspect_path(path: Path) -> Json:
-    """Return a report whose `problems` list names all damage. docs/files.md lists its keys."""
+    """Return a report whose `problems` list names all damage. `inspect --help` lists its keys."""
     try:
         report = _inspect_folder(path) if path.is_dir() else _inspect_file(path)
     except DamagedDataError as error:

@@ -1,4 +1,20 @@
-"""Version 1 of a store's state, which held one encoding and the writer's open chunks."""
+"""Version 1 of a store's state, which held one encoding and the writer's open chunks.
+
+It has one part, whose arrays' names have no prefix. These stand in place of `parts`:
+
+    storage: "dense", with the one array `dense`, or "coded"
+    stack: as in version 2, and so is `slots`
+    stage: [name, level] of the packets, or null
+    sealing: whether new chunks became packets
+    chunks: what version 2 calls `bytes`
+    groups: what version 2 calls `chunks`, with a kind for the codec: 0 unused, 1 open, 2 delta, 3 a
+        packet, 4 raw
+    streams: int32 (envs, 4): open chunk, frames in the latest observation, anchor, and a counter
+        for renewing the anchor
+    latest: uint8, each env's latest observation, frame after frame
+
+An open chunk is a delta-tail whose last frame is its env's newest in `latest`.
+"""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""Version 1 of narrowed float32 images, which were a uint8 store beside a float32 one."""
+"""Version 1 of narrowed float32 images, which were a uint8 store beside a float32 one.
+
+They are described as {"narrowed": 1, "narrow": store, "wide": store}, with arrays under narrow/ and
+wide/. The bool array is_wide, if present, marks the filled slots that the second holds.
+"""
 
 import numpy as np
 

@@ -202,7 +202,7 @@ def test_an_extent_never_overflows_nor_waits_for_the_last_write_when_the_device_
     monkeypatch.setattr(torch.cpu, "Event", Late)
     extent, random = Extent(torch.zeros((), dtype=torch.int64)), np.random.default_rng(0)
     for write in range(400):
-        extent.reserve(1000)
+        extent.take(1000)
         assert extent.words[0] + 1000 <= len(extent.words)
         extent.words[0] += 1000 if 200 <= write < 220 else int(random.integers(50))
         extent.follow()

@@ -43,7 +43,9 @@ def blocks_of(page):
 
 
 def each_block(*languages):
-    blocks = [block for page in PAGES for block in blocks_of(page) if block.language in languages]
+    """But for the tutorials', which need those before them."""
+    pages = [page for page in PAGES if not page.name.startswith("tutorial")]
+    blocks = [block for page in pages for block in blocks_of(page) if block.language in languages]
     return pytest.mark.parametrize("block", blocks, ids=lambda block: block.place)
 
 
@@ -86,6 +88,43 @@ def test_python_runs(block, run_script, tmp_path):
     status, output = run_script(block.text, tmp_path)
     assert status == 0, output[-4000:]
     assert not (tmp_path / "resources").is_symlink()
+
+
+def follow(name, folder, run_script):
+    """Do what a tutorial says, and return what each of its blocks printed."""
+    (folder / "examples").symlink_to(ROOT / "examples")
+    outputs = []
+    for block in blocks_of(ROOT / "docs" / name):
+        script = block.text
+        if block.language == "bash":
+            script = "from puffer_ext.cli.main import main\n"
+            for program, *words in commands_in(block):
+                assert program == "puffer-ext"
+                script += f"assert main({words}) == 0\n"
+        if block.language != "text":
+            (folder / "output.txt").unlink(missing_ok=True)
+            status, output = run_script(script, folder)
+            assert status == 0, output[-4000:]
+            outputs.append(output)
+    return outputs
+
+
+def test_the_atari_tutorial(run_script, tmp_path):
+    probed, trained, inspected, continued = follow("tutorial-atari.md", tmp_path, run_script)
+    assert re.search(r"`auto` takes 2\d\d\.\d MB in place of 56.4 GB", probed)
+    assert re.search(r"0\.\d MB in place of 124 MB", trained)
+    assert re.search(r"transitions +2,200.*whole +yes", inspected, re.DOTALL)
+    assert "2400 transitions" in continued
+
+
+def test_the_native_tutorial(run_script, tmp_path):
+    probed, _, listed, scored = follow("tutorial-native.md", tmp_path, run_script)
+    assert "`auto` takes 1.3 MB in place of 67.1 MB" in probed
+    (shown,) = (own for own in blocks_of(ROOT / "docs/tutorial-native.md") if own[2] == "text")
+    any_score = re.sub(r"4\d\.\d+", "SCORE", shown.text).split()
+    assert re.sub(r"4\d\.\d+", "SCORE", listed).split()[-len(any_score) :] == any_score
+    assert re.search(r"Mean score: 4\d\S* over 100 episodes", scored)
+    assert len(list(tmp_path.glob("experiments/*/events.out.tfevents.*"))) == 2
 
 
 class Parsed(Exception):

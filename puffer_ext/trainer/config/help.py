@@ -41,6 +41,8 @@ _PURPOSES = {name: purpose for name, (_, purpose) in OPTIONS.items()} | {
     "train.checkpoint_interval": "The epochs between checkpoints",
     "train.data_dir": "The folder that holds the runs",
     "vec.num_envs": "The copies of the env",
+    "vec.num_workers": "By default they fit the cores. Their number affects the envs' seeds.",
+    "vec.seed": "It has no effect, as in PufferLib",
     "sweep.metric": "The env's stat that ranks the trials",
 }
 
