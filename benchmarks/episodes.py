@@ -3,13 +3,13 @@
 import pickle
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from itertools import cycle
 from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-import blosc2
 import numpy as np
 import torch
 import zstandard
@@ -44,9 +44,17 @@ class Contender(NamedTuple):
     size: Callable[[Any], int]  # as it would be sent
 
 
+@cache
+def _blosc2() -> Any:
+    """Quick runs do without other libraries."""
+    return import_module("blosc2")
+
+
 _CONTENDERS = {
     OURS: Contender(puffer_ext.compress, lambda episode: len(pickle.dumps(episode))),
-    _BLOSC2: Contender(blosc2.asarray, lambda episode: len(episode.to_cframe())),
+    _BLOSC2: Contender(
+        lambda rows: _blosc2().asarray(rows), lambda episode: len(episode.to_cframe())
+    ),
     _ZSTD: Contender(Zstd, lambda episode: len(episode._data)),
 }
 
@@ -183,7 +191,7 @@ def _with_means(rows: list[Row]) -> list[Row]:
 def run(size: Size) -> Tables:
     if size.quick:
         return {}
-    blosc2.set_nthreads(torch.get_num_threads())
+    _blosc2().set_nthreads(torch.get_num_threads())
     groups = {
         group: [name for name, source in SOURCES.items() if source.group == group]
         for group in (SYMBOLS, PIXELS, MORE_PIXELS)

@@ -32,7 +32,7 @@ from tests.core.test_frames import ORDERS, RGB
 from tests.core.test_narrowed import IMAGE, SCALINGS, latents
 from tests.loops.test_zeros import as_numpy
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:You are using `torch.load`")  # torch 2.4
 
 METHODS = "auto", "delta", "none", "zstd1", "lz4-block", "gzip1", "rle"
 

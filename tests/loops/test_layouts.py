@@ -19,7 +19,7 @@ from tests.core.indices import REARRANGEMENTS, indices
 from tests.core.reference import assert_same, drifting, scrolling
 from tests.loops.test_zeros import FRAMEWORKS, FROZEN, IMAGE, as_numpy, in_framework
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:You are using `torch.load`")  # torch 2.4
 
 STEPS, ENVS = 200, 4
 
