@@ -64,9 +64,8 @@ class Rollout:
 
     def require_exact(self) -> None:
         for index, value in self._writes:
-            if not torch.equal(
-                self.array[index].clone().view(torch.uint8), value.view(torch.uint8)
-            ):
+            both = (own.clone().flatten().view(torch.uint8) for own in (self.array[index], value))
+            if not torch.equal(*both):
                 raise AssertionError("puffer-ext changed the observations")
 
 
