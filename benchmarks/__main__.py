@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import multiprocessing
 import platform
 from importlib.metadata import version
 from pathlib import Path
@@ -10,39 +9,11 @@ from pathlib import Path
 import torch
 from llvmlite import binding
 
-from benchmarks import (
-    contenders,
-    datasets,
-    disk,
-    episodes,
-    forms,
-    kinds,
-    loops,
-    million,
-    orders,
-    process,
-    replay,
-    report,
-    rollouts,
-    training,
-)
+from benchmarks import contenders, datasets, report
 from benchmarks.measure import FULL, QUICK, Tables
+from benchmarks.sections import SECTIONS, run_section
 from benchmarks.tables import markdown
 from puffer_ext.codec.runtime.jit import WIDE
-
-SECTIONS = {
-    "rollouts": rollouts,
-    "replay": replay,
-    "kinds": kinds,
-    "loops": loops,
-    "forms": forms,
-    "orders": orders,
-    "episodes": episodes,
-    "million": million,
-    "disk": disk,
-    "process": process,
-    "training": training,
-}
 
 
 def main() -> None:
@@ -53,10 +24,6 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=datasets.ROOT / "build/bench")
     args = parser.parse_args()
     size = QUICK if args.quick else FULL
-    torch.set_num_threads(args.threads)
-    # Importing TorchRL changed both, which the other libraries' users would not have.
-    multiprocessing.set_start_method(None, force=True)
-    torch.distributions.Distribution.set_default_validate_args(True)
     args.out.mkdir(parents=True, exist_ok=True)
 
     machine = {
@@ -71,7 +38,7 @@ def main() -> None:
     print(markdown("Machine", [machine]), flush=True)
     datasets.ensure([data for name in args.only for data in SECTIONS[name].data_sets(size)])
     for name in args.only:
-        for title, rows in SECTIONS[name].run(size).items():
+        for title, rows in run_section(name, size, args.threads).items():
             if rows:
                 tables[title] = rows
                 print(markdown(title, rows), flush=True)

@@ -125,8 +125,7 @@ def _many_row(steps: np.ndarray) -> Row:
         size = np.mean(
             [len(own.store.data if kind == "NumPy" else own._rows.store.data) for own in few]
         )
-        count = _MANY if kind == "NumPy" else _MANY // 10
-        row[f"{kind}, bytes beyond its own"] = resident_growth(partial(many, count)) / count - size
+        row[f"{kind}, bytes beyond its own"] = resident_growth(partial(many, _MANY)) / _MANY - size
         row[f"{kind}, µs each"] = 1e6 * seconds(partial(many, 2000)) / 2000
     return row
 
