@@ -1,11 +1,12 @@
 """How kernels are compiled: on first use, without the GIL, and cached on disk."""
 
 import os
+import signal
 import sys
 import threading
 import zlib
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from time import perf_counter
@@ -141,7 +142,8 @@ class Kernel:
                     if not quietly:
                         announce(f"one that {_purpose(self._function.__module__)}")
                     turn.enter_context(self._file().turn())
-                self._compiled = self._dispatcher()
+                with _ctrl_c_held_back():
+                    self._compiled = self._dispatcher()
         _paused.seconds += perf_counter() - began
         return self._compiled
 
@@ -155,6 +157,22 @@ class Kernel:
             dispatcher.compile(self._signature)
         dispatcher.disable_compile()
         return dispatcher
+
+
+@contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """An exception in the middle of llvmlite's bookkeeping makes it free memory twice."""
+    handler, pressed = signal.getsignal(signal.SIGINT), list[Any]()
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    try:
+        signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            handler(*pressed[0])
 
 
 def kernel(*signature: types.Type) -> Callable[[Callable[..., Any]], Kernel]:
