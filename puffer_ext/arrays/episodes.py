@@ -16,8 +16,11 @@ from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import RowType
 from puffer_ext.errors import UsageError
 from puffer_ext.forking import unforked
+from puffer_ext.memory.mappings import trim_heap
 from puffer_ext.store.episode_writer import EpisodeWriter
 from puffer_ext.store.episodes import EpisodeStore
+
+_MOST_UNTRIMMED_BYTES = 1 << 26
 
 
 def compress(array: Any, compression: str = "auto") -> Any:
@@ -30,7 +33,7 @@ def compress(array: Any, compression: str = "auto") -> Any:
             `zstd3` favours memory.
 
     Returns:
-        A tensor for a tensor, and else a NumPy array. Each read of it is a new copy. Its bytes stay
+        A tensor for a tensor, and else a NumPy array. Its rows are read-only too. Its bytes stay
         on the host, even for a CUDA tensor.
 
     Raises:
@@ -56,6 +59,7 @@ def compress(array: Any, compression: str = "auto") -> Any:
     for piece in _pieces(array, writer.piece_rows):
         writer.add(as_numpy(piece))
     store = EpisodeStore(writer.finish())
+    _Heap.note(steps * row.size)
     layout = _layout(steps, store.shape)
     if not is_tensor:
         return StoredArray(store, layout, Shared(store))
@@ -63,6 +67,21 @@ def compress(array: Any, compression: str = "auto") -> Any:
         from puffer_ext.arrays.tensor import StoredTensor
 
     return StoredTensor.of(transfer.rows_for(store, array.new_empty(0).detach()), layout)
+
+
+class _Heap:
+    """An episode's small objects land in the hole that the array before it left, and the next
+    array no longer fits there. So the heap grows by each array's size, unless it is trimmed.
+    """
+
+    _untrimmed = 0
+
+    @classmethod
+    def note(cls, compressed_bytes: int) -> None:
+        cls._untrimmed += compressed_bytes
+        if cls._untrimmed > _MOST_UNTRIMMED_BYTES:
+            cls._untrimmed = 0
+            trim_heap()
 
 
 def _sliceable(array: Any) -> Any:

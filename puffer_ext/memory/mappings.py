@@ -1,6 +1,7 @@
 """The two kinds of mapping that a region can have: private memory, and a scratch file."""
 
 import contextlib
+import ctypes
 import errno
 import mmap
 import os
@@ -30,7 +31,7 @@ class PrivateMapping:
     def __init__(self, sparse: bool) -> None:
         self._sparse = sparse
         with naming_limits(PAGE):
-            self.map = self._new_map(PAGE)
+            self.map = private_map(PAGE, sparse)
 
     def grow(self, needed: int) -> None:
         had = len(self.map)
@@ -50,20 +51,21 @@ class PrivateMapping:
             at for at in range(0, len(old), step) if not _ZEROS.startswith(old[at : at + step])
         ]
         limits.require_memory(len(starts) * step)
-        larger = self._new_map(size)
+        larger = private_map(size, self._sparse)
         for at in starts:
             piece = old[at : at + step]
             larger[at : at + len(piece)] = piece
         return larger
 
-    def _new_map(self, size: int) -> mmap.mmap:
-        if sys.platform == "win32":
-            return mmap.mmap(-1, size)
-        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | (_NO_RESERVE if self._sparse else 0))
-        # Where huge pages are always on, Linux would fill the pages that were given back again.
-        with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_NOHUGEPAGE)
-        return mapping
+
+def private_map(size: int, sparse: bool) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | (_NO_RESERVE if sparse else 0))
+    # Where huge pages are always on, Linux would fill the pages that were given back again.
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    return mapping
 
 
 class FileMapping:
@@ -145,6 +147,12 @@ def naming_folder(folder: Path, size: int = PAGE) -> Iterator[None]:
             f"Could not store observations in {folder}: {error.strerror or error}. The buffer "
             "keeps what it holds. Make room there, or load a saved copy with another storage_dir.",
         ) from error
+
+
+def trim_heap() -> None:
+    """glibc keeps the free pages that lie between small objects until it is asked for them."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _with_slack(had: int, needed: int) -> int:
