@@ -1,7 +1,7 @@
 """Checks on a stored state. Kernels trust their tables, so nothing from outside may skip these."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ from puffer_ext.engines.pieces import Pieces, Sliceable
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT, Stack, possible_stacks
 from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.forking import unforked
 
 Json = dict[str, Any]
 Arrays = Mapping[str, Sliceable]
 Exported = dict[str, Sliceable | Pieces]
+_ML_DTYPES = "ml_dtypes."
 
 
 class NewerDataError(UsageError):
@@ -32,8 +34,30 @@ def require_version(found: Any, known: Any, subject: str) -> None:
         )
 
 
+def describe_dtype(dtype: np.dtype) -> Any:
+    """As JSON takes it. NumPy's own description would turn bfloat16 into two bytes of no type."""
+    if dtype.type.__module__ == "ml_dtypes":
+        return _ML_DTYPES + dtype.name
+    with suppress(TypeError, ValueError):
+        if dtype_from(description := np.lib.format.dtype_to_descr(dtype)) == dtype:
+            return description
+    raise UsageError(
+        f"The dtype {dtype} could not be brought back from a file. Use one of NumPy's or "
+        "ml_dtypes', or view the array as integers."
+    )
+
+
 def dtype_from(description: Any) -> np.dtype:
-    """The inverse of `dtype_to_descr` and JSON, which makes a list of a field's title and name."""
+    """The inverse, after JSON has made a list of a field's title and name."""
+    if isinstance(description, str) and description.startswith(_ML_DTYPES):
+        try:
+            with unforked:
+                import ml_dtypes
+        except ImportError:
+            raise ModuleNotFoundError(
+                f"The stored dtype is {description!r:.60}. Install it with `pip install ml_dtypes`."
+            ) from None
+        return np.dtype(vars(ml_dtypes)[description.removeprefix(_ML_DTYPES)])
 
     def as_tuples(fields: Any) -> Any:
         if not isinstance(fields, list):

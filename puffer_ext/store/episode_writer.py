@@ -14,6 +14,7 @@ from puffer_ext.auto.survey import stack_in
 from puffer_ext.codec import Method
 from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR, to_planes
+from puffer_ext.engines.checks import describe_dtype
 from puffer_ext.engines.episode import Form
 from puffer_ext.engines.framing import framing_for, is_image
 from puffer_ext.engines.rows import RowType, as_matrix, narrowed
@@ -66,7 +67,7 @@ class EpisodeWriter:
 
     def finish(self) -> bytes:
         self._close_part()
-        dtype = np.lib.format.dtype_to_descr(self._row.dtype)
+        dtype = describe_dtype(self._row.dtype)
         described = self._row.shape, dtype, str(self._method), self._described
         text = json.dumps(described, separators=(",", ":")).encode()
         self._append(text + SIZE.pack(len(text)))
