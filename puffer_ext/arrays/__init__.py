@@ -9,6 +9,7 @@ from typing import Any
 from puffer_ext.arrays.layout import Layout
 from puffer_ext.arrays.ndarray import StoredArray
 from puffer_ext.arrays.shared import Shared, empty_store, layouts_of
+from puffer_ext.arrays.views import order_of_columns
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.forking import unforked
@@ -41,8 +42,8 @@ def zeros(
         compression: The name of a method.
         storage_dir: A folder that holds the bytes, for more than fits in RAM.
         time_axis: Which of the leading axes is time.
-        views: Whether integers and slices of a NumPy array give views that write through, as a
-            tensor's always do. `np.copyto(obs[i], x)` needs that.
+        views: Whether integers and slices of a NumPy array stay compressed until they are used, as
+            a tensor's do. Then `obs[:size][batch]` decodes only the batch.
 
     Returns:
         An array that is indexed and assigned to as usual, and has `stats()`.
@@ -123,7 +124,9 @@ def _columns(
         )
     shared.watch_axes()
     axes = *range(1, time_axis + 1), 0, *range(time_axis + 1, len(lead))
-    return [array_of(layout.turned(axes)) for layout in layouts_of(shared.store, time_first)]
+    layouts = [layout.turned(axes) for layout in layouts_of(shared.store, time_first)]
+    shared.store.order = order_of_columns(shared.store, lead, layouts[0].strides)
+    return [*map(array_of, layouts)]
 
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:

@@ -28,6 +28,13 @@ class Layout(NamedTuple):
     def shape(self) -> Shape:
         return self.lead + self.item
 
+    @property
+    def levels(self) -> list[tuple[Shape, Shape, int]]:
+        """As `Order` takes them."""
+        earlier = ((lead, strides, sum(start)) for lead, strides, *start in self.earlier)
+        *upper, (lead, strides, start) = (self.lead, self.strides, self.start), *earlier
+        return [*upper, (lead, strides, start + self.offset)]
+
     def slots(self, coordinates: Sequence[Any]) -> np.ndarray:
         """For int64 coordinates that are in range, one for each leading axis. They broadcast."""
         return np.asarray(self.places(coordinates), np.int64)

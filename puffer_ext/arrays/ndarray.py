@@ -7,24 +7,32 @@ Saved pickles call `restore` by module and name, so neither may change.
 import copy
 import math
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from puffer_ext.arrays.copies import ArrayCopy, as_copy, map_nested, mark_assigned, undispatched
 from puffer_ext.arrays.layout import Layout, Shape, dense_strides
+from puffer_ext.arrays.nesting import map_nested
+from puffer_ext.arrays.sealing import Sealed
 from puffer_ext.arrays.selection import (
+    Selection,
     along_axis,
-    before_decoding,
     read_block,
     run_to_write,
     select,
-    short_run,
     write_block,
 )
 from puffer_ext.arrays.shared import Shared, layouts_of
+from puffer_ext.arrays.shuffling import Swaps
+from puffer_ext.arrays.views import (
+    row_strides,
+    store_after_reshape,
+    view_of_all,
+    view_of_run,
+    view_of_slots,
+)
 from puffer_ext.forking import unforked
 from puffer_ext.memory.slots import Slots
 from puffer_ext.store import Stats, Store
@@ -40,11 +48,12 @@ _METHOD_FUNCTIONS = {np.reshape, np.swapaxes, np.transpose, np.moveaxis, np.take
 
 class StoredArray(NDArrayOperatorsMixin):
     """An index decodes the rows that it names, and the leading axes are rearranged lazily.
-    Everything else runs on the decoded array, and what it changes there is stored.
+    Integers and slices give rows on loan, and everything else runs on a loan of the whole array.
 
-    If it has views, integers and slices on the leading axes decode nothing until the result is
-    used, and that writes through.
+    If it has views, integers and slices on the leading axes decode nothing until they are used.
     """
+
+    _swaps: Swaps | None = None
 
     def __init__(
         self, store: Store, layout: Layout, shared: Shared | None = None, column: int | None = None
@@ -83,23 +92,28 @@ class StoredArray(NDArrayOperatorsMixin):
 
     @property
     def strides(self) -> Shape:
-        """Those of the decoded array."""
-        return tuple(self.itemsize * stride for stride in dense_strides(self.shape))
+        """Those of the dense array."""
+        size = self.store.row_type.size
+        rows = (size * stride for stride in row_strides(self.store, self.layout))
+        return *rows, *(self.itemsize * stride for stride in dense_strides(self.layout.item))
 
     @property
     def flags(self) -> Any:
-        """Those of the decoded array, from a small one."""
-        small = np.empty([min(size, 2) for size in self.shape], self.dtype)
-        small.flags.writeable = not self.store.is_read_only
-        return small.flags
+        """Those of the dense array, from one whose memory is never touched."""
+        blank, is_writable = np.empty(1, self.dtype), not self.store.is_read_only
+        return np.lib.stride_tricks.as_strided(
+            blank, self.shape, self.strides, writeable=is_writable
+        ).flags
+
+    @property
+    def ctypes(self) -> Any:
+        """An address must stay good, so the rows stay on loan for as long as this object lives."""
+        self._pinned = np.asarray(self)
+        return self._pinned.ctypes
 
     @property
     def device(self) -> str:
         return "cpu"
-
-    @property
-    def flat(self) -> Any:
-        return self.reshape(-1)  # NumPy's iterator would write to a copy without a word
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -111,31 +125,39 @@ class StoredArray(NDArrayOperatorsMixin):
         return f"<compressed array of shape {self.shape} and dtype {self.dtype}>"
 
     def __getitem__(self, index: Any) -> Any:
+        result = self._pick(index)
+        if type(index) is int and not self.store.is_read_only:
+            self._swaps = self._swaps or Swaps()
+            self._swaps.note(index, result)
+        return result
+
+    def _pick(self, index: Any) -> Any:
         store, layout = self.store, self.layout
         if store.device and (helper := _on_device()).is_there(store, index):
             return helper.read(self, index)
         if self._shared and self._shared.has_views and (view := self._view(index)):
             return self.rearranged(view)
-        run = short_run(store, layout, index)
-        if run and (shape := run[1] + layout.item):
-            if len(run[0]) >= store.steps * store.envs:
-                before_decoding(store, layout, len(run[0]), True)
-            rows = ArrayCopy(shape, store.dtype, store.read_run(run[0]))
-            rows._notices = store.notices
-            return rows
-        selection = select(layout, index, store.row_type.size)
-        block = read_block(store, layout, selection)
-        if selection.within is not None:
-            result = block[selection.within]
+        if (run := layout.run(index)) and (run[1] or layout.item):
+            return view_of_run(store, layout, *run)
+        if isinstance(index, str):  # a field of each record
+            return np.asarray(self)[index]
+        slots, within, is_view = selection = select(layout, index, store.row_type.size)
+        is_number = within is None and not (slots.ndim or layout.item or store.dtype.names)
+        if is_view and not is_number:
+            block = view_of_slots(store, layout, slots)
         else:
-            result = block if block.ndim else block[()]
-        return as_copy(result, block, self.store.notices) if selection.is_view else result
+            block = read_block(store, layout, selection)
+        if within is not None:
+            return block[within]
+        return block if block.ndim else block[()]
 
     def _view(self, index: Any) -> Layout | None:
         view = self.layout.sliced(index if type(index) is tuple else (index,))
         return view if view and view.shape else None  # NumPy gives a single number as a copy
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if self._swaps:
+            value = self._swaps.value_for(index, value)
         slots = self._assign(index, value)
         if slots is not None and self._shared and self._shared.stepping:
             self._shared.stepping.note(slots)
@@ -143,12 +165,10 @@ class StoredArray(NDArrayOperatorsMixin):
     def _assign(self, index: Any, value: Any) -> Slots | None:
         """Returns the slots, unless only a device knows them."""
         store = self.store
-        if type(value) is not np.ndarray:
-            mark_assigned(value)
-            if isinstance(value, StoredArray):
-                if value.store is store and value.layout == self._view(index):
-                    return None  # the end of `rows[i] += 1`, which has been stored
-                value = np.asarray(value)
+        if type(value) is not np.ndarray and isinstance(value, StoredArray):
+            if value.store is store and value.layout == self._view(index):
+                return None  # the end of `rows[i] += 1`, which has been stored
+            value = value.decoded()
         if store.takes(value) and (run := run_to_write(store, self.layout, index)):
             shape = run[1] + self.layout.item
             if value.shape == shape or value.shape == (1, *shape):
@@ -160,14 +180,24 @@ class StoredArray(NDArrayOperatorsMixin):
             if helper.write(store, self.layout, index, value):
                 return None
             value = helper.on_host(value)
-        slots, within, _ = selection = select(self.layout, index)
+        if isinstance(index, str):
+            np.asarray(self)[index] = value
+            return None
+        slots, within, is_view = selection = select(self.layout, index)
         if within is None and slots.size > 1:
-            block = self._broadcast(value, slots.shape + self.layout.item)
+            write_block(store, slots, self._broadcast(value, slots.shape + self.layout.item))
+        elif within is not None and is_view and not store.is_read_only:
+            # On a loan, so that whatever writes the rest of those rows meanwhile is not undone.
+            view_of_slots(store, self.layout, slots)[within] = value
+            store.settle(slots)
         else:
-            block = read_block(self.store, self.layout, selection._replace(is_view=False))
-            block[... if within is None else within] = value
-        write_block(self.store, slots, block)
+            store.alone(self._change_rows, selection._replace(is_view=False), value)
         return slots
+
+    def _change_rows(self, selection: Selection, value: Any) -> None:
+        block = read_block(self.store, self.layout, selection)
+        block[... if selection.within is None else selection.within] = value
+        write_block(self.store, selection.slots, block)
 
     def _broadcast(self, value: Any, shape: Shape) -> np.ndarray:
         """The value as NumPy would assign it, but never spread out or cast in one piece."""
@@ -191,7 +221,10 @@ class StoredArray(NDArrayOperatorsMixin):
         layout = None
         if order == "C" and not options.get("copy"):
             layout = self.layout.reshaped(self._blank().reshape(*shape).shape)
-        return self._lazily(layout, "reshape", *shape, order=order, **options)
+        if layout is None:
+            return self._lazily(None, "reshape", *shape, order=order, **options)
+        store = store_after_reshape(self.store, self.layout, layout)
+        return StoredArray(store, layout, self._shared and self._shared.with_store(store))
 
     def transpose(self, *axes: Any) -> Any:
         order = _numbered_axes(self.ndim).transpose(*axes).strides
@@ -230,8 +263,18 @@ class StoredArray(NDArrayOperatorsMixin):
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        everything = select(self.layout, (), self.store.row_type.size)
-        return np.asarray(read_block(self.store, self.layout, everything), dtype)
+        is_cast = dtype is not None and np.dtype(dtype) != self.dtype
+        if copy is False and is_cast:
+            raise ValueError(f"Unable to avoid a copy while making {self.dtype} into {dtype}.")
+        if copy or is_cast:
+            return np.asarray(self.decoded(), dtype)
+        return view_of_all(self.store, self.layout)
+
+    def decoded(self) -> np.ndarray:
+        """A plain copy, which needs no loan."""
+        return read_block(
+            self.store, self.layout, select(self.layout, (), self.store.row_type.size)
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         result = _on_dense(getattr(ufunc, method), *args, **kwargs)
@@ -258,12 +301,12 @@ class StoredArray(NDArrayOperatorsMixin):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._is_copied_dense():
-            return np.asarray(self).__reduce_ex__(protocol)
-        return restore, (self._shared, tuple(self.layout))
+            return self.decoded().__reduce_ex__(protocol)
+        return restore, (self._shared, Sealed(self.layout))
 
     def __copy__(self) -> Any:
         """NumPy's own has values of its own too."""
-        return np.asarray(self) if self._is_copied_dense() else copy.deepcopy(self)
+        return self.decoded() if self._is_copied_dense() else copy.deepcopy(self)
 
     def _is_copied_dense(self) -> bool:
         """A buffer's array is, apart from its buffer, and so is a small view."""
@@ -271,7 +314,8 @@ class StoredArray(NDArrayOperatorsMixin):
 
 
 def restore(shared: Shared, layout: tuple[Any, ...]) -> StoredArray:
-    return StoredArray(shared.store, Layout(*layout), shared)
+    shared = shared.showing(view := Layout(*layout))
+    return StoredArray(shared.store, view, shared)
 
 
 def column_of(store: Store, number: int) -> StoredArray:
@@ -293,28 +337,20 @@ def _numbered_axes(count: int) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), (1,) * count, range(count))
 
 
+def undispatched(function: Any) -> Any:
+    """NumPy's own code for a function. The function itself would find arrays in sequences that
+    `map_nested` does not open, such as a deque, and hand them back to their class for ever.
+    """
+    return getattr(function, "__wrapped__", function)
+
+
 def _on_dense(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call it with each stored array decoded, and store those that it changed."""
-    with unforked:
-        from xxhash import xxh3_128_digest  # benchmarks/gpu runs without this package
+    """Call it with each stored array on loan."""
 
-    def digest(array: np.ndarray) -> bytes:
-        return xxh3_128_digest(array.reshape(-1).view(np.uint8).data)
+    def lent(value: Any) -> Any:
+        return np.asarray(value) if isinstance(value, StoredArray) else value
 
-    decoded: dict[int, tuple[StoredArray, np.ndarray, bytes]] = {}
-
-    def dense(value: Any) -> Any:
-        if isinstance(value, StoredArray) and id(value) not in decoded:
-            array = np.asarray(value)
-            decoded[id(value)] = value, array, digest(array)
-        return decoded[id(value)][1] if isinstance(value, StoredArray) else value
-
-    result = function(*map_nested(dense, args), **map_nested(dense, kwargs))
-    for stored, array, before in decoded.values():
-        if digest(array) != before:
-            stored[...] = array
-        result = map_nested(partial(as_copy, source=array, notices=stored.store.notices), result)
-    return result
+    return function(*map_nested(lent, args), **map_nested(lent, kwargs))
 
 
 def _forwarding(name: str) -> Callable[..., Any]:
@@ -322,7 +358,10 @@ def _forwarding(name: str) -> Callable[..., Any]:
 
 
 def _attribute(name: str) -> property:
-    return property(lambda array: _on_dense(getattr, array, name))
+    return property(
+        lambda array: _on_dense(getattr, array, name),
+        lambda array, value: _on_dense(setattr, array, name, value),
+    )
 
 
 for _name in ("bool", "int", "float", "complex", "contains", "dlpack"):

@@ -25,7 +25,7 @@ def taken_apart(name: str, tensor: Tensor) -> tuple[Json, Store | Plain]:
     if isinstance(tensor, StoredTensor) and not tensor._rows.is_copied_dense(tensor._layout):
         view = {"layout": tensor._layout, "strides": tensor._blank.stride()}
         return described | view, tensor._rows.store
-    if not tensor.ndim:
+    if not (tensor._layout.lead if isinstance(tensor, StoredTensor) else tensor.ndim):
         return described, Plain(as_held(tensor))
     step = rows_a_piece(tensor.shape[1:].numel() * tensor.element_size())
     pieces = Pieces(
@@ -59,6 +59,7 @@ def put_together(
         return torch.from_numpy(plain).view(dtype).to(like.device)
     if (store, dtype) not in shared:
         shared[store, dtype] = rows_for(store, like)
+        shared[store, dtype].has_order = "order" in entry
     try:
         with as_damage():
             return restore(shared[store, dtype], layout, (*checks.field(entry, "strides", list),))

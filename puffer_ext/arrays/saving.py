@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from puffer_ext.arrays.layout import Layout
-from puffer_ext.arrays.ndarray import StoredArray
+from puffer_ext.arrays.ndarray import StoredArray, restore
 from puffer_ext.arrays.shared import Shared
 from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.engines.pieces import Pieces, row_blocks
@@ -19,6 +19,7 @@ from puffer_ext.files.checks import Json
 from puffer_ext.forking import unforked
 from puffer_ext.memory.scratch import checked_folder
 from puffer_ext.store import Store
+from puffer_ext.store.order import Order
 
 
 def save(path: StrPath, arrays: Mapping[str, Any]) -> None:
@@ -41,7 +42,12 @@ def save(path: StrPath, arrays: Mapping[str, Any]) -> None:
     parts = {name: _taken_apart(name, array) for name, array in arrays.items()}
     described, sources = ({name: part[n] for name, part in parts.items()} for n in range(2))
     with atomic_write(os.path.expanduser(path)) as file:
-        stored.write(file, described, sources)
+        stored.write(file, described, sources, [*filter(None, map(_store_of, arrays.values()))])
+
+
+def _store_of(array: Any) -> Store | None:
+    """That of a compressed array or tensor."""
+    return array.store if isinstance(array, StoredArray) else getattr(array, "_store", None)
 
 
 def _taken_apart(name: Any, array: Any) -> tuple[Any, Any]:
@@ -69,11 +75,11 @@ def _taken_apart(name: Any, array: Any) -> tuple[Any, Any]:
 
 
 def _in_pieces(array: StoredArray) -> Any:
-    if not array.shape:
-        return np.asarray(array)
-    return Pieces(
-        array.shape, array.dtype, lambda: (np.asarray(array[at]) for at in row_blocks(array))
-    )
+    if not array.layout.lead:
+        return array.decoded()
+    layouts = (array.layout.sliced((at,)) for at in row_blocks(array))
+    pieces = [array.rearranged(layout) for layout in layouts if layout]
+    return Pieces(array.shape, array.dtype, lambda: (piece.decoded() for piece in pieces))
 
 
 def load(path: StrPath, device: Any = None, storage_dir: StrPath | None = None) -> dict[str, Any]:
@@ -113,6 +119,8 @@ def _put_together(
     """`shared` keeps what the arrays of one store have in common."""
     store = stores[entry["store"]] if plain is None else None
     layout = Layout(*stored.checked_layout(entry, store.shape, store.grid.slots)) if store else None
+    if store and "order" in entry and "order" not in vars(store):
+        store.order = Order(stored.checked_levels(entry["order"], store.grid.slots))
     if "torch" in entry:
         with unforked:
             from puffer_ext.arrays import saved_tensors
@@ -121,4 +129,6 @@ def _put_together(
     if not (store and layout):
         return plain
     views = checks.field(entry, "views", bool)
-    return StoredArray(store, layout, shared.setdefault((store, views), Shared(store, views)))
+    own = shared.setdefault((store, views), Shared(store, views))
+    own.has_order = "order" in entry
+    return restore(own, layout)

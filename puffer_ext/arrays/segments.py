@@ -67,13 +67,13 @@ class SegmentRows(TensorRows):
         writer: EarlyWriter | None,
         reader: SegmentReader | None,
     ) -> None:
-        super().__init__(store, like, has_views=False)
+        super().__init__(store, like)
         self.layout = Layout((store.envs, store.steps), store.shape, (1, store.envs))
         self._writer, self._segment_reader = writer, reader
 
-    def is_copied_dense(self, layout: Layout) -> bool:
-        """A copy has no trainer."""
-        return True
+    def current_store(self) -> SegmentStore:
+        self.wait()
+        return self.store
 
     def read(self, slots: np.ndarray) -> Tensor:
         self.wait()

@@ -16,6 +16,7 @@ from puffer_ext.memory.limits import require_memory, size_text
 from puffer_ext.memory.slots import compact
 from puffer_ext.store import Store
 from puffer_ext.store.base import AT_ONCE_BYTES
+from puffer_ext.store.loans import Loans
 
 _ALL = slice(None)
 _INDEX_TYPES = np.dtype(np.int64), np.dtype(np.int32)  # the latter is NumPy 1's on Windows
@@ -254,6 +255,8 @@ def write_block(store: Store, slots: np.ndarray, *columns: Any) -> None:
         row = columns[0][(0,) * slots.ndim].reshape(1, *store.shape)
         if store.fill(compact(np.unique(slots)), row):
             return
+    if store.loans:
+        columns = tuple(_apart_from(store.loans, column) for column in columns)
     distinct, from_end = np.unique(slots.ravel()[::-1], return_index=True)
     order = store.best_order(distinct)
     distinct, last = distinct[order], slots.size - 1 - from_end[order]
@@ -265,6 +268,14 @@ def write_block(store: Store, slots: np.ndarray, *columns: Any) -> None:
             store.write_pairs(distinct[part], *rows)
         else:
             store.write(compact(distinct[part]), *rows)
+
+
+def _apart_from(loans: Loans, block: Any) -> Any:
+    """A copy of a value that is on loan, as in `a[1:] = a[:-1]`, since each piece changes loans."""
+    if type(block) is not np.ndarray or not loans.contains(block):
+        return block
+    distinct = block[tuple(_ALL if stride else slice(1) for stride in block.strides)]
+    return np.broadcast_to(distinct.copy(), block.shape)
 
 
 def _is_large_fill(store: Store, slots: np.ndarray, block: Any) -> bool:

@@ -1,11 +1,13 @@
 """A store's rows as a torch tensor.
 
-Saved pickles call `restore` by module and name, so neither may change.
+Saved pickles call `restore` and `restore_sealed` by module and name, so none of those may change.
 """
 
 import copy
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from puffer_ext.arrays import on_device
+from puffer_ext.arrays import on_device, processes
 from puffer_ext.arrays import torch_functions as known
-from puffer_ext.arrays.copies import as_copy, map_nested, mark_assigned
+from puffer_ext.arrays.guard import Decoded
 from puffer_ext.arrays.layout import Layout, Shape
+from puffer_ext.arrays.nesting import map_nested
+from puffer_ext.arrays.sealing import Sealed
 from puffer_ext.arrays.selection import (
     NUMBERING_BYTES,
     Selection,
@@ -28,19 +32,19 @@ from puffer_ext.arrays.selection import (
     select,
     short_run,
 )
-from puffer_ext.arrays.tensor_copies import Mark, as_copies
 from puffer_ext.arrays.transfer import TensorRows
-from puffer_ext.errors import UsageError
-from puffer_ext.store import Stats
+from puffer_ext.arrays.views import store_after_reshape, view_of_all, view_of_slots
+from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.store import Stats, Store
 
 
 class StoredTensor(Tensor):
     """A tensor with no memory of its own. An index decodes the rows that it names, and the leading
-    axes are rearranged lazily. Everything else runs on the decoded tensor, and what it changes
-    there is stored.
+    axes are rearranged lazily. Everything else runs on a loan of its rows, or on a guarded copy
+    where they cannot be lent.
 
-    If its rows have views, integers and slices on the leading axes decode nothing until the result
-    is used, and that writes through.
+    If its rows have views, integers and slices on the leading axes decode nothing until they are
+    used.
     """
 
     _rows: TensorRows
@@ -57,8 +61,13 @@ class StoredTensor(Tensor):
         tensor: Any = Tensor._make_wrapper_subclass(
             cls, layout.shape, blank.stride(), dtype=rows.dtype, device=rows.device
         )
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # or `to_dlpack` would export no memory
         tensor._rows, tensor._layout, tensor._blank = rows, layout, blank
         return tensor
+
+    @property
+    def _store(self) -> Store:
+        return self._rows.current_store()
 
     def stats(self) -> Stats:
         """What is held. The two tensors of a pair give the same figures, which cover both."""
@@ -74,24 +83,33 @@ class StoredTensor(Tensor):
             return segments
         if rows.store.device and on_device.is_there(rows.store, index):
             with torch.inference_mode(False):
-                if (batch := on_device.whole_rows(rows.store, self._layout, index)) is not None:
+                if (batch := on_device.whole_rows(self._store, self._layout, index)) is not None:
                     return batch.view(rows.dtype)
         selection = self._select(index)
-        block = self._read(selection)
-        result = block if selection.within is None else block[_in_torch(selection.within)]
-        return as_copies(result, block, rows.store.notices) if selection.is_view else result
+        within = ... if selection.within is None else _in_torch(selection.within)
+        if not selection.is_view:
+            block = self._read(selection)
+            return block if selection.within is None else block[within]
+        if rows.can_lend:
+            return self._lent(selection.slots)[within]
+        write = partial(self._write_rows, selection.slots)
+        decoded = Decoded(rows.store, partial(self._read, selection), write)
+        return decoded.guarding(decoded.block[within])
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if is_dynamo_compiling():
             return _eagerly(StoredTensor.__setitem__, self, index, value)
         rows, layout = self._rows, self._layout
         if type(value) is not Tensor:
-            mark_assigned(value)
             is_own = isinstance(value, StoredTensor) and value._rows is rows
             if is_own and value._layout == self._sliced(index):
                 return None  # the end of `rows[i] += 1`, which has been stored
             value = self._as_tensor(value)
+        if rows.store.loans and rows.store.loans.blocks:
+            rows.count_write(layout)
         if isinstance(value, Tensor):
+            if value.requires_grad and torch.is_grad_enabled():
+                raise _needs_detach()
             if value.dtype is not rows.dtype and self._sliced(index):
                 value = value.to(rows.dtype)  # torch casts only into a view
             run = value.dtype is rows.dtype and run_to_write(rows.store, layout, index)
@@ -103,17 +121,20 @@ class StoredTensor(Tensor):
         if type(value) in (int, float, bool):
             number, value = value, self._rows.like.new_empty(())
             value[...] = number
-        elif type(value) is np.ndarray and not self._rows.has_views:
+        elif type(value) is np.ndarray and self._rows.store.by_env:
             return torch.from_numpy(np.require(value, requirements=["C", "W"]))
-        return dense_of(value)
+        return value._decoded() if isinstance(value, StoredTensor) else value
 
     def _assign(self, selection: Selection, value: Any) -> None:
         rows, (slots, within, is_view) = self._rows, selection
         shape, block = slots.shape + self._layout.item, None
+        if within is not None and is_view and rows.can_lend:
+            # On a loan, so that whatever writes the rest of those rows meanwhile is not undone.
+            self._lent(slots)[_in_torch(within)] = value
+            return rows.store.settle(slots)
         if within is not None:
-            block = self._read(selection._replace(is_view=False))
-            block[_in_torch(within)] = value
-        elif isinstance(value, Tensor) and value.dtype is rows.dtype:
+            return self._store.alone(self._change_rows, slots, _in_torch(within), value)
+        if isinstance(value, Tensor) and value.dtype is rows.dtype:
             with suppress(RuntimeError):  # the general way takes it, or raises torch's own error
                 block = value.expand(shape)
         if block is None:
@@ -124,6 +145,16 @@ class StoredTensor(Tensor):
             else:  # where torch does not cast
                 block[None][torch.zeros(1, dtype=torch.int64, device=rows.device)] = value
         rows.write(slots, block)
+
+    def _change_rows(self, slots: np.ndarray, within: tuple[Any, ...], value: Any) -> None:
+        block = self._read(Selection(slots, None, False))
+        block[within] = value
+        self._rows.write(slots, block)
+
+    def _write_rows(self, slots: np.ndarray, block: Tensor) -> None:
+        if block.requires_grad:
+            raise _needs_detach()
+        self._rows.write(slots, block)
 
     def copy_(self, other: Any, non_blocking: bool = False) -> Self:
         self[...] = other
@@ -141,17 +172,20 @@ class StoredTensor(Tensor):
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         is_step = len(self._layout.lead) < 2 and self._blank.numel() < 1 << 24
         if is_step and self._rows.has_views:
-            return repr(self._dense())
+            return repr(self._decoded())
         return f"<compressed tensor of shape {self._layout.shape} and dtype {self._blank.dtype}>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._rows.is_copied_dense(self._layout):
-            return self._dense().__reduce_ex__(protocol)
-        return restore, (self._rows, tuple(self._layout), self._blank.stride())
+            return self._decoded().__reduce_ex__(protocol)
+        return restore_sealed, (
+            self._rows,
+            Sealed((self._layout, self._blank.stride(), str(self.dtype))),
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self._rows.is_copied_dense(self._layout):
-            return self._dense()
+            return self._decoded()
         return StoredTensor.of(copy.deepcopy(self._rows, memo), self._layout, self._blank)
 
     def _sliced(self, index: Any) -> Layout | None:
@@ -174,7 +208,14 @@ class StoredTensor(Tensor):
         with torch.inference_mode(False):  # where tensors keep no count of their changes
             return rows.read(slots).view(slots.shape + self._layout.item)
 
-    def _dense(self) -> Tensor:
+    def _lent(self, slots: np.ndarray | None = None) -> Tensor:
+        """Those rows of a view, or all, on loan."""
+        store, layout = self._store, self._layout
+        loan = view_of_all(store, layout) if slots is None else view_of_slots(store, layout, slots)
+        return self._rows.as_lent(loan, layout)
+
+    def _decoded(self) -> Tensor:
+        """A plain copy, with the order of axes in memory that the dense tensor has."""
         if run := short_run(self._rows.store, self._layout, ...):
             slots = np.arange(run[0].start, run[0].stop, dtype=np.int64).reshape(run[1])
             dense = self._read(Selection(slots, None, True))
@@ -217,7 +258,11 @@ class StoredTensor(Tensor):
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         """For what torch does not offer to `__torch_function__`, such as `torch.tensor`."""
-        return function(*map_nested(dense_of, args), **map_nested(dense_of, kwargs or {}))
+        first, kwargs = args[0] if args else None, kwargs or {}
+        view = None
+        if isinstance(first, StoredTensor) and function in known.SCRIPTED_CUTTING:
+            view = first._cut(function, args[1:], kwargs)
+        return _on_dense(function, args, kwargs) if view is None else view
 
     def _lazily(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The function's result, or None if it takes the decoded tensor."""
@@ -230,35 +275,40 @@ class StoredTensor(Tensor):
         if function is Tensor.contiguous and self._blank.is_contiguous(*args, **kwargs):
             return self
         if function in known.INDEX_SELECT:
-            return self._index_select(*args, **kwargs)
+            return self._index_select(*args, **_with_dim(kwargs))
         if function in known.GATHER:
-            return self._gather(*args, **kwargs)
+            return self._gather(*args, **_with_dim(kwargs))
         if function in known.TAKE_ALONG:
-            return self._take_along(*args, **kwargs)
+            return self._take_along(*args, **_with_dim(kwargs))
         if function in known.OF_THE_TYPE and not (args or kwargs):
             return function(rows.like)
-        if function in known.UNCOUNTED:
-            return self.copy_(function(self._dense(), *map(dense_of, args), **kwargs))
         if function in known.EXPORTING:
             function(rows.like)  # or it has no such attribute
             raise _unsupported("lend its memory to another library")
-        if function is Tensor.data_ptr:  # not refused, since tensordict compares them
-            rows.store.notices.address_taken()
-            return None
-        if function is Tensor.storage_offset:
-            return self._blank.storage_offset()
+        if function in known.ADDRESSING:
+            return function(self._pinned(), *args, **kwargs)
+        if function in known.OF_THE_STRIDES:
+            return function(self._blank)
         if function in known.RESHAPING or function in known.TRANSPOSING:
             return self._rearranged(function, args, kwargs)
+        if function in known.MOVING_AXES:
+            return self._move_axes(getattr(Tensor, function.__name__[:-1]), args, kwargs)
         if not rows.has_views:
             return None
         if function in known.UNSUPPORTED:
             raise _unsupported(known.UNSUPPORTED[function])
         if function is Tensor.requires_grad_:
-            return self._dense().requires_grad_(*args, **kwargs)
-        if function is Tensor.numpy:
-            array = self._dense().numpy(**kwargs)
-            return as_copy(array, array, rows.store.notices)
+            leaf = self._lent() if rows.can_lend else self._decoded()
+            return leaf.requires_grad_(*args, **kwargs)
         return self._cut(function, args, kwargs) if function in known.CUTTING else None
+
+    def _pinned(self) -> Tensor:
+        """Its rows at an address that stays good for as long as this object lives."""
+        if not (self._rows.can_lend or self._rows.store.is_read_only):
+            raise _unsupported("lend its memory here, as a write to that would be lost")
+        if "_pin" not in vars(self):
+            self._pin = self._lent() if self._rows.can_lend else self._decoded()
+        return self._pin
 
     def _index_select(self, dim: int, index: Tensor) -> Tensor:
         picked = torch.arange(self._blank.shape[dim], device=index.device).index_select(0, index)
@@ -294,12 +344,23 @@ class StoredTensor(Tensor):
         if blank.dtype != self._blank.dtype:
             return None
         if function in known.RESHAPING:
-            layout = self._layout.reshaped(tuple(blank.shape))
-        else:
-            count = blank.ndim  # strides that are the axes' numbers show where each goes
-            numbered = torch.empty_strided([1] * count, [*range(count)], device="meta")
-            layout = self._layout.transposed(function(numbered, *args, **kwargs).stride())
+            if (layout := self._layout.reshaped(tuple(blank.shape))) is None:
+                return None
+            store = store_after_reshape(self._store, self._layout, layout)
+            return StoredTensor.of(self._rows.with_store(store), layout, blank)
+        count = blank.ndim  # strides that are the axes' numbers show where each goes
+        numbered = torch.empty_strided([1] * count, [*range(count)], device="meta")
+        layout = self._layout.transposed(function(numbered, *args, **kwargs).stride())
         return layout and StoredTensor.of(self._rows, layout, blank)
+
+    def _move_axes(self, function: Any, args: Any, kwargs: Any) -> Self:
+        """In place, as `unsqueeze_` does."""
+        if (moved := self._rearranged(function, args, kwargs)) is None:
+            raise _cannot_change_shape()
+        with torch._C.DisableTorchFunctionSubclass():
+            self.data = moved
+        self._layout, self._blank = moved._layout, moved._blank
+        return self
 
     def _cut(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The views that a function such as `split` makes, or None if it cuts within the rows."""
@@ -320,7 +381,47 @@ class StoredTensor(Tensor):
 def restore(rows: TensorRows, layout: tuple[Any, ...], strides: Shape) -> StoredTensor:
     view = Layout(*layout)
     blank = torch.empty_strided(view.shape, strides, dtype=rows.dtype, device="meta")
-    return StoredTensor.of(rows, view, blank)
+    return StoredTensor.of(rows.showing(view), view, blank)
+
+
+def restore_sealed(rows: TensorRows, described: tuple[Any, ...]) -> StoredTensor:
+    layout, strides, dtype = described
+    if dtype != str(rows.dtype):
+        raise DamagedDataError(f"The pickle is damaged: a tensor of {dtype} has {rows.dtype} rows.")
+    return restore(rows, layout, strides)
+
+
+def _reduce_for_process(tensor: StoredTensor) -> Any:
+    rows, layout, strides = tensor._rows, tensor._layout, tensor._blank.stride()
+    if rows.store.is_read_only:
+        return tensor.__reduce_ex__(2)
+    flag = processes.flag_for(rows)
+    if rows.is_copied_dense(layout):
+        values = tensor._decoded().contiguous()
+        (rows, layout), strides = processes.rows_of_own(rows, layout, values), values.stride()
+    return restore, (processes.sending(rows, flag), tuple(layout), strides)
+
+
+ForkingPickler.register(StoredTensor, _reduce_for_process)
+
+
+def _cannot_change_shape() -> RuntimeError:
+    return RuntimeError(
+        "Compressed observations cannot change their shape in place in this way. Use the method "
+        "of the same name without the underscore, and keep its result."
+    )
+
+
+def _needs_detach() -> UsageError:
+    return UsageError(
+        "Compressed observations keep no gradient, and this value needs one. Write its detach(), "
+        "or write within torch.no_grad()."
+    )
+
+
+def _with_dim(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """torch takes NumPy's name for it too."""
+    return {"dim" if name == "axis" else name: value for name, value in kwargs.items()}
 
 
 def _unsupported(action: str) -> UsageError:
@@ -347,10 +448,6 @@ def _blank_of(value: Any) -> Any:
     return value._blank if isinstance(value, StoredTensor) else value
 
 
-def dense_of(value: Any) -> Any:
-    return value._dense() if isinstance(value, StoredTensor) else value
-
-
 def _in_numpy(part: Any) -> Any:
     if not isinstance(part, Tensor):
         return part
@@ -365,26 +462,37 @@ def _in_torch(index: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _on_dense(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call it with each stored tensor decoded, and store those that it changed."""
-    decoded: dict[int, tuple[StoredTensor, Tensor, Mark]] = {}
+    """Call it with each stored tensor on loan, or else decoded, and then store what it changed."""
+    only_reads = function in known.COPYING and "out" not in kwargs
+    given: dict[int, tuple[StoredTensor, Tensor, Decoded | None]] = {}
 
     def dense(value: Any) -> Any:
-        if isinstance(value, StoredTensor) and id(value) not in decoded:
-            tensor = value._dense()
-            decoded[id(value)] = value, tensor, Mark(tensor)
-        return decoded[id(value)][1] if isinstance(value, StoredTensor) else value
+        if not isinstance(value, StoredTensor):
+            return value
+        if id(value) not in given:
+            if only_reads:
+                given[id(value)] = value, value._decoded(), None
+            elif value._rows.can_lend:
+                given[id(value)] = value, value._lent(), None
+            else:
+                decoded = Decoded(value._rows.store, value._decoded, value.copy_)
+                decoded.watch(function, kwargs)
+                given[id(value)] = value, decoded.block, decoded
+        return given[id(value)][1]
 
-    result = function(*map_nested(dense, args), **map_nested(dense, kwargs))
-    for stored, tensor, mark in decoded.values():
-        if tensor.shape != stored._blank.shape or mark.axes_changed():
-            raise RuntimeError(
-                "Compressed observations cannot change their shape in place. Use the method of the "
-                "same name without the underscore, and keep its result."
-            )
-        if mark.values_changed():
-            stored[...] = tensor
-        # As with `contiguous` or `zero_`, stock's result would be the tensor itself.
-        result = (
-            stored if result is tensor else as_copies(result, tensor, stored._rows.store.notices)
-        )
+    try:
+        result = function(*map_nested(dense, args), **map_nested(dense, kwargs))
+    except RuntimeError as error:
+        if "view was created in no_grad mode" in str(error):
+            raise _needs_detach() from None
+        raise
+    for stored, tensor, decoded in given.values():
+        if tensor.shape != stored._blank.shape:
+            raise _cannot_change_shape()
+        if decoded and decoded.has_changed():
+            decoded.store_change(is_part=False)
+        if result is tensor:  # as with `contiguous` or `zero_`, stock's is the tensor itself
+            result = stored
+        elif decoded:
+            result = decoded.guarding(result)
     return result

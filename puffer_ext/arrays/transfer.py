@@ -13,9 +13,10 @@ from torch import Tensor
 
 from puffer_ext.arrays.layout import Layout
 from puffer_ext.arrays.selection import write_block
-from puffer_ext.arrays.shared import Shared, loaded
+from puffer_ext.arrays.shared import Levels, Shared, loaded
 from puffer_ext.device import TensorReader, on_device
 from puffer_ext.device.uploads import torch_dtype
+from puffer_ext.forking import cached_property
 from puffer_ext.store import Stats, Store, sum_stats
 
 _STORING_DEVICES = ("cuda",)
@@ -25,15 +26,43 @@ _ON_HOST = TensorReader("host")
 class TensorRows(Shared):
     """`like` is an empty tensor of the dtype and device, so `torch.load` can map that device."""
 
+    stale_flag: Any = None  # once it has been sent to another process
+
     def __init__(self, store: Store, like: Tensor, has_views: bool = True) -> None:
         super().__init__(store, has_views)
         self.like, self.dtype, self.device = like, like.dtype, like.device
         self._held_as = torch_dtype(store.dtype)
         self._reader = _ON_HOST if store.is_read_only else TensorReader()
+        self.can_lend = like.is_cpu and not (store.is_read_only or store.device)
+
+    def with_store(self, store: Store) -> "TensorRows":
+        return self if store is self.store else TensorRows(store, self.like)
+
+    def as_lent(self, loan: np.ndarray, layout: Layout) -> Tensor:
+        """Rows on loan as a tensor that autograd treats as a view of a dense one."""
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+            tensor = self._counter(layout).detach()
+            tensor.data = self._typed(torch.from_numpy(loan))
+            # torch refuses to write a value that needs a gradient to a view that was made so.
+            return tensor.view_as(tensor)
+
+    def count_write(self, layout: Layout) -> None:
+        """So that `backward` refuses a loan that has changed since it was used."""
+        torch.autograd.graph.increment_version(self._counter(layout))
+
+    def _counter(self, layout: Layout) -> Tensor:
+        """An empty tensor, whose count of changes the loans of that array's column share."""
+        column = layout.offset // self.store.envs % self.store.columns
+        return self._counters[column]
+
+    @cached_property
+    def _counters(self) -> list[Tensor]:
+        with torch.inference_mode(False):
+            return [self.like.new_empty(0) for _ in range(self.store.columns)]
 
     def read(self, slots: np.ndarray) -> Tensor:
         """(*slots.shape, *obs)"""
-        return self._typed(self._reader.read(self.store, slots, self.device))
+        return self._typed(self._reader.read(self.current_store(), slots, self.device))
 
     def read_pair(self, slots: np.ndarray) -> list[Tensor]:
         """The batches in (2, count) slots, obs above next_obs."""
@@ -68,7 +97,7 @@ class TensorRows(Shared):
         return sum_stats([self.store.stats(), self._reader.stats()])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (self._payload(), self.like)
+        return restore, (self.payload(), self.like, None, self._sealed_order())
 
 
 def placed(store: Store, device: torch.device) -> Store:
@@ -78,7 +107,7 @@ def placed(store: Store, device: torch.device) -> Store:
 
 
 def rows_for(store: Store, like: Tensor) -> TensorRows:
-    """An episode stays on the host, and its reads are copies, since no view could write to it."""
+    """An episode stays on the host, and its reads are guarded copies."""
     if store.is_read_only:
         return TensorRows(store, _shared_like(like.dtype, like.device), has_views=False)
     return TensorRows(placed(store, like.device), like)
@@ -91,12 +120,18 @@ def _shared_like(dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(0, dtype=dtype, device=device)
 
 
-def restore(payload: Any, like: Tensor, folder: Path | None = None) -> TensorRows:
-    return rows_for(loaded(payload, folder), like)
+def restore(
+    payload: Any, like: Tensor, folder: Path | None = None, levels: Levels = None
+) -> TensorRows:
+    rows = rows_for(loaded(payload, folder, levels), like)
+    rows.has_order = levels is not None
+    return rows
 
 
 def as_held(tensor: Tensor) -> np.ndarray:
     """Its values on the host, in the dtype that `held_as` names."""
+    if type(tensor) is not Tensor:  # a copy of a compressed one needs no loan
+        tensor = tensor.clone()
     dense = tensor.detach().resolve_conj().resolve_neg()
     return np.asarray(dense.view(torch_dtype(held_as(dense.dtype))).numpy(force=True))
 

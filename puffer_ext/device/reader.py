@@ -99,6 +99,7 @@ class TensorReader:
 
     def _read_on_device(self, store: HostStore, slots: np.ndarray) -> torch.Tensor | None:
         """The batch's flat bytes."""
+        store.settle(slots)
         decoder, changes = self._decoder, store.changes
         found = decoder and self._work(decoder, store, slots.reshape(-1))
         if not (decoder and found):

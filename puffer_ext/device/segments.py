@@ -28,6 +28,7 @@ class SegmentReader:
 
         `on_host` gives the same index, checked and flat.
         """
+        self._store.settle()
         with self._lock:
             batch = self._read(index, on_host) if self._decoder.works else None
             if not self._decoder.works:

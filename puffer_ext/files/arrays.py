@@ -7,7 +7,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from puffer_ext.engines.checks import as_damage, dtype_from, require, require_version, under
+from puffer_ext.engines.checks import (
+    as_damage,
+    describe_dtype,
+    dtype_from,
+    require,
+    require_version,
+    under,
+)
 from puffer_ext.engines.pieces import Pieces, Sliceable, pieces_of
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container
@@ -16,7 +23,9 @@ from puffer_ext.files.stores import restored, write_stores
 from puffer_ext.memory.limits import require_memory
 from puffer_ext.memory.region import Region
 from puffer_ext.store import Store
+from puffer_ext.store.base import holding
 from puffer_ext.store.episodes import EpisodeStore
+from puffer_ext.store.order import Level
 
 KIND, VERSION = "arrays", 1
 _ALIGNMENT = 64
@@ -28,19 +37,27 @@ class Plain(NamedTuple):
     values: Sliceable | Pieces
 
 
-def write(file: BinaryIO, described: dict[str, Json], sources: dict[str, Store | Plain]) -> None:
-    """Each array's description gets the number of its store, or else its shape and dtype."""
+def write(
+    file: BinaryIO, described: dict[str, Json], sources: dict[str, Store | Plain], read: list[Store]
+) -> None:
+    """Each array's description gets the number of its store, or else its shape and dtype.
+
+    `read` has all the stores that are read, for small views too, so that they are locked together.
+    """
     numbers: dict[Store, int] = {}
     entries, plain = {}, {}
     for place, (name, source) in enumerate(sources.items()):
         if isinstance(source, Plain):
             values = source.values
-            dtype = np.lib.format.dtype_to_descr(values.dtype)
+            dtype = describe_dtype(values.dtype)
             entries[name] = described[name] | {"shape": [*values.shape], "dtype": dtype}
             plain[f"plain.{place}"] = _storable(values)
         else:
             entries[name] = described[name] | {"store": numbers.setdefault(source, len(numbers))}
-    write_stores(file, numbers, {"arrays": VERSION, "entries": entries}, KIND, plain)
+            if not source.is_read_only:
+                entries[name]["order"] = source.order.levels
+    meta = {"arrays": VERSION, "entries": entries}
+    holding(read, lambda: write_stores(file, numbers, meta, KIND, plain))
 
 
 def _storable(values: Sliceable | Pieces) -> Sliceable | Pieces:
@@ -111,16 +128,27 @@ def checked_layout(entry: Json, item: tuple[int, ...], slots: int) -> tuple[Any,
     """The fields of its `Layout`, for a store of so many slots with that shape."""
     with as_damage():
         lead, own, strides, offset, earlier, start = entry["layout"]
-        levels = [(lead, strides, start), *((a, b, sum(rest)) for a, b, *rest in earlier)]
-        numbers = [*own, offset, *(n for a, b, c in levels for n in (*a, *b, c))]
-        require(all(type(n) is int and 0 <= n < 1 << 62 for n in numbers), "a view has no sizes")
+        require(_are_sizes([*own, offset]), "a view has no sizes")
         require(math.prod(own) == math.prod(item), "a view's rows are not its store's")
-        ends = [*(math.prod(sizes) for sizes, _, _ in levels[1:]), slots - offset]
+        given = [(lead, strides, start), *((a, b, sum(rest)) for a, b, *rest in earlier)]
+        (lead, strides, start), *before = checked_levels(given, slots - offset)
+        return lead, tuple(own), strides, offset, tuple(before), start
+
+
+def checked_levels(given: Any, slots: int) -> list[Level]:
+    """Those of an `Order`, for a store of so many slots."""
+    with as_damage():
+        levels = [(tuple(sizes), tuple(strides), start) for sizes, strides, start in given]
+        require(all(_are_sizes([*a, *b, c]) for a, b, c in levels), "a view has no sizes")
+        ends = [*(math.prod(sizes) for sizes, _, _ in levels[1:]), slots]
         for (sizes, steps, first), end in zip(levels, ends, strict=True):
             last = first + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
-            require(last < end or 0 in lead, "a view lies outside its store")
-        before = tuple((tuple(a), tuple(b), c) for a, b, c in levels[1:])
-        return tuple(lead), tuple(own), tuple(strides), offset, before, start
+            require(last < end or 0 in levels[0][0], "a view lies outside its store")
+        return levels
+
+
+def _are_sizes(numbers: list[Any]) -> bool:
+    return all(type(number) is int and 0 <= number < 1 << 62 for number in numbers)
 
 
 class Shelf:

@@ -1,10 +1,13 @@
 """What a store offers, wherever its bytes are."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,15 +18,22 @@ from puffer_ext.engines.checks import Exported, Json
 from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import RowType, require_positive
 from puffer_ext.errors import UsageError
+from puffer_ext.forking import cached_property
 from puffer_ext.memory.slots import Slots, compact
+from puffer_ext.store.loans import Loans
 from puffer_ext.store.locks import ReadWriteLock, read_all
 from puffer_ext.store.notices import Notices
+from puffer_ext.store.order import Order
 from puffer_ext.store.stats import Stats
 
 T = TypeVar("T")
 
 MOST_SLOTS = 1 << 48
 AT_ONCE_BYTES = 1 << 22  # of rows on their way in
+
+
+class Follower(Protocol):
+    def before_source_changes(self) -> None: ...
 
 
 class Store(ABC):
@@ -37,6 +47,10 @@ class Store(ABC):
     is_read_only = False
     folder: Path | None = None
     device: Any = None  # torch's, if the bytes are there. Such a store takes tensors too.
+    changes = 0  # grows with every write, so that a copy can tell that it is stale
+    loans: Loans | None = None
+    _followers: WeakSet[Follower] | None = None  # those that are told before the next write
+    _source_followers: WeakSet[Follower] | None = None  # while it shares another store's bytes
 
     def __init__(
         self,
@@ -71,6 +85,12 @@ class Store(ABC):
     def filled(self) -> int:
         """One more than the highest step that has been written."""
 
+    @cached_property
+    def order(self) -> Order:
+        """By default each column is an array of its own, with time first."""
+        sizes = self.columns, self.steps, self.envs
+        return Order([(sizes, (self.envs, self.columns * self.envs, 1), 0)])
+
     def batch(self, step: int, column: int = 0) -> range:
         """The slots of that step and column."""
         start = (step * self.columns + column) * self.envs
@@ -85,7 +105,31 @@ class Store(ABC):
         """Write observations to distinct slots, in that order. They are cast and broadcast as NumPy
         would. Two values, such as a step's obs and next_obs, each fill half of the slots.
         """
-        self._lock.write(self._write, slots, values)
+        if loans := self._lock.write(self._write_unless_lent, slots, values):
+            loans.overwrite(slots, partial(self.write_stored, slots, *values))
+
+    def _write_unless_lent(self, slots: Slots, values: tuple[Any, ...]) -> Loans | None:
+        """Returns the loans instead, if there are any. Only under the lock is that sure."""
+        if self.loans and self.loans.blocks:
+            return self.loans
+        if self._followers is not None:
+            self._tell_followers()
+        self.changes += 1
+        return self._write(slots, values)  # type: ignore[func-returns-value]
+
+    def write_stored(self, slots: Slots, *values: Any) -> None:
+        """`write` with no look at the loans."""
+        self._change(self._write, slots, values)
+
+    def _change(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Whatever else changes the stored bytes comes through here."""
+
+        def change() -> T:
+            self._tell_followers()
+            self.changes += 1
+            return work(*arguments)
+
+        return self._lock.write(change)
 
     @abstractmethod
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None: ...
@@ -93,6 +137,10 @@ class Store(ABC):
     def fill(self, slots: Slots, row: np.ndarray) -> bool:
         """Write one observation to many slots, if that can be done without a copy for each."""
         return False
+
+    def alone(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do work that reads and then writes, with no other thread's write between."""
+        return work(*arguments) if self.is_read_only else self._lock.alone(work, *arguments)
 
     def write_pairs(self, slots: np.ndarray, obs: Any, next_obs: Any) -> None:
         """Write to slots of the first column and to the same of the second, step by step, as frames
@@ -139,12 +187,76 @@ class Store(ABC):
         """Run out of room now, if at all, and not between the writes to a step's slots."""
         return
 
-    @abstractmethod
     def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
         """The observations in those int64 slots.
 
         `paired` says that they are (2, count), obs above next_obs, which decode faster together.
         """
+        if self.loans:
+            self.settle(slots)
+        return self.read_stored(slots, paired)
+
+    @abstractmethod
+    def read_stored(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+        """`read` with no look at the loans."""
+
+    def ledger(self) -> Loans:
+        return self.loans or vars(self).setdefault("loans", Loans(self))
+
+    def settle(self, slots: Slots | None = None) -> None:
+        """Store what has been written to the loans of those slots, or of all.
+
+        Within `holding` the rows stay as they were when it began.
+        """
+        if self.loans and self.loans.blocks and not self._lock.is_reading:
+            self.loans.settle(slots)
+
+    def twin(self, order: Order) -> "Store":
+        """A store with the same rows. The two share their bytes until either is written."""
+
+        def make() -> Store:
+            twin = copy.copy(self)
+            vars(twin).pop("loans", None)
+            twin._lock, twin.order = ReadWriteLock(), order
+            twin._followers = WeakSet([twin])
+            if self._source_followers is None:
+                twin._source_followers = self._all_followers()
+            assert twin._source_followers is not None
+            twin._source_followers.add(twin)
+            return twin
+
+        return holding([self], make)
+
+    def add_follower(self, follower: Follower) -> None:
+        """It is told once, before the next write, if it is still alive. Call this in `holding`."""
+        self._all_followers().add(follower)
+
+    def _all_followers(self) -> WeakSet[Follower]:
+        if self._followers is None:
+            self._followers = WeakSet()
+        return self._followers
+
+    def _tell_followers(self) -> None:
+        while followers := self._followers:  # a twin may get twins of its own meanwhile
+            for follower in [*followers]:
+                if follower is self:  # a twin, whose lock is held
+                    self._stop_sharing()
+                else:
+                    follower.before_source_changes()
+                followers.discard(follower)
+        self._followers = None
+
+    def before_source_changes(self) -> None:
+        self._lock.write(self._stop_sharing)
+
+    def _stop_sharing(self) -> None:
+        if self._source_followers is not None:
+            self._copy_bytes()
+            self._source_followers = None
+
+    def _copy_bytes(self) -> None:
+        """Give a twin its own copy of all that a write changes."""
+        raise NotImplementedError
 
     def read_run(self, slots: range) -> np.ndarray:
         """An array, of any shape and dtype, that has the bytes of those observations."""
@@ -164,7 +276,8 @@ class Store(ABC):
         """
 
     def _settle_for_export(self) -> None:
-        return
+        if self.loans and self.loans.blocks:
+            self.loans.settle(None)
 
     def _unchanged(self, slots: np.ndarray | None) -> AbstractContextManager[None]:
         """Keeps other processes from those slots, or from all. Enter it under the lock."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_digest
 
 from puffer_ext.codec import parse_method
 from puffer_ext.codec.delta.records import LINE
@@ -37,7 +38,6 @@ from puffer_ext.engines.episode import PAIR_BYTES, EpisodeEngine, Form
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT
 from puffer_ext.errors import UsageError
-from puffer_ext.forking import unforked
 from puffer_ext.memory.slots import Slots
 from puffer_ext.store import state_narrowings
 from puffer_ext.store.base import MOST_SLOTS, Store
@@ -61,9 +61,6 @@ class EpisodeStore(Store):
         view = memoryview(data)
         end = len(view) - _CHECKSUM_BYTES
         require(end > len(MAGIC) + SIZE.size and view[: len(MAGIC)] == MAGIC, "it is no episode")
-        with unforked:
-            from xxhash import xxh3_64_digest  # benchmarks/gpu runs without this package
-
         require(xxh3_64_digest(view[:end]) == view[end:], "it does not match its checksum")
         if (version := view[len(MAGIC)]) != VERSION:
             raise NewerDataError(
@@ -113,8 +110,8 @@ class EpisodeStore(Store):
 
     def write(self, slots: Slots, *values: Any) -> None:
         raise UsageError(
-            "An array from compress cannot be changed. Change a copy, such as episode[:], and "
-            "compress that, or use zeros."
+            "An array from compress cannot be changed. Change a copy, such as np.array(episode) or "
+            "episode.clone(), and compress that, or use zeros."
         )
 
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
@@ -123,7 +120,7 @@ class EpisodeStore(Store):
     def successor(self) -> Store:
         raise NotImplementedError
 
-    def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+    def read_stored(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
         rows = slots.ravel()
         data = self._parts[0].read_wide(rows) if len(self._parts) == 1 else self._from_parts(rows)
         return np.ndarray(slots.shape + self.shape, self.dtype, data)

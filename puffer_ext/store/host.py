@@ -1,5 +1,6 @@
 """The store in the host's memory, or in files that the system caches."""
 
+import copy
 from collections.abc import Callable, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -17,11 +18,11 @@ from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines import compiling
 from puffer_ext.engines.base import PackedFrames
-from puffer_ext.engines.checks import Arrays, Exported, Json, dtype_from
+from puffer_ext.engines.checks import Arrays, Exported, Json, describe_dtype, dtype_from
 from puffer_ext.engines.constant import ConstantEngine
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
 from puffer_ext.engines.framing import is_image
-from puffer_ext.engines.pieces import blocks, rows_a_piece
+from puffer_ext.engines.pieces import blocks, rows_a_piece, whole
 from puffer_ext.engines.registry import new_engine
 from puffer_ext.engines.rows import NO_BYTES, Rows, RowType, as_matrix, narrowed
 from puffer_ext.engines.stacks import FLAT
@@ -69,7 +70,6 @@ class HostStore(Store):
     ) -> None:
         super().__init__(steps, envs, shape, dtype, method, columns)
         grid, row = self.grid, self.row_type
-        self.changes = 0  # grows with every write, so a copy can tell that it is stale
         self._dense_bytes = grid.slots * row.size
         self._scratch = None if folder is None else Scratch(folder, grid.slots)
         self.folder = self._scratch.folder if self._scratch else None
@@ -119,10 +119,11 @@ class HostStore(Store):
     # Writing.
 
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
-        self.changes += 1
         backlog, count = self._backlog, len(slots)
         if not count:
             return
+        if self._scratch and self._scratch.inherited_at:
+            backlog.close()  # the room that was made ahead is in the parent's files
         try:
             if type(slots) is not range or slots.start != backlog.next or slots.stop > backlog.stop:
                 if count > self.columns * self.envs:
@@ -161,14 +162,14 @@ class HostStore(Store):
         if self.method.name == "none" or self.by_env or len(self._parts.by_number) > _MOST_FILLS:
             return False
         value = as_matrix(self.row_type.rows([row], 1), 1)[0].copy()
-        self._lock.write(self._fill, slots, ConstantEngine(self.grid, self.row_type, value))
+        engine = ConstantEngine(self.grid, self.row_type, value)
+        self.ledger().overwrite(slots, partial(self._change, self._fill, slots, engine))
         return True
 
     def _fill(self, slots: Slots, engine: ConstantEngine) -> None:
-        self.changes += 1
         self._flush()
         if self._scratch and self._scratch.inherited_at:
-            self._copy_to_own_files(self._scratch)
+            self._code_again()
         if self._scratch:
             self._scratch.overwriting(slots, self._parts.filled)
         self._mover.stop()
@@ -179,7 +180,7 @@ class HostStore(Store):
         backlog = self._backlog
         if slots.start != backlog.next or slots.stop > backlog.stop:
             try:
-                self._lock.write(self._make_room, slots)
+                self._change(self._make_room, slots)
             except MemoryError as error:
                 raise self._out_of_memory(error, self._held_bytes()) from None
 
@@ -190,7 +191,7 @@ class HostStore(Store):
         self._flush()
         chooser, size = self._chooser, self.row_type.size
         if self._scratch and self._scratch.inherited_at:
-            self._copy_to_own_files(self._scratch)
+            self._code_again()
         if chooser.written >= chooser.next_look or self._journal.strays >= self._mover.due:
             self._look_after(slots)
 
@@ -342,17 +343,31 @@ class HostStore(Store):
         self._forecast.update(Size(parts.filled // (self.columns * self.envs), host, disk))
         self._guard.check(host, 0 if self._scratch else incoming)
 
-    def _copy_to_own_files(self, inherited: Scratch) -> None:
-        """A forked process must not write to its parent's."""
-        old, scratch = self._parts, Scratch(inherited.folder, self.grid.slots)
+    def _copy_bytes(self) -> None:
+        self._backlog, self._narrower = (
+            Backlog(self.row_type, self.grid.slots),
+            self._narrower.copy(),
+        )
+        self._guard, self._forecast = Guard(), copy.copy(self._forecast)
+        self._choosers = {}
+        if self._scratch or self.by_env:
+            self._code_again()
+            return
+        meta, arrays = self.export()
+        arrays = {name: whole(array) for name, array in arrays.items()}
+        self._take_over(state.restore(meta, arrays, self.grid, self.row_type, None))
+
+    def _code_again(self) -> None:
+        """Copy all rows to new parts, as a forked process must not write to its parent's files."""
+        old, scratch = self._parts, self.folder and Scratch(self.folder, self.grid.slots)
         is_alike = old.movable == old.older
-        narrowing = old.current.narrowing if is_alike else None
+        narrowing = old.current.narrowing and old.current.narrowing.copy() if is_alike else None
         chooser = self._chooser_for(narrowing)
         new = Parts(
             self._new_engine(old.current.encoding if is_alike else chooser.first, narrowing)
         )
         read = old.read_as_current if is_alike else old.read
-        with inherited.reading():
+        with self._unchanged(None):
             for block in blocks(old.filled, rows_a_piece(self.row_type.size)):
                 slots = range(block.start, block.stop)
                 new.write(slots, (read(as_array(slots)).ravel(), NO_BYTES, PLANAR))
@@ -374,7 +389,7 @@ class HostStore(Store):
         self._was_read = True
         return self._lock.read(work, *arguments)
 
-    def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+    def read_stored(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
         data = self._reading(self._read, slots if paired else slots.ravel(), 1)
         return np.ndarray(slots.shape + self.shape, self.dtype, data)
 
@@ -398,6 +413,7 @@ class HostStore(Store):
             with self._unchanged(slots):
                 return engine.read(slots if paired else slots.ravel()), engine.narrowing
 
+        self.settle(slots)
         return self._reading(read)
 
     def _unchanged(self, slots: np.ndarray | None) -> AbstractContextManager[None]:
@@ -420,10 +436,12 @@ class HostStore(Store):
                 found = engine.pack(slots, run)
             return found and found._replace(narrowing=engine.narrowing)
 
+        self.settle(slots if run == 1 else None)
         return self._reading(pack)
 
     @property
     def filled(self) -> int:
+        self.settle()
         return -(-self._reading(lambda: self._parts.filled) // (self.columns * self.envs))
 
     def best_order(self, slots: np.ndarray) -> np.ndarray | slice:
@@ -434,6 +452,7 @@ class HostStore(Store):
         return slice(None)
 
     def stats(self) -> Stats:
+        self.settle()
         steps = self.steps if self.by_env else self.filled
         raw = steps * self.columns * self.envs * self.row_type.size
         held, disk = self._reading(lambda: (self._held_bytes(), self._parts.disk_bytes))
@@ -445,6 +464,7 @@ class HostStore(Store):
     # Saving and loading.
 
     def _settle_for_export(self) -> None:
+        super()._settle_for_export()
         if self._backlog.rows is not None:
             self._lock.write(self._flush)
 
@@ -456,7 +476,7 @@ class HostStore(Store):
             "envs": self.envs,
             "columns": self.columns,
             "shape": list(self.shape),
-            "dtype": np.lib.format.dtype_to_descr(self.dtype),
+            "dtype": describe_dtype(self.dtype),
             "method": str(self.method),
             **layout,
         }, arrays
@@ -476,16 +496,20 @@ class HostStore(Store):
                     f"The observations do not fit in memory: {str(error) or 'allocation failed'}. "
                     "Load them with storage_dir=FOLDER to keep them on a disk."
                 ) from None
-        store._start_with(parts)
-        store._guard.take_as_usual(parts.held_bytes - parts.disk_bytes)
-        store._chooser = chooser = store._chooser_for(parts.current.narrowing)
+        store._take_over(parts)
+        return store
+
+    def _take_over(self, parts: Parts) -> None:
+        """Go on from parts that were restored."""
+        self._start_with(parts)
+        self._guard.take_as_usual(parts.held_bytes - parts.disk_bytes)
+        self._chooser = chooser = self._chooser_for(parts.current.narrowing)
         loaded = parts.current.encoding
-        chooser.written = min(parts.filled, (store._trial_batches + 1) * store.envs)
+        chooser.written = min(parts.filled, (self._trial_batches + 1) * self.envs)
         if not chooser.allows(loaded):
             stack = DENSE.stack if chooser.first == DENSE else loaded.stack
             with suppress(MemoryError, OSError):
-                store._use(chooser.first._replace(stack=stack), store.batch(0))
-        return store
+                self._use(chooser.first._replace(stack=stack), self.batch(0))
 
 
 def _for_all(choosers: dict[Narrowing | None, Chooser], parts: Parts, runs: Runs) -> Encoding:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from itertools import count
 from threading import Lock, RLock, get_ident
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -27,12 +28,20 @@ class ReadWriteLock:
 
     def __init__(self) -> None:
         self._refusal = ""  # why whoever gets through the gate must not go on
+        self.serial = next(_serials)  # several locks are taken the oldest first
         self._reset()
         _every_lock.add(self)
 
     def _reset(self) -> None:
         self._gate = RLock()  # held by the writer throughout, and by a reader while it signs in
         self._readers: dict[int, Any] = {}  # by thread: a lock that it holds while it reads
+        self._is_keeping_books = False
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether this thread is."""
+        own = self._readers.get(get_ident())
+        return own is not None and own.locked()
 
     def read(self, work: Callable[..., T], *arguments: Any) -> T:
         thread, readers = get_ident(), self._readers
@@ -50,7 +59,7 @@ class ReadWriteLock:
                 readers.pop(thread, None)
 
     def write(self, work: Callable[..., T], *arguments: Any) -> T:
-        if self._readers and (own := self._readers.get(get_ident())) and own.locked():
+        if self._readers and self.is_reading:
             raise RuntimeError(_INTERRUPTED)
         with self._gate:
             if self._refusal:
@@ -65,13 +74,47 @@ class ReadWriteLock:
             finally:
                 self._refusal = ""
 
+    def alone(self, work: Callable[..., T], *arguments: Any) -> T:
+        """No other thread begins to read or write meanwhile, but `work` may do both."""
+        if self._readers and self.is_reading:
+            raise RuntimeError(_INTERRUPTED)
+        with self._gate:
+            return work(*arguments)
+
+    def keep_books(self, work: Callable[..., T], *arguments: Any) -> T:
+        """`alone`, for work on the loans, which a signal handler must not begin a second time."""
+        if self._readers and self.is_reading:
+            raise RuntimeError(_INTERRUPTED)
+        with self._gate:
+            if self._refusal or self._is_keeping_books:
+                raise RuntimeError(self._refusal or _INTERRUPTED)
+            try:
+                self._is_keeping_books = True
+                return work(*arguments)
+            finally:
+                self._is_keeping_books = False
+
+    def keep_books_if_free(self, work: Callable[[], None]) -> None:
+        """It never waits, and so is safe whatever other locks this thread holds."""
+        gate: Any = self._gate
+        if gate._is_owned():
+            return
+        try:
+            if gate.acquire(blocking=False) and not self._readers:
+                self.keep_books(work)
+        finally:
+            try:  # noqa: SIM105 (Ctrl-C could land in a context manager)
+                gate.release()
+            except RuntimeError:  # another thread has it
+                pass
+
 
 def read_all(locks: Mapping[ReadWriteLock, Callable[[], None]], work: Callable[[], T]) -> T:
     """`read` under any number of locks at once. Each one's function is called just before, and no
     other thread's write comes between.
     """
     thread, reading = get_ident(), Lock()
-    fresh = [lock for lock in locks if not ((own := lock._readers.get(thread)) and own.locked())]
+    fresh = sorted((lock for lock in locks if not lock.is_reading), key=lambda lock: lock.serial)
     with reading:
         try:
             for lock in fresh:
@@ -87,6 +130,7 @@ def read_all(locks: Mapping[ReadWriteLock, Callable[[], None]], work: Callable[[
 
 
 _every_lock: WeakSet[ReadWriteLock] = WeakSet()
+_serials = count()
 
 
 def _forget_other_threads() -> None:

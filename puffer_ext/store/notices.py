@@ -20,22 +20,6 @@ class Notices:
                 "need first, as in observations[rows].mean().",
             )
 
-    def copy_changed(self) -> None:
-        self._once(
-            "copy",
-            "This changes only a copy of compressed observations, and the buffer is unchanged. "
-            "Assign with one index: observations[i, j] = x, observations[:n] = 0 or "
-            "observations[i] += 1. If the copy is what you mean, copy or clone it first. A NumPy "
-            "array from zeros(..., views=True) stores changes to whole rows.",
-        )
-
-    def address_taken(self) -> None:
-        self._once(
-            "address",
-            "Compressed observations have no address, so data_ptr() gives that of a copy which is "
-            "freed at once. Keep a clone() of them, and take its data_ptr().",
-        )
-
     def stepping_along_envs(self, steps: int, envs: int) -> None:
         self._once(
             "axis",

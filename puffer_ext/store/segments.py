@@ -14,6 +14,7 @@ from puffer_ext.engines.rows import RowType, require_positive
 from puffer_ext.engines.segments.steps import SteppedEngine
 from puffer_ext.memory.slots import Slots
 from puffer_ext.store.host import HostStore
+from puffer_ext.store.order import Order
 from puffer_ext.store.parts import Parts
 
 
@@ -41,6 +42,7 @@ class SegmentStore(HostStore):
         super().__init__(horizon, segments, shape, dtype, method)
         self._next = self._parts.current.encoding  # the next rollout's
         self._began_at = 0  # the rows that had been written before this one
+        self.order = Order([((segments, horizon), (1, segments), 0)])
 
     def _codecs(self, row: RowType) -> Set[Codec]:
         return policy.segment_codecs(self.method, self.grid, row, self._packable)
@@ -51,12 +53,15 @@ class SegmentStore(HostStore):
         return self._parts.current.stage is not None
 
     def clear(self) -> None:
-        """Begin a rollout. Every step reads as zeros until it is written."""
-        self._lock.write(self._clear)
+        """Begin a rollout. Every step reads as zeros until it is written, unless it is on loan."""
+        self.settle()
+        self._change(self._clear)
 
     def _clear(self) -> None:
         if not self._parts.filled:
             return
+        if self.loans:
+            self.loans.distrust()
         began, old, held = clock(), self._parts, self._held_bytes()
         self._look_back()
         engine = old.current
@@ -67,7 +72,6 @@ class SegmentStore(HostStore):
                 engine = self._new_engine(self._next)  # not resident until the old one is gone
             except MemoryError as error:
                 raise self._out_of_memory(error, held) from None
-        self.changes += 1
         self._backlog.close()
         self._start_with(Parts(engine))
         self._parts.peak_bytes = max(old.peak_bytes, held)
@@ -109,6 +113,7 @@ class SegmentStore(HostStore):
         return (slots % self.envs).argsort(kind="stable")
 
     def read_segments(self, ids: np.ndarray) -> np.ndarray:
+        self.settle()
         data = self._reading(self._read, ids.ravel(), self.steps)
         return np.ndarray((*ids.shape, self.steps, *self.shape), self.dtype, data)
 
@@ -123,6 +128,7 @@ class SegmentStore(HostStore):
         return found.packed if found and isinstance(found.packed, Packed) else None
 
     def _unite_parts(self) -> None:
+        self._tell_followers()
         every = np.arange(self.envs, dtype=np.int64)
         for block in blocks(self.envs, rows_a_piece(self.steps * self.row_type.size)):
             self._mover.move(self.grid.spread(every[block], self.steps))

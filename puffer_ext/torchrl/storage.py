@@ -25,6 +25,7 @@ from puffer_ext.arrays.layout import Shape
 from puffer_ext.arrays.shared import empty_store, layouts_of
 from puffer_ext.arrays.tensor import StoredTensor
 from puffer_ext.arrays.transfer import TensorRows, held_as, placed
+from puffer_ext.arrays.views import order_of_columns
 from puffer_ext.atomic import StrPath, atomic_write
 from puffer_ext.codec import parse_method
 from puffer_ext.engines.checks import require_version
@@ -291,6 +292,7 @@ def _tensors(
 ) -> dict[Key, Tensor]:
     rows = PairedRows(placed(store, stub.device), stub.new_empty(0))
     layouts = layouts_of(store, lead, inner_steps)
+    rows.store.order = order_of_columns(store, layouts[0].lead, layouts[0].strides)
     return {key: StoredTensor.of(rows, layout) for key, layout in zip(keys, layouts, strict=True)}
 
 

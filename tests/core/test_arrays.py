@@ -52,7 +52,8 @@ def test_any_index_reads_alike_and_decodes_only_its_rows(item, method, rearrange
     stored, dense = map(rearrange, pair(item, method))
     assert isinstance(stored, StoredArray)
     index, store, decoded = data.draw(indices(dense.shape)), stored.store, set()
-    store.read = lambda slots: (decoded.update(slots.flat), HostStore.read(store, slots))[1]
+    read = store.read_stored
+    store.read_stored = lambda slots, *rest: (decoded.update(slots.flat), read(slots, *rest))[1]
     try:
         expected = dense[index]
     except IndexError:
@@ -60,8 +61,8 @@ def test_any_index_reads_alike_and_decodes_only_its_rows(item, method, rearrange
             stored[index]
         return
     assert_equal(stored[index], expected)
-    if expected.size:
-        assert len(decoded) == len(np.unique(expected // np.prod(item)))
+    if expected.size and not np.may_share_memory(expected, dense):  # a loan may take neighbours
+        assert len(decoded) == len(np.unique(expected // np.prod(item))) or not expected.ndim
 
 
 @many
@@ -156,12 +157,10 @@ def test_a_statement_changes_it_alike_and_does_not_warn(source):
         "for row in o: row += 1",
     ],
 )
-def test_changing_a_copy_warns_once_and_names_the_way_that_works(source):
+def test_a_change_to_a_view_is_stored(source):
     stored, dense = pair()
-    with pytest.warns(UserWarning, match=r"buffer is unchanged.*observations\[i, j\] = x") as seen:
-        for _ in range(2):
-            exec(source, globals(), {"o": stored})
-    assert [warning.filename for warning in seen] == ["<string>"]
+    for o in (stored, dense):
+        exec(source, globals(), {"o": o})
     assert_equal(stored, dense)
 
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.triton
 TINY = ["--device=cpu", "--segments=6", "--minibatch=2", "--repeats=1", "--quick"]
 WITH_FOUR_PACKAGES = """
 import runpy, sys
-absent = "zstandard lz4 isal psutil xxhash rich tqdm gymnasium pufferlib stable_baselines3"
+absent = "zstandard lz4 isal psutil rich tqdm gymnasium pufferlib stable_baselines3"
 sys.modules.update(dict.fromkeys(absent.split()))
 from tests.device.interpreter import speed_up
 speed_up()

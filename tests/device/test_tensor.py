@@ -16,7 +16,7 @@ from puffer_ext.errors import UsageError
 from puffer_ext.store import notices
 from tests.core.indices import REARRANGEMENTS, indices
 
-pytestmark = pytest.mark.filterwarnings("error:.*(copy of|decodes all) compressed")
+pytestmark = pytest.mark.filterwarnings("error:.*decodes all compressed")
 
 many = settings(max_examples=4 * settings().max_examples)
 methods = st.sampled_from(["auto", "none", "delta", "zstd1"])
@@ -159,12 +159,11 @@ def test_a_statement_changes_it_alike_and_does_not_warn(source, method):
 o[:4].zero_(); o[3][0] = 1; o[3].view(-1)[1:].add_(1); o[1].copy_(o[2]); o.view(-1)[0] = 1
 torch.neg(o[1], out=o[1]); o.narrow(0, 1, 2).fill_(1); for row in o: row += 1
 """)
-def test_changing_a_copy_warns_once(source, mode):
+def test_a_change_to_a_view_is_stored(source, mode):
     stored, dense = pair()
-    with pytest.warns(UserWarning, match="buffer is unchanged") as seen, mode():
-        for _ in range(2):
-            exec(source.strip(), globals(), {"o": stored})
-    assert [warning.filename for warning in seen] == ["<string>"]
+    with mode():
+        for o in (stored, dense):
+            exec(source.strip(), globals(), {"o": o})
     assert_equal(stored, dense)
 
 
@@ -185,7 +184,7 @@ def test_what_stock_refuses_is_refused():
         with pytest.raises(IndexError):
             tensor[torch.tensor([6])]
     with pytest.raises(RuntimeError, match="cannot change their shape"):
-        pair()[0].unsqueeze_(0)
+        pair()[0].transpose_(0, -1)
 
 
 def test_decoding_a_large_tensor_whole_warns_once_and_a_minibatch_never(monkeypatch):

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import puffer_ext
 import puffer_ext.files  # pickling needs it, and the libraries that it imports may warn
-from puffer_ext.arrays.copies import map_nested
+from puffer_ext.arrays.nesting import map_nested
 from puffer_ext.errors import UsageError
 from tests.core.indices import REARRANGEMENTS, indices
 from tests.core.reference import assert_same, drifting
@@ -179,19 +179,16 @@ def test_no_change_to_a_view_is_lost_in_silence():
     (obs, _), _ = filled_pair(torch, dtype="float32")
     leaf = obs[3].requires_grad_()
     assert torch.autograd.grad(leaf.sum(), leaf)[0].all()
-    with pytest.warns(UserWarning, match="only a copy"):
-        obs[3].numpy()[:] = 1
+    obs[3].numpy()[:] = 1
+    assert (obs[[3]] == 1).all()
     with pytest.raises(UsageError, match="requires_grad"):
         obs[3].requires_grad = True
     with pytest.raises(UsageError, match="between processes"):
         obs.share_memory_()
 
 
-def test_an_address_is_warned_of_once_and_a_cpu_tensor_offers_none_to_cuda():
-    obs = puffer_ext.zeros((10**7, 4), IMAGE, torch.float32)
-    with pytest.warns(UserWarning, match=r"no address.*clone\(\)") as seen:
-        obs[2].data_ptr(), obs[3].data_ptr()
-    assert len(seen) == 1 and not hasattr(obs, "__cuda_array_interface__")
+def test_a_cpu_tensor_offers_no_memory_to_cuda():
+    assert not hasattr(puffer_ext.zeros(4, IMAGE, torch.float32), "__cuda_array_interface__")
 
 
 def test_python_functions_that_change_a_view_in_place_are_stored():
@@ -369,7 +366,7 @@ def test_rarer_calls_do_as_a_dense_arrays_or_are_refused():
     assert ours.new_zeros(2, device=None).device == dense.device
     assert torch.zeros(2).type_as(other=ours).dtype == torch.float64
     with pytest.raises(RuntimeError, match="cannot change their shape in place"):
-        ours[:2].transpose_(0, 1)
+        ours[:2].transpose_(0, 2)
     assert torch.equal(ours.clone(), dense)
     assert not hasattr(puffer_ext.zeros(4, 3, "f4"), "setflags")
 

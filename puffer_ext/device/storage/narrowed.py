@@ -1,14 +1,18 @@
 """A store on a device that holds float32 images as uint8 wherever that loses nothing."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import torch
 
 from puffer_ext.codec.narrowing.casts import casts_for
+from puffer_ext.device import streams
 from puffer_ext.device.storage.store import DeviceStore, TensorStore
 from puffer_ext.engines.rows import in_planes, narrowed
 from puffer_ext.memory.slots import Slots, as_array, compact
+from puffer_ext.store.base import Store, holding
+from puffer_ext.store.order import Order
 from puffer_ext.store.stats import Stats, make_stats, sum_stats
 
 
@@ -28,8 +32,17 @@ class NarrowedDeviceStore(TensorStore):
         store.notices = self.notices
         return store
 
+    def twin(self, order: Order) -> Store:
+        def make() -> Store:
+            twin = NarrowedDeviceStore(self.narrow.twin(order), self.wide.twin(order))  # type: ignore[arg-type]
+            twin.order, twin.notices, twin._is_wide = order, self.notices, copy.copy(self._is_wide)
+            return twin
+
+        return holding([self], make)
+
     @property
     def filled(self) -> int:
+        self.settle()
         return max(self.narrow.filled, self.wide.filled)
 
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
@@ -59,10 +72,14 @@ class NarrowedDeviceStore(TensorStore):
         is_same = torch.equal(small.float().view(torch.int32), floats.view(torch.int32))
         return small if is_same else None
 
-    def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
+    def gather_stored(self, slots: np.ndarray | torch.Tensor, paired: bool) -> torch.Tensor:
         return self._lock.read(self._gather, slots, paired)
 
     def _gather(self, slots: Any, paired: bool) -> torch.Tensor:
+        if streams.is_capturing(self.device):
+            # A later write may move a row to the other store. Each row is zeros in one of the two.
+            both = self.narrow.gather(slots, paired).float(), self.wide.gather(slots, paired)
+            return (both[0].view(torch.int32) | both[1].view(torch.int32)).view(torch.float32)
         if self._is_wide is not None and isinstance(slots, torch.Tensor):
             slots = slots.numpy(force=True)
         own = None if self._is_wide is None else self._is_wide[slots]
@@ -73,10 +90,11 @@ class NarrowedDeviceStore(TensorStore):
             batch[~own] = self.narrow.gather(slots[~own]).float()
         return batch
 
-    def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
-        return self.gather(slots, paired).numpy(force=True)
+    def read_stored(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+        return self.gather_stored(slots, paired).numpy(force=True)
 
     def stats(self) -> Stats:
+        self.settle()
         both = sum_stats([self.narrow.stats(), self.wide.stats()])
         slots = self.filled * self.columns * self.envs
         return make_stats(

@@ -31,4 +31,6 @@ def on_device(store: Store, device: torch.device, narrows: bool = False) -> Stor
         if not self_test.passes(device, like.row_type.size, FLAT if is_coded(like) else None):
             return store
     empty = [DeviceStore(like, device) for like in likes]
-    return copy_rows(store, NarrowedDeviceStore(*empty) if len(empty) > 1 else empty[0])
+    placed = NarrowedDeviceStore(*empty) if len(empty) > 1 else empty[0]
+    placed.order = store.order
+    return copy_rows(store, placed)

@@ -26,6 +26,7 @@ from puffer_ext.errors import UsageError
 from puffer_ext.memory.slots import Slots, as_array, end_of, runs
 from puffer_ext.store import HostStore, Stats
 from puffer_ext.store.base import Store, holding
+from puffer_ext.store.order import Order
 from puffer_ext.store.stats import make_stats
 
 T = TypeVar("T")
@@ -55,9 +56,14 @@ class TensorStore(Store):
 
     device: torch.device
 
-    @abstractmethod
     def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
-        """`read` as a tensor, for slots that are in range."""
+        """`read` as a tensor, for slots that are in range. It does not wait for the device."""
+        self.settle(slots if isinstance(slots, np.ndarray) else None)
+        return self.gather_stored(slots, paired)
+
+    @abstractmethod
+    def gather_stored(self, slots: np.ndarray | torch.Tensor, paired: bool) -> torch.Tensor:
+        """`gather` with no look at the loans."""
 
     def takes(self, value: Any) -> bool:
         return type(value) is np.ndarray or isinstance(value, torch.Tensor)
@@ -105,6 +111,7 @@ class DeviceStore(TensorStore):
         with torch.inference_mode(False):
             self._engine = self._new_engine(encoding or self._chooser.first)
         self._filled_slots = self._peak = 0
+        self._was_captured = False
 
     def _new_engine(self, encoding: Encoding) -> DeviceEngine:
         kind = DeviceRows if encoding == DENSE else TileLog
@@ -118,6 +125,7 @@ class DeviceStore(TensorStore):
 
     @property
     def filled(self) -> int:
+        self.settle()
         return -(-self._filled_slots // (self.columns * self.envs))
 
     def _in_order(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -128,7 +136,7 @@ class DeviceStore(TensorStore):
 
     def prepare(self, slots: range) -> None:
         self._require_no_capture()
-        self._lock.write(self._in_order, lambda: self._engine.reserve(slots))
+        self._change(self._in_order, lambda: self._engine.reserve(slots))
 
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
         if len(slots) and self.row_type.size:
@@ -176,12 +184,30 @@ class DeviceStore(TensorStore):
         chooser.next_look = NEVER if is_late else chooser.written * 3 // 2 + self.envs
         is_new = encoding and encoding != old.encoding
         if encoding and is_new and self_test.passes(self.device, old.size, encoding.stack):
-            new = self._new_engine(encoding)
-            for piece in old.pieces(self._filled_slots):
-                slots = torch.arange(piece.start, piece.stop, device=self.device)
-                new.scatter(range(piece.start, piece.stop), old.gather(slots))
-            self._peak = max(self._peak, old.held_bytes + new.held_bytes)
-            self._engine, chooser.next_look = new, NEVER
+            self._code_again(encoding)
+            chooser.next_look = NEVER
+
+    def _code_again(self, encoding: Encoding) -> None:
+        old, new = self._engine, self._new_engine(encoding)
+        for piece in old.pieces(self._filled_slots):
+            slots = torch.arange(piece.start, piece.stop, device=self.device)
+            new.scatter(range(piece.start, piece.stop), old.gather(slots))
+        self._peak = max(self._peak, old.held_bytes + new.held_bytes)
+        self._engine = new
+
+    def twin(self, order: Order) -> Store:
+        twin: Any = super().twin(order)
+        twin._chooser, twin._was_captured = copy.copy(self._chooser), False
+        return twin
+
+    def _copy_bytes(self) -> None:
+        if self._was_captured:
+            raise UsageError(
+                "A CUDA graph reads a reshaped copy of these observations, which still shares "
+                "their bytes, so neither can be written. Capture a read of the original instead."
+            )
+        self._in_order(self._code_again, self._engine.encoding)
+        self._order = copy.copy(self._order)
 
     def _sample(self, last: int, batches: int, envs: int) -> np.ndarray:
         """Of one env, which is another at each look."""
@@ -189,23 +215,25 @@ class DeviceStore(TensorStore):
         slots = np.arange(max(0, stop - batches), stop, dtype=np.int64) * self.envs + env
         return self._engine.read(slots)[:, None]
 
-    def gather(self, slots: np.ndarray | torch.Tensor, paired: bool = False) -> torch.Tensor:
-        """`read` as a tensor, without waiting for the device."""
+    def gather_stored(self, slots: np.ndarray | torch.Tensor, paired: bool) -> torch.Tensor:
         began = clock()
         rows = self._lock.read(self._in_order, self._gather, slots, paired)
         self._seconds += clock() - began
         return rows.view(-1).view(torch_dtype(self.dtype)).view((*slots.shape, *self.shape))
 
     def _gather(self, slots: Any, paired: bool) -> torch.Tensor:
+        if streams.is_capturing(self.device):  # the graph will read this engine's tables for good
+            self._was_captured, self._chooser.next_look = True, NEVER
         if not isinstance(slots, torch.Tensor):
             slots = self._engine.uploader.send(slots.astype(np.int64, copy=False))
         return self._engine.gather(slots, paired)
 
-    def read(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
+    def read_stored(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
         rows = self._lock.read(self._in_order, lambda: self._engine.read(slots))
         return np.ndarray(slots.shape + self.shape, self.dtype, rows)
 
     def stats(self) -> Stats:
+        self.settle()
         held, device = self._lock.read(lambda: (self._engine.held_bytes, self._engine.device_bytes))
         raw = self.filled * self.columns * self.envs * self.row_type.size
         return make_stats(raw, held - device, self._peak, self._seconds, device)
