@@ -1,12 +1,12 @@
 """`puffer-ext compile`: compile every host kernel now, so that no run has to stop for one."""
 
-import argparse
-
+from puffer_ext.cli.parser import Parser
 from puffer_ext.errors import UsageError
+from puffer_ext.tables import say
 
 
 def main(argv: list[str]) -> int:
-    argparse.ArgumentParser(
+    Parser(
         prog="puffer-ext compile",
         description="Compile every host kernel for this CPU model, on all cores. They are cached "
         "in NUMBA_CACHE_DIR if that is set, else beside the package, else in your cache folder.",
@@ -17,14 +17,13 @@ def main(argv: list[str]) -> int:
 
     every, folder = compiling.every_kernel(), caching.folders()[-1]
     if not (missing := [kernel for kernel in every if not kernel.is_cached]):
-        print(f"All {len(every)} kernels are compiled for this CPU, {jit.cpu_name()}.")
+        say(f"All {len(every)} kernels are compiled for this CPU, {jit.cpu_name()}.")
         return 0
     if not caching.is_writable(folder):
         raise UsageError(f"{folder} cannot be written. Set NUMBA_CACHE_DIR to a folder that can.")
     helpers = compiling.helper_count()
-    print(
+    say(
         f"Compiling {len(missing)} kernels for this CPU, {jit.cpu_name()}, into {folder}",
-        flush=True,
     )
     with progress("Compiling", len(missing), " kernels") as bar:
         compiling.compile_in_helpers(missing, helpers, bar.update)
@@ -34,5 +33,5 @@ def main(argv: list[str]) -> int:
                 bar.update()
             if not kernel.is_cached:
                 raise OSError(f"Could not save a kernel in {folder}. Make room there.")
-    print("Done. No run on this CPU model has to compile a host kernel.")
+    say("Done. No run on this CPU model has to compile a host kernel.")
     return 0

@@ -1,15 +1,17 @@
 """`puffer-ext envs`: which envs can be trained here, and why the rest cannot."""
 
-import argparse
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
+
+from puffer_ext.cli.parser import Parser
+from puffer_ext.tables import say
 
 _WIDTH = 100
 
 
 def main(argv: list[str]) -> int:
-    argparse.ArgumentParser(
+    Parser(
         prog="puffer-ext envs",
         description="List the envs that can be trained here, and say why the rest cannot. They are "
         "really built and stepped, which takes about twenty seconds on two cores.",
@@ -24,15 +26,15 @@ def main(argv: list[str]) -> int:
             broken[obstacle].append(name)
         else:
             working[packages[name]].append(name)
-    print("These can be trained, as in `puffer-ext train puffer_breakout`:")
+    say("These can be trained, as in `puffer-ext train puffer_breakout`:")
     for package, names in working.items():
-        print(f"\n{package}\n{_indented(names)}")
-    print(
+        say(f"\n{package}\n{_indented(names)}")
+    say(
         "\nSo can any registered Gymnasium id, as in `puffer-ext train CartPole-v1`, and your own "
         "env,\nwith `--env-factory module:function`.\n\nThese cannot be trained here:\n"
     )
     for obstacle, names in broken.items():
-        print(f"{textwrap.fill(' '.join(names), _WIDTH)}\n{_indented(obstacle.split())}")
+        say(f"{textwrap.fill(' '.join(names), _WIDTH)}\n{_indented(obstacle.split())}")
     return 0
 
 

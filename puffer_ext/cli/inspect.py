@@ -1,6 +1,5 @@
 """`puffer-ext inspect PATH`: what is in this file or recording, and is it whole?"""
 
-import argparse
 import io
 import json
 import warnings
@@ -8,6 +7,7 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
+from puffer_ext.cli.parser import Parser
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.tables import printable
 
@@ -20,7 +20,7 @@ _LABELS = {
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="puffer-ext inspect",
         description="Describe saved arrays, a buffer or a recording, and verify every checksum.",
         epilog="The JSON always has path, whole and problems. Whatever could be read has kind, "

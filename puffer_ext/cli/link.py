@@ -4,7 +4,6 @@ Upstream has no hook for its trainer class, so one import in its console script 
 script stays PufferLib's file, and falls back to upstream's entry once puffer-ext is uninstalled.
 """
 
-import argparse
 import importlib
 import importlib.metadata
 import sys
@@ -12,7 +11,9 @@ from pathlib import Path
 
 from puffer_ext.atomic import atomic_write
 from puffer_ext.cli import main as cli
+from puffer_ext.cli.parser import Parser
 from puffer_ext.errors import UsageError
+from puffer_ext.tables import say
 
 # Scripts linked by earlier releases hold these bytes, so they and `puffer` below cannot change.
 _STOCK = b"\nfrom pufferlib.pufferl import main\n"
@@ -28,7 +29,7 @@ _ONLY_UPSTREAM_HAS = ("autotune", "profile", "export")
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="puffer-ext link",
         description="Make `puffer train`, `eval` and `sweep` in this environment run puffer-ext's. "
         "Uninstalling puffer-ext has the same effect as --undo.",
@@ -37,7 +38,7 @@ def main(argv: list[str]) -> int:
     linked = not parser.parse_args(argv).undo
     changed = set_linked(linked)
     runs = "puffer-ext, with compressed storage" if linked else "upstream's PufferLib"
-    print(f"{_script()} {'now' if changed else 'already'} runs {runs}.")
+    say(f"{_script()} {'now' if changed else 'already'} runs {runs}.")
     return 0
 
 

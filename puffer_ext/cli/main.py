@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from puffer_ext import __version__
 from puffer_ext.errors import DamagedDataError, DivergedError, UsageError, suggestion
+from puffer_ext.tables import say
 
 COMMANDS = {
     "train": "train a policy with compressed experience storage",
@@ -81,7 +82,7 @@ def _usage() -> str:
 
 def _report(error: BaseException, status: int) -> int:
     text = str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
-    print(f"puffer-ext: error: {text}", file=sys.stderr)
+    say(f"puffer-ext: error: {text}", file=sys.stderr)
     return status
 
 

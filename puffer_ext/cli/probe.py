@@ -11,10 +11,12 @@ from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
 
+from puffer_ext.cli.parser import Parser
 from puffer_ext.cli.probing import report
 from puffer_ext.cli.probing.samples import Sample
 from puffer_ext.codec import Method, parse_method
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.tables import say
 
 _REPLAY_SIZE = 1_000_000
 _MOST_TRANSITIONS = 10**12
@@ -33,12 +35,12 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"{options.env!r} has empty observations, so there is nothing to store.")
     results = [sample.measure(method) for method in methods]
     found = report.build(options.env, sample, results)
-    print(json.dumps(found, indent=2) if options.json else report.render(found, sample))
+    say(json.dumps(found, indent=2) if options.json else report.render(found, sample))
     return 0 if all(result["exact"] for result in results) else 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="puffer-ext probe",
         description="Try each compression method on an env's real observations, and predict the "
         "memory that they would take.",

@@ -12,7 +12,9 @@ from pathlib import Path
 from puffer_ext.cli import link
 from puffer_ext.cli.installer import host, packages, wheel
 from puffer_ext.cli.installer.steps import LOG_HINT, Steps
+from puffer_ext.cli.parser import Parser
 from puffer_ext.errors import UsageError
+from puffer_ext.tables import say
 
 
 def main(argv: list[str]) -> int:
@@ -23,13 +25,11 @@ def main(argv: list[str]) -> int:
     fault = "A rebuild was asked for" if options.rebuild else host.pufferlib_fault()
     optimizer = None if fault else host.missing_optimizer()
     if not (fault or optimizer):
-        print(
+        say(
             f"PufferLib {packages.installed_version('pufferlib')} works here. Nothing to do for it."
         )
         return _compile(options)
-    print(
-        f"{fault}." if fault else f"PufferLib works, but its default optimizer needs {optimizer}."
-    )
+    say(f"{fault}." if fault else f"PufferLib works, but its default optimizer needs {optimizer}.")
     if fault:
         host.check_platform()
     host.check_environment()
@@ -49,14 +49,14 @@ def main(argv: list[str]) -> int:
 def _compile(options: argparse.Namespace) -> int:
     """In a new process, as this one may have imported what has since been replaced."""
     if not options.dry_run and find_spec("numba"):
-        sys.stdout.flush()
-        if subprocess.call([sys.executable, "-m", "puffer_ext.cli", "compile"]):
-            print("The kernels will be compiled when they are first needed instead.")
+        command = [sys.executable, "-m", "puffer_ext.cli", "compile"]
+        if subprocess.call(command):
+            say("The kernels will be compiled when they are first needed instead.")
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="puffer-ext setup",
         description=f"Fetch, verify, build and install PufferLib {wheel.VERSION} against the "
         "installed torch and NumPy, and then run `puffer-ext compile`. It needs only a package "
@@ -67,6 +67,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--rebuild", action="store_true", help="build again, even if PufferLib works or is cached"
+    )
+    parser.add_argument(
+        "--allow-conflicts",
+        action="store_true",
+        help="go on even if an installed package needs a version that is replaced",
     )
     parser.add_argument(
         "--constraint",
@@ -90,10 +95,10 @@ def _set_up(
         cuda = host.find_cuda()
         built = None if options.rebuild else wheel.cached(wheel.cache_folder(cuda.architectures))
         if built:
-            print(f"Using the wheel built earlier: {built}")
+            say(f"Using the wheel built earlier: {built}")
         else:
             host.check_compilers()
-            print(
+            say(
                 f"Building against torch {packages.installed_version('torch')} and NumPy "
                 f"{packages.installed_version('numpy')}, "
                 f"{'with' if cuda else 'without'} CUDA kernels: {cuda.reason}. "
@@ -102,9 +107,19 @@ def _set_up(
 
     wanted = [optimizer] if optimizer else packages.requirements()
     plan = packages.resolve(steps, wanted, options.constraint, scratch)
-    print(packages.describe({**plan, "pufferlib": wheel.VERSION} if replace else plan))
+    changes = {**plan, "pufferlib": wheel.VERSION} if replace else plan
+    say(packages.describe(changes))
+    if conflicts := packages.conflicts(changes):
+        if not options.allow_conflicts:
+            conflicts += (
+                "\nGive PufferLib a virtual environment of its own, or add --allow-conflicts to "
+                "install it here although they may stop working."
+            )
+            if not options.dry_run:
+                raise UsageError(f"Nothing was changed. {conflicts}")
+        say(conflicts)
     if options.dry_run:
-        print("This was a dry run: nothing was changed.")
+        say("This was a dry run: nothing was changed.")
         return
 
     # Exact versions and no second resolution: what was printed is what gets installed.
@@ -121,7 +136,7 @@ def _set_up(
             f"After installing, {fault}. Try `puffer-ext setup --rebuild`. "
             f"The log is in {steps.log}"
         )
-    print("PufferLib is ready. Try: puffer-ext probe puffer_breakout")
+    say("PufferLib is ready. Try: puffer-ext probe puffer_breakout")
 
 
 def _build(steps: Steps, cuda: host.Cuda, scratch: Path) -> Path:
@@ -129,7 +144,7 @@ def _build(steps: Steps, cuda: host.Cuda, scratch: Path) -> Path:
         try:
             return wheel.build(steps, cuda, scratch)
         except ChildProcessError as error:  # as when gcc is too new for nvcc
-            print(
+            say(
                 f"{str(error).rpartition(LOG_HINT)[0]}Building without CUDA kernels instead. "
                 "Training on a GPU works, with advantages computed on the CPU. Once the cause "
                 "above is mended, run `puffer-ext setup --rebuild`."

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -37,6 +38,7 @@ def test_an_unknown_command_gets_the_nearest_one(capsys):
     ("error", "status", "message"),
     [
         (UsageError("[red]bad[/red]"), 2, "error: [red]bad[/red]"),
+        (UsageError("a\x1b[2J\r\x9b\udcff é\nb"), 2, "error: a\\x1b[2J\\r\\x9b\\udcff é\nb"),
         (DamagedDataError("cut off"), 1, "error: cut off"),
         (FileNotFoundError(2, "No such file", "a b"), 1, "error: [Errno 2] No such file: 'a b'"),
         (BrokenPipeError("a worker left"), 1, "error: a worker left"),
@@ -51,6 +53,16 @@ def test_a_failure_is_one_line_and_a_status(monkeypatch, capsys, error, status, 
     monkeypatch.setattr(link, "main", fail)
     assert main(["link"]) == status
     assert capsys.readouterr().err == f"puffer-ext: {message}\n"
+
+
+@pytest.mark.parametrize(
+    "before", ["inspect", "inspect a", "runs", "link", "envs", "compile", "probe a --methods"]
+)
+def test_escapes_in_an_argument_stay_text(before, capsys):
+    with suppress(SystemExit):
+        main([*before.split(), "\x1b]0;title\x07"])
+    shown = "".join(capsys.readouterr())
+    assert "\\x1b]0;title\\x07" in shown and "\x1b" not in shown
 
 
 def test_a_reader_that_leaves_causes_no_complaint():

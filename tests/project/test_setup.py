@@ -45,11 +45,10 @@ sys.exit(main(["setup", *sys.argv[2:]]))
 
 @pytest.fixture
 def setup(sandbox):
-    """Runs setup for a user with NumPy 2, gymnasium 1 and its user, nvcc and a CPU torch."""
+    """Runs setup for a user with NumPy 2, gymnasium 1, nvcc and a CPU torch."""
     sandbox.install("torch", "2.13.0+cpu", files=TORCH)
     sandbox.install("numpy", "2.3.0")
     sandbox.install("gymnasium", "1.2.0")
-    sandbox.install("modern", "1.0", requires=["gymnasium>=1"])
     sandbox.publish("numpy", "1.26.4")
     sandbox.publish("gymnasium", "0.29.1", requires=["numpy"])
     sandbox.publish("heavyball", "2.2.0")
@@ -85,7 +84,6 @@ def test_setup_installs_then_does_nothing_then_repairs_from_its_cache(sandbox, s
     assert first.stdout.index("gymnasium 1.2.0 -> 0.29.1") < first.stdout.index("Installing")
     expected = {
         "torch-2.13.0+cpu",
-        "modern-1.0",
         "numpy-2.3.0",
         "gymnasium-0.29.1",
         "heavyball-1.7.2",
@@ -106,6 +104,7 @@ def test_setup_installs_then_does_nothing_then_repairs_from_its_cache(sandbox, s
 
 def test_a_dry_run_names_the_changes_and_makes_none_even_without_pip(sandbox, setup):
     (sandbox.site / "pip").unlink()
+    sandbox.install("modern", "1.0", requires=["gymnasium>=1"])
     before = sandbox.installed()
     result = setup("--dry-run")
     assert result.returncode == 0, result.stderr
@@ -114,6 +113,21 @@ def test_a_dry_run_names_the_changes_and_makes_none_even_without_pip(sandbox, se
     assert "modern 1.0 needs gymnasium>=1" in result.stdout
     assert sandbox.installed() == before
     assert not (sandbox.root / ".cache" / "puffer-ext").exists()
+
+
+@pytest.mark.slow
+def test_breaking_an_installed_package_takes_a_flag(sandbox, setup):
+    sandbox.install("modern", "1.0", requires=["gymnasium>=1"])
+    sandbox.install("unmet", "1.0", requires=["gymnasium>=9"])  # not our doing
+    before = sandbox.installed()
+    refused = setup()
+    assert refused.returncode == 2
+    assert "modern 1.0 needs gymnasium>=1" in refused.stderr and "unmet" not in refused.stderr
+    assert "--allow-conflicts" in refused.stderr
+    assert sandbox.installed() == before
+    assert not (sandbox.root / ".cache" / "puffer-ext").exists()
+    assert setup("--allow-conflicts").returncode == 0
+    assert {"gymnasium-0.29.1", "pufferlib-3.0.0"} <= sandbox.installed()
 
 
 @pytest.mark.parametrize(

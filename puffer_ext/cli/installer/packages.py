@@ -89,7 +89,7 @@ def resolve(
 
 
 def describe(plan: Mapping[str, str]) -> str:
-    """Say which installed versions `plan` changes, what it adds, and what it leaves unsatisfied."""
+    """Say which installed versions `plan` changes, and what it adds."""
     before = {name: installed_version(name) for name in sorted(plan)}
     changed = [
         f"{name} {old} -> {plan[name]}" + (" (rebuilt)" if old == plan[name] else "")
@@ -102,9 +102,6 @@ def describe(plan: Mapping[str, str]) -> str:
     ]
     if added:
         lines.append(f"New packages: {', '.join(added)}")
-    if conflicts := _conflicts(plan):
-        lines.append(_listing("Warning: these installed packages may stop working:", conflicts))
-        lines.append("To keep them as they are, give PufferLib a virtual environment of its own.")
     return "\n".join(lines)
 
 
@@ -112,17 +109,22 @@ def _listing(heading: str, items: Sequence[str]) -> str:
     return "\n  ".join([heading, *items]) if items else ""
 
 
-def _conflicts(plan: Mapping[str, str]) -> list[str]:
+def conflicts(plan: Mapping[str, str]) -> str:
+    """List the installed packages whose needs are met now and not after `plan`, or return ""."""
     found = set()
     for package in importlib.metadata.distributions():
         name = package.metadata["Name"]
         if not name or canonicalize_name(name) in plan:
             continue
         for needed in _unconditional(package.requires or ()):
-            version = plan.get(canonicalize_name(needed.name))
-            if version and not needed.specifier.contains(version, prereleases=True):
+            new = plan.get(canonicalize_name(needed.name))
+            if new and not _allows(needed, new) and _allows(needed, installed_version(needed.name)):
                 found.add(f"{name} {package.version} needs {needed.name}{needed.specifier}")
-    return sorted(found)
+    return _listing("These installed packages would lose a version that they need:", sorted(found))
+
+
+def _allows(needed: Requirement, version: str | None) -> bool:
+    return version is not None and needed.specifier.contains(version, prereleases=True)
 
 
 def _unconditional(lines: Iterable[str]) -> Iterable[Requirement]:
