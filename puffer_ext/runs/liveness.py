@@ -1,14 +1,16 @@
-"""A run holds a lock on its log while it trains. However it ends, the system lets go of that."""
+"""A run holds a lock while it trains. However it ends, the system lets go of that."""
 
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from puffer_ext.runs.names import METRICS_NAME
-
 if sys.platform != "win32":
     import fcntl
+
+# An empty file that nothing reads or writes. On an SMB mount a lock blocks everyone else's access
+# to the file, even that of another descriptor in the same process.
+LOCK_NAME = ".lock"
 
 
 class RunningMark:
@@ -19,7 +21,7 @@ class RunningMark:
         """Call this again at each log, since someone may just have been asking `is_running`."""
         if sys.platform != "win32":
             with suppress(OSError):  # as on a file system with no locks
-                self._file = self._file or open(run_dir / METRICS_NAME, "ab")  # noqa: SIM115
+                self._file = self._file or open(run_dir / LOCK_NAME, "ab")  # noqa: SIM115
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def clear(self) -> None:
@@ -32,7 +34,7 @@ class RunningMark:
 def is_running(run_dir: Path) -> bool:
     if sys.platform != "win32":
         try:
-            with open(run_dir / METRICS_NAME, "rb") as file:
+            with open(run_dir / LOCK_NAME, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
             return isinstance(error, BlockingIOError)

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,17 @@ def append(path: Path, entry: Mapping[str, Any]) -> None:
             else:
                 file.truncate(len(before + newline))
         file.write(f"{dumps(entry)}\n".encode())
+
+
+def drop_last(path: Path, is_stale: Callable[[Any], bool]) -> None:
+    """Remove the entries at the end that `is_stale` picks, and a last line that is cut off."""
+    with suppress(FileNotFoundError), path.open("r+b") as file:
+        lines = file.readlines()
+        if lines and not lines[-1].endswith(b"\n") and not _is_whole(lines[-1]):
+            lines.pop()
+        while lines and _is_whole(lines[-1]) and is_stale(json.loads(lines[-1])):
+            lines.pop()
+        file.truncate(sum(map(len, lines)))
 
 
 def read(path: Path) -> list[Any]:

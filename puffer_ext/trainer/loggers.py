@@ -40,11 +40,22 @@ class TensorBoard:
 
     def add(self, logs: Mapping[str, float], step: int) -> None:
         if self._writer is None:
-            purge_step = self._start + 1 if self._start else None
-            folder = str(self._run_dir.absolute())  # or a colon in it would be taken for a URL's
-            self._writer = self.writer_class()(folder, purge_step=purge_step, flush_secs=10)
+            self._writer = self._new_writer()
         for name, value in logs.items():
             self._writer.add_scalar(name, value, step)
+        self._writer.flush()  # or a kill could lose epochs that a checkpoint has kept
+
+    def _new_writer(self) -> Any:
+        purge_step = self._start + 1 if self._start else 0
+        folder = str(self._run_dir.absolute())  # or a colon in it would be taken for a URL's
+        writer = self.writer_class()(folder, purge_step=purge_step)
+        if self._start:
+            # TensorBoard's Python loader takes a run's first mark for its start, and hides nothing
+            # there. The files of earlier releases have no such mark, so a resume writes two.
+            events = _client("tensorboard.compat.proto.event_pb2")
+            start = events.SessionLog(status=events.SessionLog.START)
+            writer.file_writer.add_event(events.Event(session_log=start), purge_step)
+        return writer
 
     def close(self) -> None:
         if self._writer is not None:

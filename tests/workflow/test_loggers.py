@@ -1,5 +1,6 @@
-"""The online loggers, with their real clients offline."""
+"""A run's log files, and the online loggers with their real clients offline."""
 
+import fcntl
 import json
 import struct
 from functools import partial
@@ -8,10 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
 from puffer_ext import pufferl
+from puffer_ext.runs.liveness import LOCK_NAME, is_running
+from puffer_ext.trainer import jsonl
+from puffer_ext.trainer.loggers import TensorBoard
 from puffer_ext.trainer.upstream.library import stock
+from tests.trainer.support import advance, build, toy_args
 from tests.workflow.toys import toy_flags
 
 
@@ -132,3 +138,57 @@ def test_neptune_logs_where_a_server_is_left_and_else_says_that_it_closed(comman
     assert command("train", "toy", *toy_flags("Counter", "--neptune"))[0] == 0
     logged = "".join(path.read_text() for path in Path(".neptune").rglob("data-*.log"))
     assert "episode_return" in logged
+
+
+def test_a_run_locks_no_file_that_holds_data():
+    """On an SMB mount such a lock would block the run's own writes, and every reader."""
+    trainer = build(toy_args())
+    trainer.last_log_time = 0
+    advance(trainer, 1)
+    trainer.save_checkpoint()
+    assert is_running(trainer.run_dir)
+    paths = set(trainer.run_dir.iterdir()) - {trainer.run_dir / LOCK_NAME}
+    assert trainer.run_dir / "metrics.jsonl" in paths
+    for path in paths:
+        with open(path, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    trainer.release()
+    assert not is_running(trainer.run_dir)
+
+
+@pytest.mark.parametrize("by_earlier_release", [False, True])
+def test_both_of_tensorboards_loaders_show_a_repeated_step_once(by_earlier_release, tmp_path):
+    first, resumed = TensorBoard(tmp_path, 0), TensorBoard(tmp_path, 3)
+    if by_earlier_release:
+        first._writer = TensorBoard.writer_class()(tmp_path)
+    for step in range(1, 6):
+        first.add({"x": 0}, step)
+    (path,) = tmp_path.iterdir()
+    path.rename(tmp_path / "events.out.tfevents.0")  # the loaders go by the order of names
+    for step in range(4, 7):
+        resumed.add({"x": 1}, step)
+    # Neither is closed, as after a kill.
+    plain = event_accumulator.EventAccumulator(str(tmp_path)).Reload().Scalars("x")
+    served = plugin_event_accumulator.EventAccumulator(str(tmp_path)).Reload().Tensors("x")
+    first.close(), resumed.close()
+    assert [event.value for event in plain] == [0, 0, 0, 1, 1, 1]
+    assert [event.step for event in served] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("1\n2\n3\n4\n", "1\n2\n"),
+        ('1\n3\n{"cut', "1\n"),
+        ("3\n4", ""),
+        ("1\n2", "1\n2"),
+        ("3\ndamaged\n4\n", "3\ndamaged\n"),
+    ],
+)
+def test_only_the_stale_end_of_a_log_is_dropped(text, kept):
+    path = Path("log")
+    jsonl.drop_last(path, bool)
+    assert not path.exists()
+    path.write_text(text)
+    jsonl.drop_last(path, lambda epoch: epoch > 2)
+    assert path.read_text() == kept
