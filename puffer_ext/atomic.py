@@ -1,5 +1,6 @@
 """Write a file so that a reader sees the old one or the whole new one, and nothing between."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         raise UsageError(f"Cannot write {path}: it is a folder or a device. Give a file name.")
     partial = target.with_name(f".{target.name[:48]}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
     try:
+        if target.exists() and not os.access(target, os.W_OK):  # A rename would not ask.
+            raise PermissionError(errno.EACCES, "it is read-only")
         target.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "xb") as file:
             with suppress(OSError):  # There may be no earlier file, or no modes on this disk.

@@ -2,31 +2,34 @@
 
 import os
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.save_util import open_path
-from stable_baselines3.her import HerReplayBuffer
 
 from puffer_ext.errors import UsageError, warn_caller
-from puffer_ext.files import checks, container
 from puffer_ext.files.payloads import unpickling_into
 from sb3_bridge.base import CompressedBuffer
-from sb3_bridge.callbacks import buffer_of, record_stats
+from sb3_bridge.callbacks import record_stats
 from sb3_bridge.derived import as_requested, compressed_class, derive
+from sb3_bridge.model_files import ModelFiles, ReplayFiles, refuse_disguised_pickle
 from sb3_bridge.observations import parts_of
 from sb3_bridge.options import OVERRIDES, Options, overridden, parse_options, take_options
-from sb3_bridge.persistence import reading_pickle
-from sb3_bridge.persistence.mixin import read_buffer, refuse_folder
+from sb3_bridge.owner import buffer_of, refuse_dividing_twice
+from sb3_bridge.persistence.mixin import refuse_folder
 from sb3_bridge.persistence.stock import change_options, compressed_as
-from sb3_bridge.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, ReplayMixin
-from sb3_bridge.scaling import warn_of_scaling
+from sb3_bridge.persistence.variants import n_steps_of, stock_settings
+from sb3_bridge.replay import (
+    CompressedDictReplayBuffer,
+    ReplayMixin,
+    follow_layout,
+    set_returns,
+)
 from sb3_bridge.versions import DUMP_LOGS, HAS_N_STEPS
 
 Algorithm = TypeVar("Algorithm", bound=BaseAlgorithm)
@@ -40,8 +43,10 @@ def with_compression(algorithm: type[Algorithm], **options: Any) -> type[Algorit
     """Make a subclass of an algorithm that keeps its observations compressed.
 
     Its `load` compresses any model. Its `load_replay_buffer` also takes a file from `buffer.save`,
-    or a stock pickle, which has to fit in memory while it is compressed. It refuses a buffer for
-    other spaces or another number of envs.
+    or a stock pickle, which has to fit in memory while it is compressed. The buffer then gives
+    the model's n-step returns. One for other spaces or another number of envs is refused. Under a
+    name that ends in ".safetensors", `save_replay_buffer` writes what `buffer.save` does, and
+    `load_replay_buffer` opens a pickle only with `allow_pickle=True`.
 
     Args:
         algorithm: An on-policy or off-policy class of Stable-Baselines3, or one derived from those.
@@ -56,7 +61,7 @@ def with_compression(algorithm: type[Algorithm], **options: Any) -> type[Algorit
         decode (str): Where batches are decoded: "auto", which is the default, "host" or "device".
         output_dtype (str): "float" gives sampled observations as float32. The default is "raw".
         normalize_images (bool): Whether sampled observations, or a Dict's images, are divided by
-            255. SB3's own policies do that already, so with them it warns.
+            255. SB3's own policies do that already, so with them it is refused.
 
     Returns:
         A class that takes the same arguments, learns the same weights, and logs its memory under
@@ -88,27 +93,32 @@ def wrapped_class(algorithm: type, options: dict[str, Any]) -> Any:
 
 
 def _bases_for(algorithm: type) -> tuple[type, ...]:
-    """One class above all of the algorithm's, and maybe one just above stock's `_setup_model`."""
+    """One class above all of the algorithm's, and others just above stock's, which users' overrides
+    reach through `super()`.
+    """
     if issubclass(algorithm, _Compressing):
         return (algorithm,)
     if issubclass(algorithm, OffPolicyAlgorithm):
-        if not HAS_N_STEPS:
-            return _OffPolicy, algorithm
-        return _OffPolicy, *_inserted(algorithm, _AnyNSteps, OffPolicyAlgorithm)
+        ours = (_AnyNSteps, ReplayFiles) if HAS_N_STEPS else (ReplayFiles,)
+        return _OffPolicy, *_inserted(algorithm, {OffPolicyAlgorithm: ours})
+    if not issubclass(algorithm, OnPolicyAlgorithm):
+        raise UsageError(
+            f"{algorithm.__name__} has no replay or rollout buffer to compress. with_compression "
+            "takes a Stable-Baselines3 on-policy or off-policy algorithm, such as PPO or DQN."
+        )
+    above: dict[type, tuple[type, ...]] = {OnPolicyAlgorithm: (ModelFiles,)}
     # sb3-contrib is optional, and whoever holds one of its classes has imported it already.
     contrib = sys.modules.get("sb3_contrib")
     if contrib and issubclass(algorithm, contrib.RecurrentPPO):
-        return _Recurrent, *_inserted(algorithm, _RecurrentBuffer, contrib.RecurrentPPO)
-    if issubclass(algorithm, OnPolicyAlgorithm):
-        return _OnPolicy, algorithm
-    raise UsageError(
-        f"{algorithm.__name__} has no replay or rollout buffer to compress. with_compression "
-        "takes a Stable-Baselines3 on-policy or off-policy algorithm, such as PPO or DQN."
-    )
+        above[contrib.RecurrentPPO] = (_RecurrentBuffer,)
+        return _Recurrent, *_inserted(algorithm, above)
+    return _OnPolicy, *_inserted(algorithm, above)
 
 
-def _inserted(algorithm: type, ours: type, stock: type) -> tuple[type, ...]:
-    return *algorithm.__mro__[: algorithm.__mro__.index(stock)], ours, stock
+def _inserted(algorithm: type, above: dict[type, tuple[type, ...]]) -> list[type]:
+    """The algorithm's classes in order, with ours before each stock class in `above`."""
+    classes = algorithm.__mro__[: max(map(algorithm.__mro__.index, above)) + 1]
+    return [each for cls in classes for each in (*above.get(cls, ()), cls)]
 
 
 class _BufferClass:
@@ -144,11 +154,11 @@ class _Compressing(BaseAlgorithm):
             picked = vars(self)[class_name] = as_requested(vars(self)[class_name])
         if isinstance(picked, type) and issubclass(picked, CompressedBuffer):
             setattr(self, kwargs_name, overridden(getattr(self, kwargs_name), self._buffer_options))
-        _warn_if_dense(self)
+        _check_buffer(self)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
         result = super()._setup_learn(*args, **kwargs)
-        _warn_if_dense(self)
+        _check_buffer(self)
         return result
 
     def save(self, *args: Any, **kwargs: Any) -> None:
@@ -172,13 +182,12 @@ def _dump_logs(model: _Compressing, *args: Any, **kwargs: Any) -> None:
 setattr(_Compressing, DUMP_LOGS, _dump_logs)
 
 
-def _warn_if_dense(model: BaseAlgorithm) -> None:
+def _check_buffer(model: BaseAlgorithm) -> None:
     buffer = buffer_of(model)
-    if (
-        buffer is not None
-        and not isinstance(buffer, CompressedBuffer)
-        and model not in _warned_of_dense
-    ):
+    if isinstance(buffer, CompressedBuffer):
+        if buffer._compression.options["normalize_images"]:
+            refuse_dividing_twice(model)
+    elif buffer is not None and model not in _warned_of_dense:
         _warned_of_dense.add(model)
         warn_caller(
             f"{type(model).__name__} has a buffer of its own, a {type(buffer).__name__}, which "
@@ -197,76 +206,49 @@ class _OffPolicy(_Compressing):
     replay_buffer_class: Any = _BufferClass()
     replay_buffer_kwargs: dict[str, Any]
     replay_buffer: Any
-    optimize_memory_usage: bool
+    _returns: tuple[int, float] | None = None  # n_steps and gamma of the buffer that it built
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        _follow_buffer_layout(self)
+        buffer, self._returns = buffer_of(self), None
+        if isinstance(buffer, ReplayMixin):
+            self._returns = n_steps_of(buffer), stock_settings(buffer)["gamma"]
 
-    def save_replay_buffer(self, path: Any) -> None:
-        """As stock's, which writes a pickle whatever the file is called."""
-        if isinstance(path, str | Path) and Path(path).suffix == ".safetensors":
-            warn_caller(
-                f"{path} will be a pickle, whatever its name says. For a safetensors file, which "
-                "runs no code when it is opened, call model.replay_buffer.save(path)."
-            )
-        super().save_replay_buffer(path)  # type: ignore[misc]
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        # The user may have assigned another buffer, as from a file or a recording.
+        if isinstance(buffer := buffer_of(self), ReplayMixin):
+            if self._returns and n_steps_of(buffer) == 1 and not buffer._compression.multi_step:
+                set_returns(buffer, *self._returns)
+            follow_layout(self, buffer)
+        return super()._setup_learn(*args, **kwargs)
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(
+        self, path: Any, truncate_last_traj: bool = True, *, allow_pickle: bool = False
+    ) -> None:
         """Load a pickled replay buffer, compressing a stock one, or a file from `buffer.save`.
 
-        On failure nothing changes.
+        A pickle whose name ends in ".safetensors" needs `allow_pickle`. On failure nothing changes.
         """
         if isinstance(path, str | Path):
             refuse_folder(path := os.path.expanduser(path))
+        if not allow_pickle:
+            refuse_disguised_pickle(path)
         previous = {name: value for name, value in vars(self).items() if name == "replay_buffer"}
         try:
             options, folder = take_options(
                 overridden(self.replay_buffer_kwargs, self._buffer_options)
             )
-            if not _load_saved_buffer(self, path, truncate_last_traj, folder):
-                with reading_pickle(path), unpickling_into(folder):
-                    super().load_replay_buffer(path, truncate_last_traj)  # type: ignore[misc]
+            with unpickling_into(folder):
+                super().load_replay_buffer(path, truncate_last_traj)  # type: ignore[misc]
             self.replay_buffer = _adopted(self, self.replay_buffer, path, options, folder)
+            if self._returns:
+                set_returns(self.replay_buffer, *self._returns)
+            _check_buffer(self)
         except BaseException:
             vars(self).pop("replay_buffer", None)
             vars(self).update(previous)
             raise
-        _follow_buffer_layout(self)
-        if (
-            self.replay_buffer._compression.options["normalize_images"]
-            > options["normalize_images"]
-        ):
-            warn_of_scaling(self)
-
-
-def _follow_buffer_layout(model: _OffPolicy) -> None:
-    # Under this flag `learn` cuts the last episode short, which only one layout needs.
-    if isinstance(buffer := buffer_of(model), ReplayMixin):
-        model.optimize_memory_usage &= buffer.optimize_memory_usage
-
-
-def _load_saved_buffer(
-    model: _OffPolicy, path: Any, truncate_last_traj: bool, folder: Path | None
-) -> bool:
-    """Do what stock does with a pickle, if `path` is a file from `buffer.save`."""
-    with ExitStack() as opened:
-        file = open_path(path, "r", suffix="pkl")
-        if file is not path:
-            opened.enter_context(file)
-        if not container.begins_here(file):
-            return False
-        own = compressed_class(model.replay_buffer_class)
-        own = (
-            own
-            if isinstance(own, type) and issubclass(own, ReplayMixin)
-            else CompressedReplayBuffer
-        )
-        with checks.naming(path):
-            model.replay_buffer = read_buffer(own, file, model.device, model.env, folder)
-    if truncate_last_traj and isinstance(model.replay_buffer, HerReplayBuffer):
-        model.replay_buffer.truncate_last_trajectory()
-    return True
+        follow_layout(self, self.replay_buffer)
 
 
 def _adopted(
@@ -279,7 +261,7 @@ def _adopted(
         )
     for name in ("observation_space", "action_space"):
         saved, own = getattr(loaded, name), getattr(model, name)
-        if _shapes(saved) != _shapes(own):
+        if not _can_hold(saved, own):
             raise UsageError(
                 f"{path} was saved with {name} {saved}, and this model has {own}. "
                 "Use the env, and the wrappers, that filled that buffer."
@@ -291,8 +273,17 @@ def _adopted(
     return compressed_as(compressed_class(type(loaded)), loaded, options, folder)
 
 
-def _shapes(space: spaces.Space) -> dict[Any, Any]:
-    return {key: part.shape for key, part in parts_of(space).items()}
+def _can_hold(saved: spaces.Space, own: spaces.Space) -> bool:
+    """An array of integers, as for uint8 images, would cut off the fractions of floats."""
+    held, given = parts_of(saved), parts_of(own)
+    return held.keys() == given.keys() and all(
+        held[key].shape == part.shape and (_is_float(held[key]) or not _is_float(part))
+        for key, part in given.items()
+    )
+
+
+def _is_float(space: spaces.Space) -> bool:
+    return np.dtype(space.dtype).kind == "f"
 
 
 class _AnyNSteps(OffPolicyAlgorithm):
@@ -302,8 +293,11 @@ class _AnyNSteps(OffPolicyAlgorithm):
         n_steps, is_dict = self.n_steps, isinstance(self.observation_space, spaces.Dict)
         if self.replay_buffer_class is None and is_dict and n_steps > 1:
             self.replay_buffer_class = CompressedDictReplayBuffer
-            self.replay_buffer_kwargs.update(n_steps=n_steps, gamma=self.gamma)
-        if self.replay_buffer_class and self.replay_buffer_kwargs.get("n_steps") == n_steps:
+        named, kwargs = self.replay_buffer_class, self.replay_buffer_kwargs
+        has_our_arguments = named and named.__init__ is ReplayMixin.__init__
+        if has_our_arguments and n_steps > 1:
+            kwargs.setdefault("n_steps", n_steps)
+        if named and kwargs.get("n_steps") == n_steps:
             self.n_steps = 1
         try:
             super()._setup_model()

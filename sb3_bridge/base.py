@@ -32,7 +32,7 @@ from sb3_bridge.observations import (
     stores_of,
 )
 from sb3_bridge.options import OPTION_NAMES, Options, parse_options, take_options
-from sb3_bridge.scaling import model_in_setup, warn_of_scaling
+from sb3_bridge.owner import model_building, model_training_on, refuse_dividing_twice
 from sb3_bridge.versions import ROLLOUTS_ARE_FLOAT32
 
 
@@ -49,7 +49,7 @@ class Compression:
         self.lock = ReadWriteLock()  # keeps each transition whole; a store's own keeps it sound
         self.timeouts_lock = ReadWriteLock()  # stock's n-step sampling changes a row for a moment
         self.held_back: dict[str, Any] = {}  # arguments that `TakesOptions` kept for us
-        self.said_dense = self.said_unsaved = False  # each of the two warnings comes once
+        self.said_dense = False  # that warning comes once
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Saved pickles name this class by module and name, so neither may change."""
@@ -136,7 +136,7 @@ def configure(buffer: Any, space: spaces.Space, takes_dict: bool, kwargs: dict[s
     buffer._compression = Compression(options, isinstance(buffer, RolloutBuffer), folder=folder)
     vars(buffer).setdefault("options", options)
     if options["normalize_images"]:
-        warn_of_scaling(model_in_setup())
+        refuse_dividing_twice(model_building(buffer))
 
 
 def new_stores(buffer: Any, columns: int) -> dict[Key, Store]:
@@ -208,6 +208,8 @@ def converted(buffer: Any, samples: Any) -> Any:
     options = buffer._compression.options
     if options["output_dtype"] == "raw" and not options["normalize_images"]:
         return samples
+    if options["normalize_images"]:  # the buffer may have been loaded, or assigned to a model
+        refuse_dividing_twice(model_training_on(buffer))
 
     def convert(batch: Any, is_image: bool = True) -> Any:
         if isinstance(batch, dict):

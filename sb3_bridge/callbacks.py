@@ -6,10 +6,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from puffer_ext.errors import UsageError
 from puffer_ext.store.stats import device_ratio
 from sb3_bridge.base import CompressedBuffer
-
-
-def buffer_of(model: BaseAlgorithm) -> object:
-    return getattr(model, "replay_buffer", getattr(model, "rollout_buffer", None))
+from sb3_bridge.owner import buffer_of
 
 
 def record_stats(model: BaseAlgorithm) -> None:

@@ -1,18 +1,16 @@
 """The keyword arguments that every compressed buffer takes on top of its stock class's."""
 
-import traceback
 from collections.abc import Mapping
 from contextvars import ContextVar
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict
 
-from stable_baselines3.common.base_class import BaseAlgorithm
-
 from puffer_ext.codec import parse_method
 from puffer_ext.device.decoder import parse_decode
 from puffer_ext.errors import UsageError, suggestion, warn_caller
 from puffer_ext.memory.scratch import checked_folder
+from sb3_bridge.owner import is_loading_model
 
 _DEFAULTS: dict[str, Any] = {
     "compression_method": "auto",
@@ -116,7 +114,7 @@ def take_options(kwargs: dict[str, Any]) -> tuple[Options, Path | None]:
     given = {name: kwargs.pop(name) for name in OPTION_NAMES & kwargs.keys()}
     if _is_saved_and_gone(given.get("storage_dir")):
         warn_caller(
-            f"The model's storage_dir, {given.pop('storage_dir')}, is not here and is left out."
+            f"The model's storage_dir, {given.pop('storage_dir')!r}, is not here and is left out."
         )
     given = overridden(given, OVERRIDES.get() or {})
     return parse_options(given), folder_of(given)
@@ -124,10 +122,7 @@ def take_options(kwargs: dict[str, Any]) -> tuple[Options, Path | None]:
 
 def _is_saved_and_gone(folder: Any) -> bool:
     """A stock algorithm saves its buffer's kwargs whole, and may be loaded on another machine."""
-    if folder is None or Path(str(folder)).expanduser().is_dir():
-        return False
-    loading = vars(BaseAlgorithm)["load"].__func__.__code__
-    return any(frame.f_code is loading for frame, _ in traceback.walk_stack(None))
+    return folder is not None and not Path(str(folder)).expanduser().is_dir() and is_loading_model()
 
 
 def folder_of(given: Mapping[str, Any]) -> Path | None:

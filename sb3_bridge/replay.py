@@ -18,6 +18,7 @@ from puffer_ext.store import Store
 from sb3_bridge.base import (
     CompressedBuffer,
     StandIn,
+    TakesOptions,
     as_numpy,
     check_batch,
     configure,
@@ -26,10 +27,11 @@ from sb3_bridge.base import (
 )
 from sb3_bridge.observations import ObservationArrays, attach, stores_of
 from sb3_bridge.options import require_count
+from sb3_bridge.owner import model_building
 from sb3_bridge.persistence import Persistent, register
 from sb3_bridge.persistence.variants import n_steps_of
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
-from sb3_bridge.versions import NStepReplayBuffer, require_n_steps
+from sb3_bridge.versions import HAS_N_STEPS, NStepReplayBuffer, require_n_steps
 
 _STOCK_ADD, _STOCK_DICT_ADD = ReplayBuffer.add, DictReplayBuffer.add
 
@@ -61,7 +63,8 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         **kwargs: Any,
     ) -> None:
         configure(self, observation_space, isinstance(self, DictReplayBuffer), kwargs)
-        returns: dict[str, Any] = {
+        model = model_building(self)
+        returns = _returns_asked_by(model, self) | {
             name: kwargs.pop(name) for name in ("n_steps", "gamma") if name in kwargs
         }
         n_steps = returns.get("n_steps", 3 if isinstance(self, NStepReplayBuffer) else 1)
@@ -98,6 +101,8 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
                 setattr(self, name, returns.get(name, default))
         self._compression.multi_step = n_steps != 1
         attach(self, new_stores(self, 1 if one_array else 2))
+        if model is not None:
+            follow_layout(model, self)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         step = obs, next_obs, action, reward, done, infos
@@ -113,6 +118,35 @@ class ReplayMixin(Persistent, CompressedBuffer, ReplayBuffer):
         stock: Any = super()._get_samples
         samples = self._compression.lock.read(_samples, self, stock.__func__, batch_inds, env)
         return converted(self, samples)
+
+
+def _returns_asked_by(model: Any, buffer: Any) -> dict[str, Any]:
+    """Stock passes `n_steps` and `gamma` only to a buffer class that it has picked itself."""
+    if model is None or not HAS_N_STEPS:
+        return {}
+    asked = {"gamma": model.gamma}
+    # These two kinds ignore the model's `n_steps`, as they do uncompressed, and stock says so.
+    if model.n_steps != 1 and not isinstance(buffer, HerReplayBuffer | TakesOptions):
+        asked["n_steps"] = model.n_steps
+    return {name: value for name, value in asked.items() if not hasattr(buffer, name)}
+
+
+def follow_layout(model: Any, buffer: Any) -> None:
+    """With this flag `learn` marks the last step done, which only the one-array layout needs."""
+    if not buffer.optimize_memory_usage:
+        model.optimize_memory_usage = False
+
+
+def set_returns(buffer: Any, n_steps: int, gamma: float) -> None:
+    """Make a buffer that has its rows already give returns of that many steps."""
+    if n_steps == n_steps_of(buffer) == 1:
+        return
+    if buffer.optimize_memory_usage or isinstance(buffer, HerReplayBuffer):
+        raise UsageError(
+            f"The model has n_steps={n_steps}, but a buffer for hindsight replay or with "
+            "optimize_memory_usage gives only single steps. Use a model with n_steps=1."
+        )
+    buffer.n_steps, buffer.gamma, buffer._compression.multi_step = n_steps, gamma, n_steps != 1
 
 
 def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
@@ -222,10 +256,10 @@ class CompressedReplayBuffer(ReplayMixin):
         device: Where samples go.
         n_envs: The envs that each `add` brings a step of.
         optimize_memory_usage: It gains nothing, so leave it off. It is ignored wherever stock would
-            refuse it. If you pass this class by hand, it makes SB3 mark the last step as done when
-            `learn` is called again.
+            refuse it.
         handle_timeout_termination: As in SB3.
         **kwargs: The options of `with_compression`, and `n_steps` and `gamma` for n-step returns.
+            A model's buffer takes those two from the model, unless they are given.
 
     Raises:
         UsageError: An option or the space cannot work. `add` raises it unless it gets one

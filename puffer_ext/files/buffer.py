@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from gymnasium import spaces
@@ -13,6 +13,7 @@ from puffer_ext.engines.pieces import pieces_of
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
+from puffer_ext.files.infos import decode_attributes, encode_attributes
 from puffer_ext.files.spaces import build_space, describe_space
 from puffer_ext.files.stores import pack_stores, unpack_store
 from puffer_ext.store import HostStore, Store
@@ -55,6 +56,7 @@ class SavedBuffer:
     settings: Json  # Keyword arguments of the buffer's class.
     stores: Sequence[Store]  # One for each part of the observation space, in its order.
     arrays: Arrays  # Those of shape (rows, envs, ...) stop at the last row that was ever filled.
+    attributes: dict[str, Any] = field(default_factory=dict)  # A subclass's own.
 
     @property
     def transitions(self) -> int:
@@ -88,7 +90,9 @@ class SavedBuffer:
                 f"A file of this buffer would not load, since {error}. Undo what was changed by "
                 "hand, or pickle the buffer."
             ) from error
-        return container.Contents(KIND, meta, self.arrays | chunks)
+        return container.Contents(
+            KIND, meta, self.arrays | chunks | encode_attributes(self.attributes)
+        )
 
     @classmethod
     def read(cls, file: BinaryIO, folder: Path | None = None) -> "SavedBuffer":
@@ -99,9 +103,8 @@ class SavedBuffer:
             1 if saved.settings["optimize_memory_usage"] else 2,
             (saved.rows, saved.envs),
         )
-        return replace(
-            saved, stores=_read_stores(meta, stored, saved.observation_space, grid, columns, folder)
-        )
+        stores = _read_stores(meta, stored, saved.observation_space, grid, columns, folder)
+        return replace(saved, stores=stores, attributes=decode_attributes(stored))
 
 
 def _read_all_but_stores(meta: Json, stored: Arrays) -> SavedBuffer:

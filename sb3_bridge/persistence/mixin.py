@@ -1,6 +1,7 @@
 """The methods that every compressed replay buffer has for files and for stock buffers."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, SupportsIndex
 
@@ -10,15 +11,16 @@ from stable_baselines3.common.vec_env import VecEnv
 from typing_extensions import Self
 
 from puffer_ext.atomic import StrPath, atomic_write
-from puffer_ext.errors import UsageError, warn_caller
+from puffer_ext.errors import UsageError
 from puffer_ext.files import container
 from puffer_ext.files.buffer import SavedBuffer
 from sb3_bridge.base import Compression
 from sb3_bridge.options import folder_of, parse_options, require_count
 from sb3_bridge.persistence import pickles, stock
+from sb3_bridge.persistence.attributes import own_attributes, set_own_attributes
 from sb3_bridge.persistence.recordings import import_recording
 from sb3_bridge.persistence.resizing import copy_newest
-from sb3_bridge.persistence.snapshots import JSON_INFOS, beyond_a_file, fill, snapshot, while_still
+from sb3_bridge.persistence.snapshots import JSON_INFOS, fill, snapshot, while_still
 from sb3_bridge.persistence.variants import arguments, build, class_to_build
 
 
@@ -30,15 +32,18 @@ class Persistent:
     def save(self, path: StrPath) -> None:
         """Write the filled rows, still compressed, to a checksummed file that runs no code.
 
-        A subclass's own attributes are not kept, which gives a warning.
+        A subclass's own attributes are kept too, such as priorities.
 
         Args:
             path: The file to write. An earlier one is replaced only once the new one is whole.
 
         Raises:
-            OSError: The file could not be written.
+            OSError: The file could not be written, or is read-only.
+            UsageError: An attribute holds something other than NumPy arrays, numbers, strings,
+                lists, tuples and dicts. Pickle such a buffer.
         """
-        self._compression.lock.read(_save, self, path)
+        with atomic_write(os.path.expanduser(path)) as file:
+            write_buffer(self, file)
 
     @classmethod
     def load(
@@ -56,13 +61,14 @@ class Persistent:
             path: The file to read.
             device: Where samples go.
             env: For hindsight replay, which needs it, or a later `set_env`, to compute rewards.
-            buffer_size: A new size. A smaller one keeps the newest transitions.
+            buffer_size: A new size. A smaller one keeps the newest transitions. A buffer with
+                attributes of its own cannot be resized.
             **options: Those of `with_compression`, in place of the saved ones. With `storage_dir`
                 the observations go straight to that folder.
 
         Returns:
             A buffer of the class that was saved, for the same number of envs. A subclass of yours
-            is built with stock's arguments only.
+            is built with stock's arguments where it can be, and then gets its saved attributes.
 
         Raises:
             DamagedDataError: The file is not what was written.
@@ -87,7 +93,7 @@ class Persistent:
 
     @classmethod
     def from_buffer(cls, buffer: ReplayBuffer, **options: Any) -> Self:
-        """Compress a stock buffer. A subclass's own attributes are not copied.
+        """Compress a stock buffer. A subclass's own attributes are copied, as `save` keeps them.
 
         Args:
             buffer: One of SB3's replay buffers.
@@ -97,7 +103,8 @@ class Persistent:
             A copy that gives the same samples.
 
         Raises:
-            UsageError: It is no replay buffer, or an option cannot work.
+            UsageError: It is no replay buffer, `save` would refuse one of its attributes, or an
+                option cannot work.
         """
         return stock.compress(cls, buffer, options)
 
@@ -154,26 +161,14 @@ def refuse_folder(path: StrPath) -> None:
         )
 
 
-def _save(buffer: Any, path: StrPath) -> None:
-    saved = snapshot(buffer, JSON_INFOS)
-    attributes = {name: value for name, value in vars(buffer).items() if name != "_compression"}
-    added, _ = beyond_a_file(buffer, saved, attributes)
-    # A space of a class of its own comes back as the plain one, which holds the same values.
-    lost = added.keys() - {"observation_space", "action_space"}
-    if lost and not buffer._compression.said_unsaved:
-        buffer._compression.said_unsaved = True
-        warn_caller(
-            f"A file does not keep these attributes of {type(buffer).__name__}: "
-            f"{', '.join(sorted(lost))}. To keep them, pickle the buffer, as "
-            "model.save_replay_buffer does."
-        )
+def write_buffer(buffer: Any, file: BinaryIO) -> None:
+    buffer._compression.lock.read(_write, buffer, file)
 
-    def write() -> None:
-        contents = saved.contents()
-        with atomic_write(os.path.expanduser(path)) as file:
-            container.write(file, contents, "Saving a replay buffer")
 
-    while_still(buffer, saved, write)
+def _write(buffer: Any, file: BinaryIO) -> None:
+    saved = replace(snapshot(buffer, JSON_INFOS), attributes=own_attributes(buffer))
+    label = "Saving a replay buffer"
+    while_still(buffer, saved, lambda: container.write(file, saved.contents(), label))
 
 
 def read_buffer(
@@ -192,21 +187,26 @@ def read_buffer(
     )
     rows = saved.rows if buffer_size is None else max(int(buffer_size) // saved.envs, 1)  # as stock
     method = saved.settings["compression_method"]
+    if saved.attributes and rows != saved.rows:
+        raise UsageError(
+            f"it has attributes of its own ({', '.join(map(repr, saved.attributes))}), which may "
+            f"not fit buffer_size={buffer_size}. Load it at the size that it has. To resize only "
+            "its rows, then delete those attributes and save it again."
+        )
 
     def empty(rows: int, **changed: Any) -> Any:
-        buffer = build(
-            buffer_class, arguments(buffer_class, saved, rows, saved.envs, env) | settings | changed
-        )
+        given = arguments(buffer_class, saved, rows, saved.envs, env) | settings | changed
+        buffer = build(buffer_class, given, bool(saved.attributes))
         buffer._compression.folder = folder
         return buffer
 
-    if (rows, settings["compression_method"]) == (saved.rows, method):
-        fill(buffer := empty(rows), saved, JSON_INFOS)
-        return buffer
     buffer = empty(rows)
-    fill(source := empty(saved.rows, compression_method=method, storage="host"), saved, JSON_INFOS)
-    if rows == saved.rows:  # so every row keeps its place, and a seed gives the same batches
-        stock.copy_all(source, buffer)
+    if (rows, settings["compression_method"]) == (saved.rows, method):
+        fill(buffer, saved, JSON_INFOS)
     else:
-        copy_newest(source, buffer)
+        source = empty(saved.rows, compression_method=method, storage="host")
+        fill(source, saved, JSON_INFOS)
+        # At the same size every row keeps its place, so a seed gives the same batches.
+        (stock.copy_all if rows == saved.rows else copy_newest)(source, buffer)
+    set_own_attributes(buffer, saved.attributes)
     return buffer

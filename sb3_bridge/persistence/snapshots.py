@@ -21,7 +21,7 @@ from sb3_bridge.persistence.stock import columns_of, stores_like
 from sb3_bridge.persistence.variants import (
     arguments,
     class_of_variant,
-    rows_in_use,
+    rows_written,
     stock_settings,
     variant_of,
 )
@@ -55,13 +55,15 @@ def snapshot(buffer: Any, info_format: InfoFormat, exactly: bool = False) -> Sav
 
     Raises UsageError if no file can hold it, or with `exactly`, if it would come back changed.
     """
-    variant, rows = variant_of(type(buffer)), rows_in_use(buffer)
+    variant = variant_of(type(buffer))
     arrays: dict[str, Any] = {}
     for name in row_array_names(variant):
         array = getattr(buffer, name, None)
         if not isinstance(array, np.ndarray) or (exactly and len(array) != buffer.buffer_size):
             raise UsageError(f"Its {name} are no NumPy array of stock's shape. Pickle the buffer.")
-        arrays[name] = array[:rows]
+        arrays[name] = array
+    rows = rows_written(buffer, arrays.values())
+    arrays = {name: array[:rows] for name, array in arrays.items()}
     if variant == "her":
         arrays["current_ep_start"] = buffer._current_ep_start
         arrays["her_ratio"] = np.array(buffer.her_ratio, np.float64)

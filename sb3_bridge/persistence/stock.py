@@ -12,17 +12,20 @@ from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.engines.pieces import row_blocks
 from puffer_ext.errors import UsageError
 from puffer_ext.files.buffer import row_array_names
+from puffer_ext.files.infos import decode_attributes, encode_attributes
 from puffer_ext.files.progress import progress
 from puffer_ext.store import HostStore
 from sb3_bridge.base import Compression
 from sb3_bridge.observations import ARRAY_NAMES, Key, attach, parts_of
 from sb3_bridge.options import Options, folder_of, parse_options
+from sb3_bridge.persistence.attributes import own_attributes, set_own_attributes
 from sb3_bridge.persistence.variants import (
     STOCK_CLASSES,
     arguments,
     build,
     class_to_build,
     rows_in_use,
+    rows_written,
     stock_settings,
     variant_of,
 )
@@ -39,9 +42,12 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
         class_to_build(called_on, variant_of(type(source))),
         parse_options(options),
     )
-    target = _empty_twin(buffer_class, source, stock_settings(source) | parsed)
+    # By way of a file's form, which copies them and refuses what `save` would.
+    attributes = decode_attributes(encode_attributes(own_attributes(source)))
+    target = _empty_twin(buffer_class, source, stock_settings(source) | parsed, bool(attributes))
     target._compression.folder = folder_of(options)
     copy_all(source, target)
+    set_own_attributes(target, attributes)
     return target
 
 
@@ -82,7 +88,7 @@ def _store_anew(source: Any, target: Any) -> None:
 
 
 def stores_like(buffer: Any, method: str, folder: Path | None) -> dict[Key, HostStore]:
-    """New stores that hold the rows in use, with the sizes that its settings and space call for."""
+    """New stores that hold the written rows, of the sizes that its settings and space call for."""
     stores = {}
     for key, part in parts_of(buffer.observation_space).items():
         columns = columns_of(buffer, key)
@@ -98,7 +104,7 @@ def stores_like(buffer: Any, method: str, folder: Path | None) -> dict[Key, Host
         )
         for column in columns:
             _require_same_layout(column, column_of(store, 0))
-        for rows in _batches(buffer, columns[0], "Compressing"):
+        for rows in _batches(buffer, columns, "Compressing"):
             store.write_steps(rows.start, *(column[rows] for column in columns))
         stores[key] = store
     return stores
@@ -118,16 +124,18 @@ def decompress(source: Any) -> Any:
     target = _empty_twin(stock_class, source, settings)
     for key in parts_of(source.observation_space):
         for column, array in zip(columns_of(source, key), columns_of(target, key), strict=True):
-            for rows in _batches(source, column, "Decompressing"):
+            for rows in _batches(source, [column], "Decompressing"):
                 array[rows] = column[rows]
     _copy_the_rest(source, target)
     return target
 
 
-def _empty_twin(buffer_class: Any, source: Any, settings: dict[str, Any]) -> Any:
+def _empty_twin(
+    buffer_class: Any, source: Any, settings: dict[str, Any], gets_attributes: bool = False
+) -> Any:
     env = getattr(source, "env", None)
     size = arguments(buffer_class, source, source.buffer_size, source.n_envs, env)
-    return build(buffer_class, size | settings | {"device": source.device})
+    return build(buffer_class, size | settings | {"device": source.device}, gets_attributes)
 
 
 def columns_of(buffer: Any, key: Key) -> list[Any]:
@@ -145,19 +153,20 @@ def _require_same_layout(found: Any, expected: Any) -> None:
         )
 
 
-def _batches(buffer: Any, column: Any, label: str) -> Iterator[slice]:
+def _batches(buffer: Any, columns: list[Any], label: str) -> Iterator[slice]:
     count = rows_in_use(buffer)
     if buffer.optimize_memory_usage and count:  # The last next_obs lies one row further on.
         count += 1
-    count = min(count, buffer.buffer_size)
+    count = min(max(count, rows_written(buffer, columns)), buffer.buffer_size)
     with progress(label, count, " rows") as bar:
-        for rows in row_blocks(column, count):
+        for rows in row_blocks(columns[0], count):
             yield rows
             bar.update(rows.stop - rows.start)
 
 
 def _copy_the_rest(source: Any, target: Any) -> None:
-    variant, rows = variant_of(type(source)), rows_in_use(source)
+    variant = variant_of(type(source))
+    rows = rows_written(source, (getattr(source, name) for name in row_array_names(variant)))
     target.pos, target.full = source.pos, source.full
     for name in row_array_names(variant):
         getattr(target, name)[:rows] = getattr(source, name)[:rows]

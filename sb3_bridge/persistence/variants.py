@@ -1,14 +1,18 @@
 """The four kinds of replay buffer, and the arguments that make another buffer of the same kind."""
 
 import inspect
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
+from puffer_ext.engines.pieces import row_blocks
 from puffer_ext.errors import UsageError
 from sb3_bridge.base import CompressedBuffer, TakesOptions
+from sb3_bridge.observations import is_column
 from sb3_bridge.options import parse_options
 from sb3_bridge.versions import NStepReplayBuffer
 
@@ -94,16 +98,24 @@ def arguments(buffer_class: type, like: Any, rows: int, envs: int, env: Any) -> 
     }
 
 
-def build(buffer_class: Any, given: dict[str, Any]) -> Any:
-    """Call the class. A subclass's constructor need not take an argument that has its default."""
+def build(buffer_class: Any, given: dict[str, Any], gets_attributes: bool = False) -> Any:
+    """Call the class. A subclass's constructor need not take an argument that has its default.
+
+    If the buffer `gets_attributes` afterwards, it can do without a constructor that needs more.
+    """
     bases = (base for base in buffer_class.__mro__ if base is not TakesOptions)
     taken = inspect.signature(next(base for base in bases if "__init__" in vars(base)).__init__)
+    passed = given
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.parameters.values()):
         unwanted = (_DEFAULTS | parse_options({})).items()
-        given = {n: v for n, v in given.items() if n in taken.parameters or (n, v) not in unwanted}
+        passed = {n: v for n, v in given.items() if n in taken.parameters or (n, v) not in unwanted}
     try:
-        return buffer_class(**given)
+        return buffer_class(**passed)
     except TypeError as error:
+        if gets_attributes:
+            buffer = buffer_class.__new__(buffer_class)
+            vars(buffer).update(vars(class_of_variant(variant_of(buffer_class))(**given)))
+            return buffer
         raise UsageError(
             f"{buffer_class.__name__} cannot be built from a buffer's usual arguments ({error}). "
             "Pickle such a buffer, or call this on CompressedReplayBuffer to get only its rows."
@@ -116,3 +128,22 @@ def rows_in_use(buffer: Any) -> int:
     if isinstance(buffer, HerReplayBuffer):
         return max(size, int(buffer.ep_length.nonzero()[0].max(initial=-1)) + 1)
     return size
+
+
+def rows_written(buffer: Any, arrays: Iterable[Any]) -> int:
+    """Count the leading rows that a copy needs, as `reset` or a user may leave data past `pos`."""
+    count = rows_in_use(buffer)
+    for array in arrays:
+        count = max(count, array.store.filled) if is_column(array) else _rows_set(array, count)
+    return min(count, buffer.buffer_size)
+
+
+def _rows_set(array: Any, least: int) -> int:
+    """One more than the last row that is not all zero bytes, or `least` if that is more."""
+    for block in reversed([*row_blocks(array)]):
+        if block.stop <= least:
+            break
+        data = np.frombuffer(array[block].tobytes(), np.uint8).reshape(block.stop - block.start, -1)
+        if data.max(initial=0):
+            return max(least, block.start + int(data.any(axis=1).nonzero()[0][-1]) + 1)
+    return least

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 from gymnasium import ObservationWrapper, spaces
 from sb3_contrib import QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
@@ -40,7 +41,9 @@ def test_final_weights_equal_stock(algorithm, view):
 
 def test_the_comparison_notices_a_change_in_what_the_buffer_gives():
     stock = build(PPO, "image").learn(64)
-    changed = build(with_compression(PPO, normalize_images=True), "image").learn(64)
+    changed = build(with_compression(PPO), "image")
+    changed.rollout_buffer.to_torch = lambda array: torch.tensor(array // 2)
+    changed.learn(64)
     with pytest.raises(AssertionError):
         assert_same_weights(changed, stock)
 

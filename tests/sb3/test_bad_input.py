@@ -1,7 +1,6 @@
 """Mistakes are refused by name, before anything is written."""
 
 import re
-import warnings
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import ARS
 from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from puffer_ext.errors import UsageError
@@ -138,41 +137,8 @@ def test_the_callback_refuses_a_stock_buffer():
         PPO("MlpPolicy", Chase(), device="cpu").learn(1, CompressionStatsCallback())
 
 
-@pytest.mark.parametrize(
-    ("build", "count"),
-    [
-        (lambda *a, **k: with_compression(DQN, normalize_images=True)(*a, buffer_size=9, **k), 1),
-        (lambda *a: with_compression(PPO, normalize_images=True)(*a, n_steps=64), 1),
-        (
-            lambda *a: DQN(
-                *a,
-                buffer_size=9,
-                replay_buffer_class=CompressedReplayBuffer,
-                replay_buffer_kwargs={"normalize_images": True},
-            ),
-            1,
-        ),
-        (lambda *a: with_compression(DQN)(*a, buffer_size=9), 0),
-        (
-            lambda *a: with_compression(DQN, normalize_images=True)(
-                *a, buffer_size=9, policy_kwargs={"normalize_images": False}
-            ),
-            0,
-        ),
-    ],
-)
-def test_images_that_would_be_divided_twice_get_one_warning(build, count):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        build("CnnPolicy", FakeImageEnv(40, 40)).learn(3)
-    assert sum("Leave normalize_images out" in str(own.message) for own in caught) == count
-
-
-def test_a_pickle_under_another_name_and_a_folder_are_pointed_out(tmp_path):
+def test_a_folder_is_pointed_out(tmp_path):
     model = with_compression(DQN)("MlpPolicy", "CartPole-v1", buffer_size=9).learn(4)
-    with pytest.warns(UserWarning, match=r"model\.replay_buffer\.save"):
-        model.save_replay_buffer(tmp_path / "x.safetensors")
-    assert (tmp_path / "x.safetensors").read_bytes().startswith(b"\x80")
     for load in (model.load_replay_buffer, CompressedReplayBuffer.load):
         with pytest.raises(UsageError, match="from_recording"):
             load(tmp_path)

@@ -225,15 +225,6 @@ def test_a_required_argument_and_added_attributes_survive_pickling(cls, duplicat
     assert_same_samples(twin, alone)
 
 
-def test_saving_warns_once_of_the_attributes_that_a_file_does_not_keep():
-    ours = OursFirst(*ARGUMENTS, 0.9)
-    play([ours], Drift(IMAGE, 2), 5)
-    with pytest.warns(UserWarning, match=r"OursFirst: alpha, priorities\. .*pickle") as seen:
-        ours.save("buffer"), ours.save("buffer")
-    assert [warning.filename for warning in seen] == [__file__]
-    assert_same_rows(CompressedReplayBuffer.load("buffer"), ours)
-
-
 def test_saving_a_subclass_that_adds_no_attribute_is_quiet():
     class Mixed(Changing, CompressedReplayBuffer):
         unsaved_because_it_belongs_to_the_class: ClassVar = [1]

@@ -147,7 +147,7 @@ def test_the_wrappers_options_beat_those_of_a_loaded_buffer(saved_by):
     before = saved.learn(64).replay_buffer
     (saved.save_replay_buffer if saved_by == "pickle" else before.save)("buffer.bin")
     own = {"compression_method": "zstd1", "normalize_images": True}
-    model = build(with_compression(DQN, **own), "image")
+    model = build(with_compression(DQN, **own), "image", policy_kwargs={"normalize_images": False})
     model.load_replay_buffer("buffer.bin")
     loaded = model.replay_buffer
     assert loaded.options == before.options | own
