@@ -1,6 +1,8 @@
 """A buffer's observation attributes. They are the only record of where its observations are."""
 
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -81,6 +83,7 @@ class ObservationArrays:
     """The descriptor that compresses a NumPy array which is assigned to the attribute.
 
     That gets a store of its own, since whoever holds the old array expects it to stay as it was.
+    The assigned array becomes read-only, as the buffer would not see a later write to it.
     """
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -90,21 +93,27 @@ class ObservationArrays:
         if buffer is None:
             return self
         try:
-            return buffer.__dict__[self._name]
+            value = buffer.__dict__[self._name]
         except KeyError:
             raise AttributeError(f"{type(buffer).__name__} has no {self._name}") from None
+        if type(value) is dict:  # as unpickling leaves it
+            value = buffer.__dict__[self._name] = ArraysByKey(value, buffer, self)
+        elif type(value) is ArraysByKey and value.buffer() is None:
+            value.buffer = weakref.ref(buffer)
+        return value
 
     def __set__(self, buffer: Any, value: Any) -> None:
         given = parts_of(value)
-        stored = {key: self._compressed(buffer, array) for key, array in given.items()}
+        stored = {key: self.compressed(buffer, array) for key, array in given.items()}
         changed = any(stored[key] is not given[key] for key in given)
         buffer.__dict__[self._name] = joined(stored) if changed else value
+        self.__get__(buffer)
 
     def __delete__(self, buffer: Any) -> None:
         self.__get__(buffer)
         del buffer.__dict__[self._name]
 
-    def _compressed(self, buffer: Any, array: Any) -> Any:
+    def compressed(self, buffer: Any, array: Any) -> Any:
         if array is None or isinstance(array, StoredArray) or 0 in getattr(array, "shape", ()):
             return array
         plain = isinstance(array, np.ndarray) and not isinstance(
@@ -127,4 +136,46 @@ class ObservationArrays:
             batch = np.ascontiguousarray(array[rows])
             if batch.view(np.uint8).any():  # a store starts as zeros
                 store.write_steps(rows.start, batch)
+        _lock_while_alive(array, store)
         return column_of(store, 0)
+
+
+class ArraysByKey(dict[str, Any]):
+    """A Dict buffer's arrays. One that is assigned to a key is compressed too."""
+
+    def __init__(
+        self, arrays: Mapping[str, Any], buffer: Any, attribute: ObservationArrays
+    ) -> None:
+        super().__init__(arrays)
+        self.buffer, self._attribute = weakref.ref(buffer), attribute
+
+    def __setitem__(self, key: str, array: Any) -> None:
+        buffer = self.buffer()
+        super().__setitem__(
+            key, array if buffer is None else self._attribute.compressed(buffer, array)
+        )
+
+    def update(self, *others: Any, **arrays: Any) -> None:
+        for key, array in dict(*others, **arrays).items():
+            self[key] = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+DICTS = {dict, ArraysByKey}  # but no subclass of a user's, whose methods a fast path would skip
+
+
+def _lock_while_alive(array: np.ndarray, store: Store) -> None:
+    """Make an array read-only, and the one that it is a view of, until the store is dropped."""
+    both = (own for own in (array.base, array) if isinstance(own, np.ndarray))
+    locked = [own for own in both if own.flags.writeable]
+    for own in locked:
+        own.flags.writeable = False
+    weakref.finalize(store, _unlock, [*map(weakref.ref, locked)])
+
+
+def _unlock(references: list["weakref.ref[np.ndarray]"]) -> None:
+    for array in (reference() for reference in references):
+        with suppress(AttributeError, ValueError):  # it is gone, or its base is still locked
+            array.flags.writeable = True  # type: ignore[union-attr]

@@ -25,7 +25,7 @@ from sb3_bridge.base import (
     converted,
     new_stores,
 )
-from sb3_bridge.observations import ObservationArrays, attach, stores_of
+from sb3_bridge.observations import DICTS, ObservationArrays, attach, stores_of
 from sb3_bridge.options import require_count
 from sb3_bridge.owner import model_building
 from sb3_bridge.persistence import Persistent, register
@@ -155,7 +155,7 @@ def _add(buffer: Any, stock_add: Any, step: tuple[Any, ...]) -> None:
     stock = getattr(stock_add, "__func__", None)
     store = _shared_store(first, second, obs, next_obs)
     if store is None or stock is not _STOCK_ADD or buffer.optimize_memory_usage:
-        if stock is _STOCK_DICT_ADD and {*map(type, (first, second, obs, next_obs))} == {dict}:
+        if stock is _STOCK_DICT_ADD and {*map(type, (first, second, obs, next_obs))} <= DICTS:
             _add_by_key(buffer, *step)
             return
         check_batch(buffer, "obs", obs, first)

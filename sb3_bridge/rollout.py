@@ -16,7 +16,7 @@ from sb3_bridge.base import (
     converted,
     new_stores,
 )
-from sb3_bridge.observations import attach, is_column, joined
+from sb3_bridge.observations import DICTS, attach, is_column, joined
 from sb3_bridge.persistence import pickles
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
 
@@ -72,7 +72,7 @@ def _add(buffer: Any, stock_add: Any, obs: Any, args: Any, kwargs: dict[str, Any
         return
     if not buffer.generator_ready:  # else it is full, and stock says so
         check_batch(buffer, "obs", obs, arrays)
-    if stock is _STOCK_DICT_ADD and type(arrays) is type(obs) is dict:
+    if stock is _STOCK_DICT_ADD and {type(arrays), type(obs)} <= DICTS:
         stored = {key for key in arrays if _takes(arrays[key], obs.get(key), space.spaces.get(key))}
         for key in stored:
             arrays[key][buffer.pos] = obs[key]

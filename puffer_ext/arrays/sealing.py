@@ -14,10 +14,11 @@ class Sealed:
     """Is unpickled as its value, which is made of tuples, integers and strings."""
 
     def __init__(self, value: Any) -> None:
-        self._text = json.dumps(value, separators=(",", ":"), default=int)
+        self.value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unsealed, (self._text, zlib.crc32(self._text.encode()))
+        text = json.dumps(self.value, separators=(",", ":"), default=int)
+        return unsealed, (text, zlib.crc32(text.encode()))
 
 
 def unsealed(text: str, checksum: int) -> Any:

@@ -19,12 +19,14 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from puffer_ext.arrays.layout import Layout
 from puffer_ext.arrays.ndarray import StoredArray, column_of
+from puffer_ext.arrays.sealing import Sealed
+from puffer_ext.arrays.views import store_without_order
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.buffer import SavedBuffer
 from puffer_ext.files.stores import dump_stores, load_stores
 from sb3_bridge.base import Compression
-from sb3_bridge.observations import joined, parts_of, placed
+from sb3_bridge.observations import DICTS, joined, parts_of, placed
 from sb3_bridge.options import Options
 from sb3_bridge.persistence.snapshots import (
     PICKLED_INFOS,
@@ -108,7 +110,7 @@ def _as_stores(buffer: Any, state: State) -> _Call:
         elif name in _STEP_ARRAYS and isinstance(value, np.ndarray):
             state[name] = buffer._compression.timeouts_lock.read(value.copy)
         for key, array in stored.items():
-            form = tuple(array.layout) if array.column is None else array.column
+            form = Sealed(array.layout if array.column is None else array.column)
             views.append((name, key, stores.setdefault(array.store, len(stores)), form))
     own = buffer._compression
     is_rollout = not isinstance(buffer, ReplayBuffer)
@@ -125,7 +127,7 @@ def _as_stores(buffer: Any, state: State) -> _Call:
 
 
 def _stored_parts(value: Any) -> dict[Any, StoredArray]:
-    parts = parts_of(value) if type(value) is dict else {None: value}
+    parts = parts_of(value) if type(value) in DICTS else {None: value}
     return {key: part for key, part in parts.items() if isinstance(part, StoredArray)}
 
 
@@ -162,9 +164,12 @@ def from_rings(
     device = state.get("device", "cpu")
     loaded = load_stores(payload, folder)
     stores = [placed(store, compression.options, device, is_rollout) for store in loaded]
-    for name, key, number, form in views:
-        column = column_of(stores[number], form if isinstance(form, int) else 0)
-        array = column if isinstance(form, int) else column.rearranged(Layout(*form))
+    for name, key, number, given in views:
+        form = given.value if isinstance(given, Sealed) else given  # a copy is never pickled
+        if isinstance(form, int):
+            array = column_of(stores[number], form)
+        else:
+            array = StoredArray(store_without_order(stores[number], Layout(*form)), Layout(*form))
         state[name] = joined(parts_of(state[name]) | {key: array})
     return state | {"_compression": compression}
 
