@@ -76,17 +76,21 @@ class HostStore(Store):
         self._new_engine = partial(new_engine, grid, row, folder=self.folder)
         self._narrower = Narrower(row, grid.slots, self.method.name != "none" and not self.by_env)
         self._choosers: dict[Narrowing | None, Chooser] = {}  # each measures its own parts' rows
-        self._chooser = self._chooser_for(narrowing)
+        first = self._chooser_for(narrowing).first
         self._backlog, self._was_read = Backlog(row, grid.slots), False
         self._guard = Guard(min(_MOST_BATCHES_UNREVIEWED * grid.envs * row.size, MOST_CREDIT))
         self._forecast = Forecast(self.steps, self.envs, self.folder, self.cures)
         try:
-            self._start_with(Parts(self._new_engine(encoding or self._chooser.first, narrowing)))
+            self._start_with(Parts(self._new_engine(encoding or first, narrowing)))
         except MemoryError as error:
             raise self._out_of_memory(error, 0) from None
 
     def _codecs(self, row: RowType) -> Set[Codec]:
         return policy.sampled_codecs(self.method, self.grid, row)
+
+    @property
+    def _chooser(self) -> Chooser:
+        return self._choosers[self._parts.current.narrowing]
 
     def _chooser_for(self, narrowing: Narrowing | None) -> Chooser:
         if narrowing not in self._choosers:
@@ -261,7 +265,6 @@ class HostStore(Store):
             parts.switch(engine)
         else:
             parts.keep_only(engine)
-        self._chooser = chooser
         for gone in self._choosers.keys() - {e.narrowing for e in parts.by_number.values()}:
             del self._choosers[gone]
 
@@ -349,7 +352,7 @@ class HostStore(Store):
             self._narrower.copy(),
         )
         self._guard, self._forecast = Guard(), copy.copy(self._forecast)
-        self._choosers = {}
+        self._choosers = {key: copy.copy(chooser) for key, chooser in self._choosers.items()}
         if self._scratch or self.by_env:
             self._code_again()
             return
@@ -372,7 +375,7 @@ class HostStore(Store):
                 slots = range(block.start, block.stop)
                 new.write(slots, (read(as_array(slots)).ravel(), NO_BYTES, PLANAR))
         self._start_with(new)
-        self._scratch, self._chooser = scratch, chooser
+        self._scratch = scratch
 
     def _held_bytes(self) -> int:
         return self._parts.held_bytes + self._journal.held_bytes
@@ -501,9 +504,9 @@ class HostStore(Store):
 
     def _take_over(self, parts: Parts) -> None:
         """Go on from parts that were restored."""
+        chooser = self._chooser_for(parts.current.narrowing)
         self._start_with(parts)
         self._guard.take_as_usual(parts.held_bytes - parts.disk_bytes)
-        self._chooser = chooser = self._chooser_for(parts.current.narrowing)
         loaded = parts.current.encoding
         chooser.written = min(parts.filled, (self._trial_batches + 1) * self.envs)
         if not chooser.allows(loaded):

@@ -34,8 +34,9 @@ class Parts:
         """Every row that is not zeros must be in it."""
         # While there are several parts: the number of each slot's, and how many slots each has.
         # A Ctrl-C can leave a count too high but never too low, so no part is dropped too early.
-        self.current, self._number, self.by_number, self._owners = engine, 0, {0: engine}, None
-        self._slots = Counter({0: self._total})
+        # One assignment, so that a Ctrl-C cannot leave the counts of other parts.
+        alone = engine, 0, {0: engine}, None, Counter({0: self._total})
+        self.current, self._number, self.by_number, self._owners, self._slots = alone
         self._frozen: set[Engine] = set()
 
     _owners: SparseRegion | None
@@ -92,8 +93,8 @@ class Parts:
 
     def give(self, engine: Engine, slots: Slots) -> None:
         """Make those slots that part's, which has their rows without a write."""
-        self.take_over(slots, self._numbered(engine))
         self.filled = max(self.filled, end_of(slots))
+        self.take_over(slots, self._numbered(engine))
 
     def freeze(self, engine: Engine) -> None:
         """Never change that part's bytes again, as a forked process may read them."""
@@ -108,9 +109,9 @@ class Parts:
         """Rows that have the current part's narrowing."""
         if self._owners:
             self._owners.prepare(slots)
-        self.current.write(slots, rows, aside)
-        if self.filled < self._total:
+        if self.filled < self._total:  # first, so that a Ctrl-C leaves no row beyond it
             self.filled = max(self.filled, end_of(slots))
+        self.current.write(slots, rows, aside)
         if self._owners:
             self.take_over(slots)
 

@@ -82,6 +82,29 @@ def test_while_rows_are_moved_no_other_row_changes(data):
     twins.assert_exact()
 
 
+SCALINGS = [lambda x: x, lambda x: x / 255, lambda x: x / 127.5 - 1, lambda x: x * 300, np.sqrt]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_while_the_scaling_changes_a_row_is_old_or_new_for_good(seed):
+    random, every = np.random.default_rng(seed), np.arange(120)
+    images = drifting(seed, 400, (1, 24, 24)).astype(np.float32)
+    array, scale = puffer_ext.zeros(120, (1, 24, 24), np.float32), SCALINGS[0]
+    dense = np.zeros(array.shape, np.float32)
+    for scaling in SCALINGS:  # so that no kernel's loading is cut short
+        puffer_ext.zeros(120, (1, 24, 24), np.float32)[:] = scaling(images[:120])
+    for turn, image in enumerate(images):
+        scale = random.choice(SCALINGS) if random.random() < 0.1 else scale
+        step, row = turn % 120, scale(image)
+        write = partial(array.__setitem__, step, row)
+        was_cut = is_interrupted(write, random.integers(random.choice([150, 400, 1200])))
+        found = array[every]
+        if not (was_cut and np.array_equal(found[step], dense[step])):
+            dense[step] = row
+        assert_same(found, dense)
+    assert_same(reloaded(array.store).read(every), dense)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, torch.uint8])
 def test_in_a_read_and_as_its_result_is_dropped(dtype):
     def read():
