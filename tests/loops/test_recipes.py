@@ -21,6 +21,12 @@ def test_ppo_in_one_loop(tmp_path):
     assert type(stock["obs"]) is torch.Tensor and ours["obs"].stats()["ratio"] > 10
 
 
+def test_a_replay_that_is_filled_with_copyto_as_in_drq(tmp_path):
+    ours, stock = run_both("drq_replay.py", tmp_path, 80)
+    assert_same_weights(ours["network"], stock["network"])
+    assert type(stock["replay"].obses) is np.ndarray and ours["replay"].obses.stats()["ratio"] > 10
+
+
 def test_prioritized_dqn(tmp_path):
     ours, stock = run_both("sb3_prioritized.py", tmp_path, 120)
     assert_same_weights(ours["network"], stock["network"])
