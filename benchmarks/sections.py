@@ -20,6 +20,7 @@ from benchmarks import (
     replay,
     rollouts,
     training,
+    views,
 )
 from benchmarks.measure import Size, Tables
 
@@ -28,6 +29,7 @@ SECTIONS = {
     "replay": replay,
     "kinds": kinds,
     "loops": loops,
+    "views": views,
     "forms": forms,
     "orders": orders,
     "episodes": episodes,
