@@ -171,3 +171,46 @@ def test_an_index_on_the_device_stays_there(monkeypatch):
     monkeypatch.setattr(tensor, "select", Mock(side_effect=AssertionError))
     assert torch.equal(obs.flatten(0, 1)[index], dense.flatten(0, 1)[index])
     assert torch.equal(obs[index % 4, index % 3], dense[index % 4, index % 3])
+
+
+def test_a_captured_read_keeps_its_tables_and_sees_rows_that_are_not_whole_numbers(monkeypatch):
+    """A replay runs the kernels of the capture again, as a read during a capture does here."""
+    stacks = on_device(drifting(0, 20, (20, 20), 0.02)).float().unfold(0, 3, 1).movedim(3, 1)
+    obs = puffer_ext.zeros(18, (3, 20, 20), torch.float32, device=DEVICE)
+    store, index = obs._rows.store, torch.arange(18, device=DEVICE)
+
+    def captured():
+        with monkeypatch.context() as patched:
+            patched.setattr(streams, "is_capturing", lambda _: True)
+            patched.setattr(store, "_is_wide", None)  # as it was when the graph was made
+            return obs[index]
+
+    captured()
+    engines = store.narrow._engine, store.wide._engine
+    for step, stack in enumerate(stacks):
+        obs[step] = stack
+    expected = stacks.clone()
+    obs[3] = expected[3] = -stacks[3] / 7
+    assert torch.equal(captured(), expected) and engines == (
+        store.narrow._engine,
+        store.wide._engine,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_changes_to_views_and_to_a_reshaped_copy_are_a_dense_tensors(dtype):
+    frames, results = on_device(drifting(0, 4, (2, 20, 20), 0.1)).to(dtype), []
+    for obs in (puffer_ext.zeros((4, 2), (20, 20), dtype, device=DEVICE), torch.zeros_like(frames)):
+        obs[:] = frames
+        part, copies = obs[1, 0, :5], [obs.transpose(0, 1).flatten(0, 1) for _ in range(2)]
+        copies[0][2] = 9
+        part += 1
+        obs[1, 0, 0] = 3
+        obs[2][1][3].fill_(4)
+        results.append([own.clone() for own in (obs, part, *copies)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_an_address_on_the_device_is_refused():
+    with pytest.raises(UsageError, match=r"would be lost.*clone\(\)"):
+        puffer_ext.zeros(4, 300, torch.uint8, device=DEVICE).data_ptr()

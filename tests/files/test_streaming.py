@@ -57,7 +57,7 @@ def test_the_size_of_the_pieces_changes_nothing(kind, method, tiny_pieces, tmp_p
         assert_same(feed(twin, 100, 110), buffer)
 
 
-BUFFERS = sorted(path for path in FIXTURES.glob("v*/*.safetensors") if path.stem != "arrays")
+BUFFERS = sorted(path for path in FIXTURES.glob("v*/*.safetensors") if "arrays" not in path.stem)
 
 
 @pytest.mark.parametrize("path", BUFFERS, ids=lambda path: path.name)

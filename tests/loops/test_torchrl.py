@@ -412,3 +412,18 @@ def test_the_parent_says_why_a_forked_collector_will_fail():
     ours.share()
     with pytest.warns(UserWarning, match="cannot be shared between processes"):
         in_fork(lambda: len(ours.sample()))
+
+
+def test_a_write_to_a_view_of_the_storage_is_sampled():
+    frames, found = torch.from_numpy(drifting(0, 9, (2, 16, 16))), []
+    for storage in (CompressedStorage(8), LazyTensorStorage(8)):
+        storage.set(
+            range(8), TensorDict({"pixels": frames[:-1], ("next", "pixels"): frames[1:]}, [8])
+        )
+        held = storage[2:6]["next", "pixels"].numpy()
+        storage[3]["pixels"][0].zero_()
+        held[0, 1] = 7
+        storage.set([4], storage[[0]])
+        batch = storage[torch.arange(8)]
+        found.append([batch["pixels"], batch["next", "pixels"], torch.from_numpy(held)])
+    torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -378,3 +379,41 @@ def test_a_dtype_with_titles_comes_back(tmp_path):
     puffer_ext.save(tmp_path / "a", {"a": dense, "b": ring, "c": puffer_ext.compress(dense)})
     for array in (*puffer_ext.load(tmp_path / "a").values(), pickle.loads(pickle.dumps(ring))):
         assert (array.dtype, np.asarray(array).tobytes()) == (dense.dtype, dense.tobytes())
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "int4"])
+def test_a_dtype_of_ml_dtypes_comes_back(name, tmp_path):
+    dense = np.full((5, 70), 3, getattr(ml_dtypes, name))
+    ring = puffer_ext.zeros(5, 70, dense.dtype)
+    ring[:] = dense
+    arrays = {"a": dense, "b": ring, "c": puffer_ext.compress(dense)}
+    puffer_ext.save(tmp_path / "a", arrays)
+    for loaded in (puffer_ext.load(tmp_path / "a"), pickle.loads(pickle.dumps(arrays))):
+        for array in loaded.values():
+            assert_same(np.asarray(array), dense)
+        loaded["b"][1] = 2
+        assert loaded["b"][[1]].astype(float).min() == 2
+
+
+def test_a_dtype_that_would_come_back_as_another_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="could not be brought back"):
+        puffer_ext.save(tmp_path / "a", {"a": np.zeros(3, [("x", ml_dtypes.bfloat16)])})
+
+
+@pytest.mark.parametrize(
+    "name", ["zeros-by-env.pkl", "zeros-ordered.pkl", "arrays-ordered.safetensors"]
+)
+def test_frozen_arrays_have_their_views(name):
+    """Row (e, t) is all 10 * e + t, and `turned` is `array.swapaxes(0, 1).reshape(12, -1)`.
+
+    The first file is from before arrays were saved with their order.
+    """
+    path = FROZEN.with_name("v3") / name
+    loaded = pickle.loads(path.read_bytes()) if name.endswith("pkl") else puffer_ext.load(path)
+    array, turned = loaded["array"], loaded["turned"]
+    expected = np.add.outer([0, 10, 20], range(4))
+    assert str(array.dtype) == ("uint8" if "by-env" in name else "bfloat16")
+    assert array[:, :, 0].tolist() == expected.tolist()
+    array.reshape(12, -1)[5][0] = turned[1:3][0, 0] = 99
+    assert np.flatnonzero(array[[0, 1, 2], :, 0] != expected).tolist() == [5]
+    assert np.flatnonzero(turned[[*range(12)], 0] != expected.T.ravel()).tolist() == [1]

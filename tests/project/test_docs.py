@@ -17,7 +17,7 @@ from puffer_ext.cli.main import main
 from tests.project.repository import ROOT
 from tests.project.test_metadata import PROJECT
 
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^( *<!-- not run: .+ -->\n+)? *```(\w*).*\n((?:.*\n)*?) *```$", re.MULTILINE)
 
 
