@@ -49,5 +49,6 @@ nav:
       - performance.md
       - format.md
       - compatibility.md
+      - CHANGELOG.md
       - architecture.md
       - contributing.md
