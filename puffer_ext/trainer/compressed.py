@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from enum import Enum, auto
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from puffer_ext.trainer.config.sizes import checked_sizes
 from puffer_ext.trainer.config.values import OPTIONS
 from puffer_ext.trainer.config.writing import write_config
 from puffer_ext.trainer.distributed import Ranks, make_current, unwrapped
+from puffer_ext.trainer.outcomes import Outcomes
 from puffer_ext.trainer.policies import check_device, prepare_policy
 from puffer_ext.trainer.progress import Progress, merge_summaries, summarize
 from puffer_ext.trainer.shutdown import (
@@ -39,7 +41,8 @@ from puffer_ext.trainer.vec.workers import wait_for_batch
 
 # What a config from upstream's own `load_config` lacks.
 _DEFAULTS = {"env": "unnamed"} | {
-    key: OPTIONS[f"train.{key}"][0] for key in ("compression", "decode", "final_eval_epochs")
+    key: OPTIONS[f"train.{key}"][0]
+    for key in ("compression", "decode", "final_eval_epochs", "rewards", "truncations")
 }
 
 
@@ -139,6 +142,8 @@ class PuffeRL(stock.PuffeRL):
         self._phase, self._closed = _Phase.BUILDING, False
         self._stop_signal = self._rollouts_ended = 0
         self._rollout_fault: str | None = None  # what was wrong with the last rollout
+        self._outcomes: Outcomes | None = None  # the last rollout's
+        self._reward_scale = 1.0  # the largest reward of any rank so far, and at least 1
         self._has_config_file = False
         self._settings = snapshot.fixed_settings(config, self._ranks.size)
 
@@ -177,6 +182,9 @@ class PuffeRL(stock.PuffeRL):
 
         Returns:
             The envs' stats since the last log.
+
+        Raises:
+            FloatingPointError: A reward is not finite, under `scale` or `bootstrap`.
         """
         self._guarded_rollout(self._roll_out)
         return self.stats
@@ -222,9 +230,10 @@ class PuffeRL(stock.PuffeRL):
         """Run any `evaluate`. Unless it reaches ours, which does so, then end the rollout."""
         random_state, ended = snapshot.random_state(self.config["device"]), self._rollouts_ended
         counts = {name: len(values) for name, values in self.stats.items() if self._ranks.size > 1}
-        result = None
+        result, outcomes = None, Outcomes(self)
         try:
-            result = roll_out()
+            with outcomes.noting():
+                result = roll_out()
         except BaseException as error:
             # A signal to the whole process group also ends the env workers. The weights are whole.
             if self._rollouts_ended > ended or not (
@@ -237,17 +246,22 @@ class PuffeRL(stock.PuffeRL):
         if self._rollouts_ended == ended:
             self._rollouts_ended += 1
             self._rollout_fault = divergence.rollout_fault(self)
-            stop = self._meet_ranks(counts) if self._ranks.size > 1 else self._stop_signal
+            stop, largest = self._stop_signal, [outcomes.largest_reward]
+            if self._ranks.size > 1:
+                stop, largest = self._meet_ranks(counts, outcomes.largest_reward)
             self._phase = _Phase.READY
             if stop:
                 self._stop_signal = stop
                 # The rollout is dropped, so the checkpoint must not depend on how far it got.
                 snapshot.restore_random(random_state, self.config["device"])
                 raise StopRequested
+            divergence.require_finite_rewards(self, largest)
+            self._outcomes, self._reward_scale = outcomes, max(self._reward_scale, *largest)
+            outcomes.rewrite(self._reward_scale)
         return result
 
-    def _meet_ranks(self, earlier_counts: dict[str, int]) -> int:
-        """Leave all ranks with the same steps and stats, and return any rank's signal.
+    def _meet_ranks(self, earlier_counts: dict[str, int], reward: float) -> tuple[int, list[float]]:
+        """Give all ranks the same steps and stats. Return any one's signal, and each one's reward.
 
         This is the one collective of an epoch besides the gradients. Whatever a rank decides from
         these figures, such as when to save or stop, the others decide too.
@@ -258,20 +272,23 @@ class PuffeRL(stock.PuffeRL):
             self._segments.stats(),
             self._rollout_fault and f"on rank {self._ranks.rank} {self._rollout_fault}",
             self._stop_signal,
+            reward,
         )
-        steps, summaries, memory, faults, signals = zip(*self._ranks.gather(own), strict=True)
+        everyone = self._ranks.gather(own)
+        steps, summaries, memory, faults, signals, rewards = zip(*everyone, strict=True)
         self.global_step = sum(steps) // len(steps)
         merge_summaries(self.stats, earlier_counts, summaries)
         self._job_memory = sum_stats(memory)
         self._rollout_fault = next(filter(None, faults), None)
-        return max(signals)
+        return max(signals), list(rewards)
 
     def _guarded_update(self, learn: Callable[[], Any]) -> Any:
         """Run any `train`, and stop if it has ruined the weights."""
         within_another = self._phase is _Phase.UPDATING
         self._phase, saved_before = _Phase.UPDATING, self._saved_epoch
         try:
-            logs = learn()
+            with self._outcomes.following_values() if self._outcomes else nullcontext():
+                logs = learn()
         except BaseException as error:
             self._phase = _Phase.APART
             divergence.explain(self, error, self._rollout_fault)

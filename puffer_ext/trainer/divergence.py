@@ -32,6 +32,18 @@ def require_finite(trainer: Any, fault: str | None) -> None:
             raise _diverged(trainer, f"{name.removeprefix('module.')} is not finite", fault)
 
 
+def require_finite_rewards(trainer: Any, largest: list[float]) -> None:
+    """`largest` has each rank's largest reward, so all of them raise in the same epoch."""
+    for rank, reward in enumerate(largest):
+        if not np.isfinite(reward):
+            where = f"on rank {rank} " if len(largest) > 1 else ""
+            raise DivergedError(
+                f"Training stopped at epoch {trainer.epoch}: {where}the env gave a reward that is "
+                f"{'NaN' if np.isnan(reward) else 'infinite'}. Nothing was learned from it. "
+                "Make every reward a finite float32."
+            )
+
+
 def explain(trainer: Any, error: BaseException, fault: str | None) -> None:
     """Raise DivergedError in place of whatever a broken policy's output made torch or an env raise.
 

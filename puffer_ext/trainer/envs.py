@@ -17,7 +17,7 @@ from puffer_ext.trainer.config.code import checked_keywords, import_named, impor
 from puffer_ext.trainer.config.files import upstream_envs
 from puffer_ext.trainer.config.origins import noted
 from puffer_ext.trainer.upstream.library import import_quietly, ocean_resources, pufferlib
-from puffer_ext.trainer.vec.factory import make
+from puffer_ext.trainer.vec.factory import make, makes_native_envs
 
 MAX_SEED = 2**31 - 1  # Ocean's C code takes an int
 
@@ -51,6 +51,17 @@ def load_env(env_name: str, args: dict[str, Any]) -> Any:
         UsageError: The env cannot be made, or the sizes do not divide.
     """
     return noted(_make_env(env_name, args), args)
+
+
+def is_emulated(args: dict[str, Any]) -> bool:
+    """Whether the settings give a Gymnasium or PettingZoo env by its id or a factory."""
+    if args["env_factory"] in (None, gymnasium_ids.FACTORY):
+        return bool(args["env_factory"])
+    try:
+        factory = import_named(args, "env_factory")
+        return not makes_native_envs(factory, checked_keywords(factory, "env", args["env"]))
+    except UsageError:  # `load_env` raises it again, once the cheaper checks have had their turn
+        return False
 
 
 def _make_env(env_name: str, args: dict[str, Any]) -> Any:

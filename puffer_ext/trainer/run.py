@@ -19,7 +19,7 @@ from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.compressed import PuffeRL, checked_config
 from puffer_ext.trainer.config.code import import_named
-from puffer_ext.trainer.config.loading import load_config
+from puffer_ext.trainer.config.loading import load_settings
 from puffer_ext.trainer.config.remembered import remember
 from puffer_ext.trainer.envs import load_env, seed_everything
 from puffer_ext.trainer.loggers import TensorBoard, online_logger
@@ -46,7 +46,8 @@ def train(
 
     Args:
         env_name: The name that `load_config` takes.
-        args: The settings, as from `load_config`. They are not changed.
+        args: The settings, as from `load_config`. They are not changed. Without them, a Gymnasium
+            id gets the command's defaults.
         vecenv: Envs to use in place of the settings'. They are closed however the run ends.
         policy: A policy to use in place of the settings'.
         logger: Anything with PufferLib's `log`, `close` and `run_id`.
@@ -67,7 +68,8 @@ def train(
     with ExitStack() as cleanup, ExitStack() as unowned:
         if vecenv is not None:
             unowned.callback(vecenv.close)
-        given = with_trainer_class(args or load_config(env_name), trainer_class)
+        args = args or load_settings("train", env_name, tuned=True)
+        given = with_trainer_class(args, trainer_class)
         args = _args_for_rank(given, env_name, rank)
         trainer_type = find_trainer_class(args)
         # Workers are forked before the ranks connect, so that they hold none of the sockets.

@@ -39,6 +39,8 @@ _FREE_SETTINGS = {
 }
 # These change what is learned, but a resume may change them too, and says so.
 _ADJUSTABLE = ("train.learning_rate", "train.minibatch_size", "train.max_minibatch_size")
+# How a run trained whose checkpoint is from before these settings.
+_ONCE_THE_ONLY_WAY = {"train.rewards": "clamp", "train.truncations": "ignore"}
 _RANKS_OWN = _FREE_SETTINGS - {"total_timesteps", "checkpoint_interval", "final_eval_epochs"} | {
     "seed"
 }
@@ -76,6 +78,7 @@ def capture(trainer: Any, steps: int, parts: list[tuple[State, State | None]]) -
             or (trainer.epoch >= trainer.total_epochs and not trainer._stop_signal)
         ),
         "uptime": trainer.uptime,
+        "reward_scale": trainer._reward_scale,
         "settings": plain(trainer._settings),
         "config": trainer._remembered,
         "model_name": model_name(trainer.epoch),
@@ -92,7 +95,7 @@ def capture(trainer: Any, steps: int, parts: list[tuple[State, State | None]]) -
 def check_match(trainer: Any, state: State, source: object) -> list[str]:
     """Describe the settings that the trainer has adjusted. Any other difference is a UsageError."""
     policy = unwrapped(trainer.uncompiled_policy)
-    saved, current = dict(state["settings"]), plain(trainer._settings)
+    saved, current = _ONCE_THE_ONLY_WAY | state["settings"], plain(trainer._settings)
     if (ranks := saved["ranks"]) != current["ranks"]:
         raise UsageError(
             f"Cannot resume {source}: ranks was {ranks} and is now {current['ranks']}. Use `"
@@ -143,7 +146,7 @@ def restore(trainer: Any, state: State, rank: int) -> None:
     else:  # a subclass has its own schedule or optimizer
         trainer.scheduler.load_state_dict(schedule)
         _scale_rates(trainer, new / old if old else 1)
-    trainer.epoch = state["update"]
+    trainer.epoch, trainer._reward_scale = state["update"], state.get("reward_scale", 1.0)
     trainer.global_step = trainer.last_log_step = state["global_step"]
     trainer.start_time = time.time() - state["uptime"]
     if (extras := state.get("extra_states")) and any(extras):

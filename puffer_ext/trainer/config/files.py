@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.names import CONFIG_MARK
 from puffer_ext.tables import printable
 from puffer_ext.trainer.config.values import literal
 from puffer_ext.trainer.upstream.library import PACKAGE_DIR
@@ -72,6 +73,11 @@ def find_config(name: str) -> Path:
         f"--config {name!r} is neither a file nor a shipped config "
         f"({', '.join(sorted(shipped))}).{suggestion(name, nearby)}"
     )
+
+
+def is_of_a_run(path: Path) -> bool:
+    """Whether a run wrote that config. It then names all that differs from PufferLib's defaults."""
+    return path.is_file() and _read_text(path).startswith(CONFIG_MARK)
 
 
 def _read_text(path: Path) -> str:

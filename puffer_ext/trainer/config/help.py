@@ -14,8 +14,8 @@ _COMMANDS = {
         "Train a policy, with its observations compressed.",
         f"{_OWN_CODE} trainer_class run_name resume load_model_path record tensorboard wandb "
         "neptune train.device train.total_timesteps train.learning_rate "
-        "train.minibatch_size train.seed train.compression train.final_eval_epochs "
-        "train.checkpoint_interval train.data_dir vec.num_envs",
+        "train.minibatch_size train.rewards train.truncations train.seed train.compression "
+        "train.final_eval_epochs train.checkpoint_interval train.data_dir vec.num_envs",
     ),
     "eval": (
         ["RUN_DIR|MODEL_FILE|latest [flags]", "ENV --load-model-path FILE [flags]"],

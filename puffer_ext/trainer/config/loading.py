@@ -16,6 +16,7 @@ from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.files import (
     Entry,
     find_config,
+    is_of_a_run,
     read_config,
     upstream_envs,
     upstream_settings,
@@ -24,6 +25,7 @@ from puffer_ext.trainer.config.flags import HELP_FLAGS, scan_flags
 from puffer_ext.trainer.config.help import help_text
 from puffer_ext.trainer.config.parsing import fold, last, parse
 from puffer_ext.trainer.config.remembered import Remembered
+from puffer_ext.trainer.config.tuned import tuned_defaults
 from puffer_ext.trainer.config.values import (
     CHOICES,
     KEYWORD_SECTIONS,
@@ -34,6 +36,7 @@ from puffer_ext.trainer.config.values import (
     Settings,
     listed_names,
 )
+from puffer_ext.trainer.envs import is_emulated
 from puffer_ext.trainer.processes import launch_rank
 from puffer_ext.trainer.sweep import results
 from puffer_ext.trainer.vec.sizes import cores_per_rank, serial_size
@@ -54,7 +57,7 @@ def load_config(env_name: str, argv: Sequence[str] | None = None) -> dict[str, A
     Raises:
         UsageError: The env, a key or a value is unknown.
     """
-    return load_settings("train", env_name, argv)
+    return load_settings("train", env_name, argv, tuned=False)
 
 
 def load_command(command: str, argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -63,21 +66,27 @@ def load_command(command: str, argv: Sequence[str]) -> tuple[str, dict[str, Any]
     name = words.pop(0) if words and not words[0].startswith("-") else None
     if name is None and any(word in HELP_FLAGS for word in words):
         name = "default"
-    args = _load(command, name, flags, words, is_typed=True)
+    args = _load(command, name, flags, words, tuned=command != "eval")
     return args["train"]["env"], args
 
 
-def load_settings(command: str, name: str, argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """`load_config` for one command. For eval, `name` may be a run folder."""
+def load_settings(
+    command: str, name: str, argv: Sequence[str] | None = None, *, tuned: bool
+) -> dict[str, Any]:
+    """`load_config` for one command. For eval, `name` may be a run folder.
+
+    With `tuned`, a Gymnasium or PettingZoo env gets our defaults in place of PufferLib's.
+    """
     if argv is not None:
-        return _load(command, name, *scan_flags(argv))
+        return _load(command, name, *scan_flags(argv), tuned)
     known = {fold(key) for key in _general_defaults() | upstream_settings(_if_upstreams(name))}
     flags = scan_flags(sys.argv[1:])[0]
-    return _load(command, name, [e for e in flags if "." in e.name and fold(e.name) in known], [])
+    dotted = [entry for entry in flags if "." in entry.name and fold(entry.name) in known]
+    return _load(command, name, dotted, [], tuned)
 
 
 def _load(
-    command: str, name: str | None, flags: list[Entry], words: list[str], is_typed: bool = False
+    command: str, name: str | None, flags: list[Entry], words: list[str], tuned: bool
 ) -> dict[str, Any]:
     file_name = last(flags, "config")
     path = find_config(file_name) if file_name else None
@@ -99,10 +108,11 @@ def _load(
     forked = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
     given = parse(from_file, kinds, True, forked) | parse(flags, kinds, False, forked)
     _check_env_name(env_name, given)
-    if is_typed and command == "train" and defaults.get("env_factory") == gymnasium_ids.FACTORY:
-        defaults |= gymnasium_ids.learning_defaults(given)
-    settings = _fit_defaults(defaults, given) | stored | given
-    settings["config"] = str(path.absolute()) if path else None
+    chosen = stored | given | {"config": str(path.absolute()) if path else None}
+    is_repeat = run or (path and is_of_a_run(path))
+    if tuned and not is_repeat and is_emulated(_nest(defaults | chosen)):
+        defaults = tuned_defaults(defaults, given)
+    settings = _fit_defaults(defaults, given) | chosen
     settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
     _check_leftovers(command, settings, words)
     if path and not from_file:
@@ -241,7 +251,7 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
 
     envs = (defaults | given)["vec.num_envs"]
     batch, workers = fitted["vec.batch_size"], fitted["vec.num_workers"]
-    if batch != "auto" and (envs % batch or "vec.num_workers" in given):
+    if isinstance(batch, int) and (envs % batch or "vec.num_workers" in given):
         fitted["vec.batch_size"] = "auto"
     resized = given.keys() & {"vec.num_envs", "vec.batch_size"}
     if workers != "auto" and (resized or workers > cores_per_rank()):
@@ -249,9 +259,11 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
 
     # A sweep leaves a value that the user gave alone, unless the user asked for it too.
     # Nor can the number of envs vary under a split of them that the user gave.
-    split = {given.get(name, "auto") for name in ("vec.batch_size", "vec.num_workers")}
+    held = list(given)
+    if any(isinstance(given.get(name), int) for name in ("vec.batch_size", "vec.num_workers")):
+        held.append("vec.num_envs")
     asked_for = listed_names(given.get("sweep.only"))
-    for name in [*given, *["vec.num_envs"] * (split != {"auto"})]:
+    for name in held:
         keys = {f"sweep.{name}.{key}" for key in RANGE_KEYS}
         if not keys & given.keys() and name not in asked_for:
             fitted = {other: value for other, value in fitted.items() if other not in keys}
@@ -262,8 +274,11 @@ def _note_surprises(settings: Settings, given: Settings) -> None:
     """Say where upstream's rules, which are kept, set aside a value that the user gave."""
     if "vec.seed" in given:
         print("vec.seed has no effect in PufferLib; train.seed seeds the envs.", file=sys.stderr)
+    is_serial = settings["vec.backend"] == "Serial"
+    if is_serial and "vec.num_workers" in given and "vec.backend" not in given:
+        print("vec.num_workers needs `--vec.backend Multiprocessing`.", file=sys.stderr)
     envs = given.get("vec.num_envs", 1)
-    if settings["vec.backend"] == "Serial" and settings["vec.batch_size"] == "auto" and envs > 1:
+    if is_serial and settings["vec.batch_size"] == "auto" and envs > 1:
         print(
             f"The Serial backend runs one batch of envs, here {serial_size(envs, 'auto')}. "
             f"For all {envs}, set vec.batch_size to {envs}.",

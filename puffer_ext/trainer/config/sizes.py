@@ -28,7 +28,7 @@ def checked_sizes(config: Mapping[str, Any], agents: int, agents_per_batch: int)
         )
     _count(config, "checkpoint_interval")
     _count(config, "final_eval_epochs", least=0)
-    for key in ("optimizer", "precision"):
+    for key in ("optimizer", "precision", "rewards", "truncations"):
         if config[key] not in (choices := CHOICES[f"train.{key}"]):
             raise UsageError(
                 f"train.{key} is {config[key]!r}, but must be {' or '.join(choices)}."
@@ -38,6 +38,8 @@ def checked_sizes(config: Mapping[str, Any], agents: int, agents_per_batch: int)
 
 
 def batch_and_horizon(config: Mapping[str, Any], agents: int) -> tuple[int, int]:
+    if isinstance(config["bptt_horizon"], AtMost):
+        config = {**config, "bptt_horizon": _fitting_horizon(config, agents)}
     if config["batch_size"] == "auto":
         if config["bptt_horizon"] == "auto":
             raise UsageError(
@@ -59,6 +61,20 @@ def batch_and_horizon(config: Mapping[str, Any], agents: int) -> tuple[int, int]
             f"Nearest that would work: {_nearest_multiples(batch, unit)}."
         )
     return batch, horizon
+
+
+def _fitting_horizon(config: Mapping[str, Any], agents: int) -> int:
+    """The longest horizon that suits the other sizes. Learning needs at least two steps."""
+    most, steps = int(config["bptt_horizon"]), _number(config, "total_timesteps")
+    minibatch = config["minibatch_size"]
+    for horizon in range(most, 1, -1):
+        if config["batch_size"] == "auto":
+            fits = agents * horizon <= steps
+        else:
+            fits = _count(config, "batch_size") % (agents * horizon) == 0
+        if fits and (isinstance(minibatch, AtMost) or minibatch % horizon == 0):
+            return horizon
+    return most
 
 
 def _check_minibatch(config: Mapping[str, Any], batch: int, horizon: int) -> None:

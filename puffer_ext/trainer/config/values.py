@@ -47,6 +47,8 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "sweep.only": (None, "The settings to vary, with commas between them, in place of all"),
     "vec.overwork": (False, "Allow more workers than cores"),
     "train.compression": ("auto", "How observations are stored: auto, delta, none, zstd3, ..."),
+    "train.rewards": ("clamp", "scale divides them by the largest so far; clamp cuts them to 1"),
+    "train.truncations": ("ignore", "bootstrap values a time limit's last observation; or ignore"),
     "train.decode": ("auto", "Where batches are decoded"),
     "train.final_eval_epochs": (32, "Rollouts that score the policy after training"),
     "train.use_rnn": (False, "Keep recurrent state. It follows rnn_name unless you set it."),
@@ -66,6 +68,8 @@ CHOICES = {
     "vec.backend": ("Serial", "Multiprocessing", "PufferEnv", "Ray"),
     "train.optimizer": ("adam", "muon"),
     "train.precision": ("float32", "bfloat16"),
+    "train.rewards": ("scale", "clamp"),
+    "train.truncations": ("bootstrap", "ignore"),
     "train.decode": ("auto", "host", "device"),
     "sweep.method": ("Protein", "ParetoGenetic", "Random"),
     "sweep.goal": ("maximize", "minimize"),
@@ -128,6 +132,8 @@ def parse_value(name: str, text: str, default: Any, is_own: bool = False) -> Any
         return _boolean(bare)
     if section in KEYWORD_SECTIONS or is_own:
         return _keyword(text, bare, default)
+    if name == "vec.batch_size" and bare.lower() == "all":
+        return "all"
     if name in _MAY_BE_AUTO:
         return "auto" if bare.lower() == "auto" else _whole(bare, least=1)
     if name == "train.update_epochs":  # a fraction learns from part of the batch

@@ -48,7 +48,7 @@ def eval(
     with ExitStack() as cleanup, ExitStack() as closing:
         closing.callback(lambda: vecenv is None or vecenv.close())
         if not args:
-            args = load_settings("eval", os.fspath(env_name))
+            args = load_settings("eval", os.fspath(env_name), tuned=False)
             env_name = args["train"]["env"]
         args = _eval_args(args)
         output = sys.stdout

@@ -14,7 +14,7 @@ from puffer_ext.runs.names import CONFIG_NAME, SCORE_NAMES, STATE_NAME
 from puffer_ext.tables import table
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.config.files import upstream_settings
-from puffer_ext.trainer.config.loading import load_config
+from puffer_ext.trainer.config.loading import load_settings
 from puffer_ext.trainer.config.remembered import Remembered
 from puffer_ext.trainer.envs import MAX_SEED, seed_everything
 from puffer_ext.trainer.policies import check_device
@@ -52,7 +52,7 @@ def sweep(
     env_name = env_name or (args or {}).get("train", {}).get("env")
     if env_name is None:
         raise UsageError('Name the env to sweep, as in sweep(args, env_name="puffer_breakout").')
-    args = with_trainer_class(args or load_config(env_name), trainer_class)
+    args = with_trainer_class(args or load_settings("sweep", env_name, tuned=True), trainer_class)
     if args.get("run_name") is not None:
         raise UsageError(
             "A sweep names its trials' folders, so --run-name would be ignored. "

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 from puffer_ext.errors import UsageError, suggestion
@@ -51,6 +52,14 @@ class _Creator:
         return {p.name: offered[p.name] for p in named}
 
 
+def makes_native_envs(factory: Factory, keywords: dict[str, Any]) -> bool:
+    """A class tells by itself. A function has to make one env."""
+    if isinstance(factory, type):
+        return issubclass(factory, pufferlib.PufferEnv)
+    with closing(_Creator(factory, (), keywords)()) as env:
+        return isinstance(env, pufferlib.PufferEnv)
+
+
 def make(
     env_creator_or_creators: Factory | Sequence[Factory],
     env_args: Sequence[Any] | None = None,
@@ -82,7 +91,7 @@ def make(
         num_envs: The copies of the env.
         seed: The first copy's seed.
         num_workers: The worker processes. By default they fit the cores.
-        batch_size: The envs that step together. By default all do, and "auto" means half.
+        batch_size: The envs that step together. By default "all" do, and "auto" means half.
         zero_copy: Whether a batch is always made of neighbouring workers, which saves a copy.
         overwork: Whether there may be more workers than cores.
 
@@ -95,6 +104,7 @@ def make(
             raises it at its first reset or step.
     """
     num_envs = check_count("num_envs", num_envs)
+    batch_size = None if batch_size == "all" else batch_size
     creators = _creators(env_creator_or_creators, env_args, env_kwargs, num_envs)
     backend = _backend(backend)
     if backend in (None, pufferlib.PufferEnv):
