@@ -4,6 +4,7 @@ DATA_DIR/RUN/config.ini          the settings, as `train --config` takes them
 DATA_DIR/RUN/model_000200.pt     the weights at an epoch, as stock PufferLib writes them
 DATA_DIR/RUN/trainer_state.pt    all that the newest checkpoint needs, its weights included
 DATA_DIR/RUN/metrics.jsonl       one line for each log
+DATA_DIR/RUN/.lock               empty, and locked while the run trains
 DATA_DIR/RUN.pt                  the weights when the run last ended
 """
 
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
+from puffer_ext.runs.liveness import LOCK_NAME
 
 CHECKPOINT_FORMAT = "puffer-ext checkpoint"
 CHECKPOINT_VERSION = 1
@@ -84,7 +86,7 @@ def give_back(run_dir: Path) -> None:
     """Free the name of a run that ended before its first log, so that it can be tried again."""
     with suppress(OSError):
         files = list(run_dir.iterdir())
-        if all(is_our_config(file) or _is_empty_log(file) for file in files):
+        if all(is_our_config(file) or file.name == LOCK_NAME for file in files):
             for file in files:
                 file.unlink()
             run_dir.rmdir()
@@ -92,10 +94,6 @@ def give_back(run_dir: Path) -> None:
 
 def is_our_config(file: Path) -> bool:
     return file.name == CONFIG_NAME and file.read_bytes().startswith(CONFIG_MARK.encode())
-
-
-def _is_empty_log(file: Path) -> bool:
-    return file.name == METRICS_NAME and not file.stat().st_size
 
 
 def _taken(run_dir: Path) -> UsageError:

@@ -414,6 +414,7 @@ class PuffeRL(stock.PuffeRL):
             self._remembered = (self._remembered or stored) | past
         self._saved_epoch, self._trained_steps = self.epoch, self.global_step
         self.last_log_time = time.time()
+        self._progress.resumed_epoch = self.epoch
         if isinstance(self.logger, stock.NoLogger):
             self.logger.run_id = state["run_id"]
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,6 +56,7 @@ class Progress:
         self._next_line = 0.0
         self._unwritten: list[dict[str, Any]] = []
         self.running = RunningMark()
+        self.resumed_epoch: int | None = None  # until the first log after a resume
         self.board: TensorBoard | None = None
 
     def close(self) -> None:
@@ -80,6 +82,7 @@ class Progress:
             line = means(logs) | {name: logs[name] for name in ("agent_steps", "epoch")}
             path = trainer.run_dir / METRICS_NAME
             try:
+                self._drop_repeated_epochs(path)
                 jsonl.append(path, {"version": METRICS_VERSION} | line)
                 if not trainer._closed:
                     self.running.set(trainer.run_dir)
@@ -87,6 +90,12 @@ class Progress:
                     self.board.add(line, logs["agent_steps"])
             except OSError as error:  # not worth the run, whose next checkpoint may find room
                 warnings.warn(f"Could not add to {path}: {error.strerror}", stacklevel=1)
+
+    def _drop_repeated_epochs(self, path: Path) -> None:
+        """A killed process may have logged epochs past its last checkpoint."""
+        if (epoch := self.resumed_epoch) is not None:
+            jsonl.drop_last(path, lambda line: line.get("epoch", 0) > epoch)
+            self.resumed_epoch = None
 
     def due(self) -> bool:
         """Whether an update that nobody asked for is worth printing now."""

@@ -74,6 +74,7 @@ def test_a_slow_rank_changes_nothing_and_rank_0_reports_for_both(ranks, uncompre
     assert "score 0.500" in last_line  # each rank reports its own number
     assert "102.4 kB dense" in last_line
     assert sorted(path.name for path in run_dirs()[0].iterdir()) == [
+        ".lock",
         "config.ini",
         "metrics.jsonl",
         *(f"model_00000{epoch}.pt" for epoch in (3, 6, 8)),

@@ -178,6 +178,22 @@ def test_a_logger_gets_memory_figures_and_names_the_run_folder():
     assert Path("experiments/mine/model_000006.pt").exists()
 
 
+def test_epochs_that_are_trained_again_after_a_kill_are_logged_once():
+    def log(trainer, epochs):
+        for _ in range(epochs):
+            trainer.last_log_time = 0
+            advance(trainer, 1)
+
+    killed, resumed = build(toy_args()), build(toy_args())
+    log(killed, 3)
+    killed.save_checkpoint()
+    log(killed, 2)
+    killed.release()
+    resumed.resume(killed.run_dir)
+    log(resumed, 3)
+    assert [line["epoch"] for line in metrics(killed.run_dir)] == [1, 2, 3, 4, 5, 6]
+
+
 def test_metrics_has_a_line_for_each_log_with_that_epochs_losses():
     trainer, losses = build(toy_args()), []
     for _ in range(3):
