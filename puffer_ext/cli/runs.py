@@ -1,20 +1,20 @@
 """`puffer-ext runs [DIR]`: how did each run do, and how do they differ?"""
 
-import argparse
 import json
 from dataclasses import asdict
 from pathlib import Path
 
+from puffer_ext.cli.parser import Parser
 from puffer_ext.errors import UsageError
 from puffer_ext.memory.limits import size_text
 from puffer_ext.runs.summary import Run, runs_in
-from puffer_ext.tables import printable, table
+from puffer_ext.tables import say, table
 
 _HEADER = "name", "env", "steps", "score", "memory saved", "state", "differs in"
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="puffer-ext runs",
         description="List the runs in a folder, and the settings in which an env's runs differ.",
     )
@@ -30,12 +30,12 @@ def main(argv: list[str]) -> int:
     if args.json:
         print(json.dumps([asdict(run) for run in runs], indent=2))
     elif not runs:
-        print(f"There is no run in {folder}.")
+        say(f"There is no run in {folder}.")
     else:
         print(table(_HEADER, [_row(run) for run in runs]))
         for run in runs:
             if run.problem:
-                print(printable(f"{run.name} is damaged in {run.problem}"))
+                say(f"{run.name} is damaged in {run.problem}")
     return 0
 
 

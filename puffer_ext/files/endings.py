@@ -1,4 +1,4 @@
-"""The file that a recorder leaves when it closes. Without it, a lost last shard leaves no trace."""
+"""How far a recorder had got at its last checkpoint or its close, so that a lost shard shows."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +16,7 @@ SUFFIX = ".end.safetensors"
 
 
 class Ending(NamedTuple):
-    """One recorder wrote these spans, each of which is all the steps of a block of agents."""
+    """One recorder wrote these spans, each from a block of agents' first step on."""
 
     rank: int
     started: int

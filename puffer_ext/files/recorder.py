@@ -88,11 +88,16 @@ class BlockRecorder:
     def act(self, actions: np.ndarray) -> None:
         """Note the actions. A full shard is written first: if that fails, nothing has changed."""
         if self._is_full():
-            latest = self._store.read(as_array(self._store.batch(self._steps)))
-            self._write_shard()
-            self._open_shard(latest)
+            self._next_shard()
         row = self._arrays["actions"][self._steps]
         row[...] = actions.reshape(row.shape)
+
+    def flush(self) -> None:
+        """Write what is held, and go on. An action that awaits its outcome opens the next shard."""
+        if steps := self._steps:
+            self._next_shard()
+            if steps < self._capacity:
+                self._arrays["actions"][0] = self._arrays["actions"][steps]
 
     def finish(self) -> None:
         """Write what is held. The next observation does not follow from the last action."""
@@ -109,6 +114,11 @@ class BlockRecorder:
             return True
         time_to_weigh = self._steps > 0 and self._steps % MIN_SHARD_STEPS == 0
         return time_to_weigh and self._store.stats()["held_bytes"] >= self._full_bytes
+
+    def _next_shard(self) -> None:
+        latest = self._store.read(as_array(self._store.batch(self._steps)))
+        self._write_shard()
+        self._open_shard(latest)
 
     def _open_shard(self, observations: np.ndarray) -> None:
         # A cleared store would keep its memory, and so look full from the start.

@@ -20,6 +20,7 @@ from puffer_ext.files.transitions import ShardRows, Transitions
 from puffer_ext.files.whole_episodes import whole_episodes
 from puffer_ext.forking import cached_property
 from puffer_ext.memory.scratch import checked_folder
+from puffer_ext.tables import printable
 
 
 class Recording:
@@ -54,7 +55,7 @@ class Recording:
         for path, info in shards.items():
             require_same_env(first.source, str(first_path), info.source, str(path))
         for gap in find_gaps(shards.values(), directory):
-            warnings.warn(f"{directory}: {gap}", stacklevel=2)
+            warnings.warn(printable(f"{directory}: {gap}"), stacklevel=2)
         self._shards = [(path.absolute(), info) for path, info in _oldest_first(shards)]
         with checks.naming(first_path):
             self.observation_space = build_space(vars(first.source), "observation_space")
@@ -202,13 +203,28 @@ def read_info(path: Path) -> ShardInfo:
 
 
 def require_same_env(first: Source, first_name: str, other: Source, other_name: str) -> None:
-    keys = ["keys"] if first.keys and other.keys else []  # Earlier releases did not note them.
-    for name in ("observation_space", "action_space", "final_observations", *keys):
-        if getattr(first, name) != getattr(other, name):
-            raise UsageError(
-                f"{first_name} and {other_name} differ in {name}, so they cannot be one "
-                "recording. Give each env a folder of its own."
-            )
+    names = ["observation_space", "action_space", "final_observations"]
+    names += ["keys"] if first.keys and other.keys else []  # Earlier releases did not note them.
+    differences = [name for name in names if getattr(first, name) != getattr(other, name)]
+    if differences := differences or _env_differences(first.env or {}, other.env or {}):
+        raise UsageError(
+            f"{first_name} and {other_name} differ in {differences[0]}, so they cannot be one "
+            "recording. Give each env a folder of its own."
+        )
+
+
+def _env_differences(first: checks.Json, other: checks.Json) -> list[str]:
+    """Only what both have noted can be compared."""
+    if not (first and other):
+        return []
+    ours, theirs = ({"the env": env.get("name")} for env in (first, other))
+    if isinstance(first.get("settings"), dict) and isinstance(other.get("settings"), dict):
+        ours, theirs = ours | first["settings"], theirs | other["settings"]
+    return [
+        f"{name} ({ours.get(name, 'unset')} and {theirs.get(name, 'unset')})"
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
+    ]
 
 
 def find_gaps(infos: Iterable[ShardInfo], directory: StrPath) -> list[str]:
@@ -226,6 +242,8 @@ def find_gaps(infos: Iterable[ShardInfo], directory: StrPath) -> list[str]:
     for rank, started, span in sorted(starts, key=lambda start: start[2].first_step):
         stream = (rank, started, span.first_agent)
         expected = reached.get(stream, 0)
+        if not span.steps and span.first_step <= expected:
+            continue  # A killed run may have written shards after its last checkpoint.
         if span.first_step != expected:
             low, high = sorted((expected, span.first_step))
             fault = "are missing" if span.first_step > expected else "are there twice"

@@ -31,6 +31,7 @@ class Source:
     rank: int
     started: int  # Microseconds since 1970. It tells apart the runs that share a folder.
     keys: Json | None = None  # Where a Dict observation's keys lie in a row. See dict_rows.py.
+    env: Json | None = None  # Its `name`, and the `settings` that it was built with if known.
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class ShardInfo:
             checks.integer(meta, "rank"),
             checks.integer(meta, "started"),
             None if meta.get("keys") is None else checks.field(meta, "keys", dict),
+            None if meta.get("env") is None else checks.field(meta, "env", dict),
         )
         steps = checks.integer(meta, "steps", 1, MAX_STEPS)
         agents = checks.integer(meta, "agents", 1, checks.MAX_TRANSITIONS // steps)

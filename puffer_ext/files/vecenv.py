@@ -23,9 +23,17 @@ from puffer_ext.files.spaces import build_space, describe_space
 
 
 def record(
-    vecenv: Any, directory: StrPath, *, method: str | Method = "auto", rank: int = 0
+    vecenv: Any,
+    directory: StrPath,
+    *,
+    method: str | Method = "auto",
+    rank: int = 0,
+    settings: dict[str, str] | None = None,
 ) -> "RecordingVecEnv":
-    """Wrap a PufferLib vecenv so that its steps are added to the recording in `directory`."""
+    """Wrap a PufferLib vecenv so that its steps are added to the recording in `directory`.
+
+    `settings` tell the env from others of its class. A folder takes only one env.
+    """
     source = Source(
         observation_space=describe_space(vecenv.single_observation_space),
         action_space=describe_space(vecenv.single_action_space),
@@ -33,9 +41,25 @@ def record(
         rank=rank,
         started=time.time_ns() // 1000,
         keys=describe_keys(vecenv),
+        env={"name": _name_of_env(vecenv), "settings": settings},
     )
     method = parse_method(method)
     return RecordingVecEnv(vecenv, _prepare_folder(directory, source), source, method)
+
+
+def flush_recording(vecenv: Any) -> None:
+    """If the vecenv records, even under a wrapper, put every step that it has seen on disk."""
+    if flush := getattr(vecenv, "flush_recording", None):
+        flush()
+
+
+def _name_of_env(vecenv: Any) -> str:
+    """Its Gymnasium id, or else its class. A script's module has no lasting name."""
+    env = getattr(vecenv, "driver_env", vecenv)
+    if vecenv.emulated:
+        env = getattr(env, "env", env)
+    env = getattr(env, "unwrapped", env)
+    return getattr(getattr(env, "spec", None), "id", None) or type(env).__name__
 
 
 def _prepare_folder(directory: StrPath, source: Source) -> Path:
@@ -46,8 +70,8 @@ def _prepare_folder(directory: StrPath, source: Source) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK | os.X_OK):
         raise UsageError(f"Cannot record to {directory}: it is read-only. Give another folder.")
-    if earlier := shard_paths(folder):
-        require_same_env(read_info(earlier[0]).source, str(earlier[0]), source, "this env")
+    for path in shard_paths(folder):
+        require_same_env(read_info(path).source, str(path), source, "this env")
     return folder
 
 
@@ -126,14 +150,23 @@ class RecordingVecEnv:
         self.send(np.asarray(actions))
         return self.recv()[:5]
 
+    def flush_recording(self) -> None:
+        with _ctrl_c_held():
+            for block in self._blocks.values():
+                block.flush()
+        self._write_ending()
+
     def close(self) -> None:
         try:
             self._finish_shards()
-            if spans := [block.written for block in self._blocks.values() if block.written.steps]:
-                write_ending(self._folder, self._source, spans)
+            self._write_ending()
         finally:
             self._blocks = {}
             self._vecenv.close()
+
+    def _write_ending(self) -> None:
+        if spans := [block.written for block in self._blocks.values() if block.written.steps]:
+            write_ending(self._folder, self._source, spans)
 
     def _block(self, first_agent: int, size: int) -> BlockRecorder:
         if first_agent not in self._blocks:

@@ -9,9 +9,11 @@ DATA_DIR/RUN.pt                  the weights when the run last ended
 """
 
 import os
+import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
@@ -21,6 +23,7 @@ CHECKPOINT_FORMAT = "puffer-ext checkpoint"
 CHECKPOINT_VERSION = 1
 CONFIG_NAME = "config.ini"
 CONFIG_MARK = "# puffer-ext run config"  # how one starts that is ours to replace
+CONFIG_VERSION = 2
 STATE_NAME = "trainer_state.pt"
 METRICS_NAME = "metrics.jsonl"
 # The first of these that an env reports is what runs are scored by.
@@ -31,6 +34,16 @@ _MOST_NAME_BYTES = 200
 
 def model_name(epoch: int) -> str:
     return f"model_{epoch:06d}.pt"
+
+
+def encoded(text: str) -> str:
+    """How config.ini, whose strings have no escapes, holds what it could not read back."""
+    return f"percent-encoded({quote(text, safe='')})"
+
+
+def decoded(text: str) -> str | None:
+    found = re.fullmatch(r"percent-encoded\((.*)\)", text)
+    return unquote(found[1]) if found else None
 
 
 def final_weights(run_dir: Path) -> Path:

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from puffer_ext.runs import names
+from puffer_ext.runs import archives, names
 from puffer_ext.runs.liveness import is_running
+from puffer_ext.runs.masking import masked
 
 _RUN_FILES = names.CONFIG_NAME, names.METRICS_NAME, names.STATE_NAME
-_MOST_VERIFIED_BYTES = 8 << 20  # in a larger checkpoint only the settings and the outline are
 _TAIL_BYTES = 64 << 10
 # Settings that start so say where a run's files and logs go, or belong to other commands.
 _NOT_COMPARED = (
@@ -69,14 +69,22 @@ def _is_run(folder: Path) -> bool:
 def _read(folder: Path) -> tuple[Run, dict[str, Any]]:
     run, settings = Run(folder.resolve().name, str(folder)), dict[str, Any]()
     is_live = is_running(folder)
-    for name, read in zip(_RUN_FILES, (_add_config, _add_logs, _add_checkpoint), strict=True):
+    readers = (_add_config, _add_logs, _add_checkpoint)
+    files = {folder / name: read for name, read in zip(_RUN_FILES, readers, strict=True)}
+    models = [names.final_weights(folder.resolve()), *sorted(folder.glob("model_*.pt"))]
+    for path, read in (dict.fromkeys(models, _check_model) | files).items():
         try:
-            if (folder / name).is_file():
-                read(folder / name, run, settings, is_live)
+            if path.is_file():
+                read(path, run, settings, is_live)
         except Exception as error:  # damaged bytes can make these readers raise anything
-            run.problem = f"{name}: {str(error).partition(chr(10))[0][:200] or repr(error)}"
+            run.problem = f"{path.name}: {str(error).partition(chr(10))[0][:200] or repr(error)}"
     run.state = "damaged" if run.problem else "running" if is_live else run.state
-    return run, settings
+    return run, masked(settings)  # earlier releases stored secrets
+
+
+def _check_model(path: Path, run: Run, settings: dict[str, Any], is_live: bool) -> None:
+    with path.open("rb") as file:
+        archives.verify(file)
 
 
 def _add_config(path: Path, run: Run, settings: dict[str, Any], is_live: bool) -> None:
@@ -88,6 +96,7 @@ def _add_config(path: Path, run: Run, settings: dict[str, Any], is_live: bool) -
             name = key if section == "base" else f"{section}.{key}"
             settings[name] = text
             with suppress(ValueError, SyntaxError):
+                text = names.decoded(text) or text
                 settings[name] = json.loads(json.dumps(ast.literal_eval(text), default=str))
     settings.setdefault("train.use_rnn", settings.get("rnn_name") is not None)
     run.env = str(settings.get("env_name", "")) or None
@@ -111,8 +120,7 @@ def _add_logs(path: Path, run: Run, settings: dict[str, Any], is_live: bool) -> 
 
 def _add_checkpoint(path: Path, run: Run, settings: dict[str, Any], is_live: bool) -> None:
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-        if path.stat().st_size <= _MOST_VERIFIED_BYTES and (entry := archive.testzip()):
-            raise zipfile.BadZipFile(f"wrong checksum for {entry}")
+        archives.verify(file)
         (outline,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
         state = _WithoutObjects(io.BytesIO(archive.read(outline))).load()
     if state.get("format") != names.CHECKPOINT_FORMAT:

@@ -16,13 +16,17 @@ import numpy as np
 
 from puffer_ext.arrays.segments import segments_tensor
 from puffer_ext.atomic import StrPath
+from puffer_ext.files.vecenv import flush_recording
 from puffer_ext.runs import names
+from puffer_ext.runs.masking import masked
 from puffer_ext.store import Stats, sum_stats
 from puffer_ext.subclassing import guard_override, put_users_first
+from puffer_ext.tables import say
 from puffer_ext.trainer import divergence
 from puffer_ext.trainer.checkpoint import extra, folders, snapshot
 from puffer_ext.trainer.config.origins import remember_loop
 from puffer_ext.trainer.config.sizes import checked_sizes
+from puffer_ext.trainer.config.unstored import require_given
 from puffer_ext.trainer.config.values import OPTIONS
 from puffer_ext.trainer.config.writing import write_config
 from puffer_ext.trainer.distributed import Ranks, make_current, unwrapped
@@ -48,6 +52,7 @@ _DEFAULTS = {"env": "unnamed"} | {
 
 def checked_config(config: Mapping[str, Any], vecenv: Any) -> dict[str, Any]:
     """Return a copy of the config with its gaps and "auto" sizes filled in, or raise UsageError."""
+    require_given({"train": dict(config)})
     filled = {**_DEFAULTS, **config}
     return filled | checked_sizes(filled, vecenv.num_agents, _agents_per_batch(vecenv))
 
@@ -350,16 +355,22 @@ class PuffeRL(stock.PuffeRL):
         """
         divergence.require_finite(self, self._rollout_fault)
         if self._saved_epoch != self.epoch:
-            own = snapshot.own_part(self)
-            alone = self._phase is _Phase.APART  # the others would never answer
-            parts = [own] if alone else self._ranks.gather(own)
-            if self._ranks.rank == 0:
-                folders.write(self.run_dir, snapshot.capture(self, self._trained_steps, parts))
-                self._write_config()
-            self._saved_epoch = self.epoch
+            try:
+                flush_recording(self.vecenv)  # first, so that a checkpoint vouches for its steps
+            finally:
+                self._write_checkpoint()
         if self._ranks.rank:
             return None
         return str(self.run_dir / names.model_name(self.epoch))
+
+    def _write_checkpoint(self) -> None:
+        own = snapshot.own_part(self)
+        alone = self._phase is _Phase.APART  # the others would never answer
+        parts = [own] if alone else self._ranks.gather(own)
+        if self._ranks.rank == 0:
+            folders.write(self.run_dir, snapshot.capture(self, self._trained_steps, parts))
+            self._write_config()
+        self._saved_epoch = self.epoch
 
     def _write_config(self) -> None:
         if self._remembered and not self._has_config_file:
@@ -381,11 +392,10 @@ class PuffeRL(stock.PuffeRL):
         Args:
             state: What was saved. `resume` calls this after it has restored everything else.
         """
-        warnings.warn(
-            f"The checkpoint has a trainer's extra state, and {type(self).__name__} has no "
-            "set_extra_state to take it. Add that method, or name the run's trainer_class.",
-            stacklevel=1,
-        )
+
+    def _keeps_extra_state(self) -> bool:
+        methods = ("get_extra_state", "set_extra_state")
+        return all(getattr(type(self), name) is not getattr(PuffeRL, name) for name in methods)
 
     def resume(self, run: StrPath) -> None:
         """Go on from a checkpoint, and from now on save in its folder.
@@ -395,7 +405,7 @@ class PuffeRL(stock.PuffeRL):
 
         Raises:
             UsageError: There is no checkpoint, or its `[train]` settings, its ranks or its policy's
-                shapes differ.
+                shapes differ, or it has extra state that this class would not keep.
             DamagedDataError: The checkpoint is not what was written.
         """
 
@@ -403,7 +413,7 @@ class PuffeRL(stock.PuffeRL):
             run_dir = folders.find_run(run, self.config["data_dir"], self.config["env"])
             state = folders.read(run_dir)
             for change in snapshot.check_match(self, state, source=run_dir):
-                print(f"{change}.", file=sys.stderr)
+                say(f"{change}.", file=sys.stderr)
             return run_dir, state
 
         run_dir, state = self._ranks.share(find)
@@ -411,7 +421,7 @@ class PuffeRL(stock.PuffeRL):
         self._own_dir, self._has_config_file = run_dir, False
         if stored := state.get("config"):
             past = {"first_weights": stored.get("first_weights", {}), "was_resumed": True}
-            self._remembered = (self._remembered or stored) | past
+            self._remembered = (self._remembered or masked(stored)) | past
         self._saved_epoch, self._trained_steps = self.epoch, self.global_step
         self.last_log_time = time.time()
         self._progress.resumed_epoch = self.epoch

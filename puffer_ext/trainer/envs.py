@@ -12,15 +12,21 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.masking import masked
+from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.code import checked_keywords, import_named, import_package
 from puffer_ext.trainer.config.files import upstream_envs
-from puffer_ext.trainer.config.origins import noted
+from puffer_ext.trainer.config.origins import args_of, noted
+from puffer_ext.trainer.config.remembered import name_of
+from puffer_ext.trainer.config.unstored import BUILT_FROM, require_given
 from puffer_ext.trainer.upstream.library import import_quietly, ocean_resources, pufferlib
 from puffer_ext.trainer.vec.factory import make, makes_native_envs
 
 MAX_SEED = 2**31 - 1  # Ocean's C code takes an int
 
+# These say how many copies there are, and how they are seeded and shown.
+_NOT_THE_TASK = ("num_envs", "num_agents", "seed", "render_mode", "report_interval", "log_interval")
 # These look into their log even when no episode has ended, and it is empty.
 _READ_EMPTY_LOGS = ("Connect4", "RocketLander")
 _MISSING_PACKAGES = (ImportError, pufferlib.EnvironmentSetupError)
@@ -50,7 +56,8 @@ def load_env(env_name: str, args: dict[str, Any]) -> Any:
     Raises:
         UsageError: The env cannot be made, or the sizes do not divide.
     """
-    return noted(_make_env(env_name, args), args)
+    require_given({key: args.get(key) for key in BUILT_FROM["vecenv"]})
+    return noted(_make_env(env_name, args), {**args, "built_as": env_name})
 
 
 def is_emulated(args: dict[str, Any]) -> bool:
@@ -58,10 +65,22 @@ def is_emulated(args: dict[str, Any]) -> bool:
     if args["env_factory"] in (None, gymnasium_ids.FACTORY):
         return bool(args["env_factory"])
     try:
+        require_given({"env": args["env"]})
         factory = import_named(args, "env_factory")
         return not makes_native_envs(factory, checked_keywords(factory, "env", args["env"]))
     except UsageError:  # `load_env` raises it again, once the cheaper checks have had their turn
         return False
+
+
+def env_settings(vecenv: Any) -> dict[str, str] | None:
+    """What tells this env from others of its class, if `load_env` built it."""
+    if not (args := args_of(vecenv)):
+        return None
+    factory = args.get("env_factory")
+    code = name_of(factory) if callable(factory) else factory or args["built_as"]
+    own = masked(plain({key.lower(): value for key, value in args.get("env", {}).items()}))
+    settings = {f"env.{key}": repr(own[key]) for key in own if key not in _NOT_THE_TASK}
+    return {"env_factory": code.rpartition(":")[2], **settings}
 
 
 def _make_env(env_name: str, args: dict[str, Any]) -> Any:
@@ -73,7 +92,9 @@ def _make_env(env_name: str, args: dict[str, Any]) -> Any:
         except (gymnasium.error.Error, ModuleNotFoundError) as error:
             if args["env_factory"] != gymnasium_ids.FACTORY:
                 raise  # the traceback leads to the user's own code
-            raise UsageError(f"Gymnasium cannot make {env_name!r}: {error}") from error
+            is_module = isinstance(error, ModuleNotFoundError)
+            hint = " Install it, or name its folder with --code-folders." if is_module else ""
+            raise UsageError(f"Gymnasium cannot make {env_name!r}: {error}{hint}") from error
     try:
         # Seed 0 is what upstream gives the constructors; train.seed reaches these envs at reset.
         return _vectorize(_upstream_factory(env_name, args["package"]), args, seed=0)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.runs import archives
+from puffer_ext.runs.masking import command_line_hidden
 from puffer_ext.runs.names import STATE_NAME
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config.code import (
@@ -20,6 +23,7 @@ from puffer_ext.trainer.config.code import (
     import_package,
 )
 from puffer_ext.trainer.config.origins import noted
+from puffer_ext.trainer.config.unstored import BUILT_FROM, require_given
 from puffer_ext.trainer.envs import seed_everything
 from puffer_ext.trainer.loggers import download_model
 from puffer_ext.trainer.upstream.library import pufferlib
@@ -43,6 +47,7 @@ def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) 
         UsageError: The policy cannot be built, or the weights do not fit it.
         DamagedDataError: The weights are not what was written.
     """
+    require_given({key: args.get(key) for key in BUILT_FROM["policy"]})
     train, env = args["train"], vecenv.driver_env
     check_device(train["device"])
     policy_class = _find_class(args, "policy_class" if args.get("policy_class") else "policy_name")
@@ -58,7 +63,8 @@ def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) 
     policy = policy.to(train["device"])
 
     if args.get("load_id") is not None:
-        _load_weights(policy, download_model(args))
+        with command_line_hidden():
+            _load_weights(policy, download_model(args))
     if (path := args.get("load_model_path")) is not None:
         env_name = env_name or train.get("env") or args.get("env_name")
         path = folders.model_file(path, train.get("data_dir", ""), str(env_name))
@@ -194,8 +200,11 @@ def _read_weights(path: Path) -> dict[str, Any]:
         )
     if path.name == STATE_NAME and (state := folders.load(path)):
         return state["model_state_dict"]
+    content = io.BytesIO(path.read_bytes())
     try:
-        weights = torch.load(path, map_location="cpu", weights_only=True)
+        if content.getvalue().startswith(b"PK"):  # the format before torch 1.6 has no checksums
+            archives.verify(content)
+        weights = torch.load(content, map_location="cpu", weights_only=True)
     except Exception as error:  # torch raises a different type for each kind of damage
         reason = str(error).partition("\n")[0]
         raise DamagedDataError(f"{path} is damaged, or is not a model file: {reason}") from error

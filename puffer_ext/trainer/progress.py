@@ -20,6 +20,7 @@ from puffer_ext.runs.liveness import RunningMark
 from puffer_ext.runs.names import METRICS_NAME, SCORE_NAMES
 from puffer_ext.store import Stats, size_text
 from puffer_ext.store.stats import device_ratio, for_logs
+from puffer_ext.tables import printable, say
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.loggers import TensorBoard
 from puffer_ext.trainer.upstream.library import stock
@@ -89,7 +90,7 @@ class Progress:
                 if self.board:
                     self.board.add(line, logs["agent_steps"])
             except OSError as error:  # not worth the run, whose next checkpoint may find room
-                warnings.warn(f"Could not add to {path}: {error.strerror}", stacklevel=1)
+                warnings.warn(printable(f"Could not add to {path}: {error.strerror}"), stacklevel=1)
 
     def _drop_repeated_epochs(self, path: Path) -> None:
         """A killed process may have logged epochs past its last checkpoint."""
@@ -105,12 +106,12 @@ class Progress:
         stats = means(trainer.stats) or means(trainer.last_stats)
         if sys.stdout.isatty():
             # Names that users chose would otherwise be read as rich's markup.
-            shown = {escape(str(name)): value for name, value in stats.items()}
+            shown = {escape(printable(str(name))): value for name, value in stats.items()}
             _stock_dashboard(self._whole_job(trainer, stats=shown, last_stats={}), clear, **style)
             print(_CLEAR_BELOW, end="")
             Console().print(f" [cyan]Observations:[/] {_describe(memory)}", highlight=False)
         else:
-            print(_plain_line(self._whole_job(trainer), stats, memory), flush=True)
+            say(_plain_line(self._whole_job(trainer), stats, memory))
             if trainer.epoch:
                 self._next_line = time.monotonic() + PLAIN_LINE_SECONDS
 
@@ -121,7 +122,11 @@ class Progress:
         target = max(steps, config["total_timesteps"] * self._ranks)
         return Overlay(
             trainer,
-            config={**config, "env": escape(str(config["env"])), "total_timesteps": target},
+            config={
+                **config,
+                "env": escape(printable(str(config["env"]))),
+                "total_timesteps": target,
+            },
             global_step=steps,
             sps=trainer.sps * self._ranks,
             **changed,

@@ -14,14 +14,19 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files.vecenv import record
 from puffer_ext.releases import close_logger
 from puffer_ext.runs import names
+from puffer_ext.runs.masking import command_line_hidden
+from puffer_ext.tables import say
 from puffer_ext.trainer import distributed
 from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.compressed import PuffeRL, checked_config
 from puffer_ext.trainer.config.code import import_named
 from puffer_ext.trainer.config.loading import load_settings
+from puffer_ext.trainer.config.origins import traced
 from puffer_ext.trainer.config.remembered import remember
-from puffer_ext.trainer.envs import load_env, seed_everything
+from puffer_ext.trainer.config.unstored import require_given
+from puffer_ext.trainer.config.values import AtMost
+from puffer_ext.trainer.envs import env_settings, load_env, seed_everything
 from puffer_ext.trainer.loggers import TensorBoard, online_logger
 from puffer_ext.trainer.policies import load_policy, warn_of_images
 from puffer_ext.trainer.processes import launch_rank, under_torchrun
@@ -62,14 +67,14 @@ def train(
         KeyboardInterrupt: On Ctrl-C, after a checkpoint is saved. SIGTERM gives `SystemExit`.
     """
     rank = launch_rank()
-    objects = [
-        name for name, built in (("vecenv", vecenv), ("policy", policy)) if built is not None
-    ]
+    built = {"vecenv": vecenv, "policy": policy}
+    built = {name: own for name, own in built.items() if own is not None}
     with ExitStack() as cleanup, ExitStack() as unowned:
         if vecenv is not None:
             unowned.callback(vecenv.close)
         args = args or load_settings("train", env_name, tuned=True)
         given = with_trainer_class(args, trainer_class)
+        require_given(given, built)
         args = _args_for_rank(given, env_name, rank)
         trainer_type = find_trainer_class(args)
         # Workers are forked before the ranks connect, so that they hold none of the sockets.
@@ -84,7 +89,8 @@ def train(
         elif under_torchrun():
             seed_everything(config["seed"])
         if args.get("record"):
-            vecenv = record(vecenv, args["record"], method=config["compression"], rank=rank)
+            options = {"method": config["compression"], "settings": env_settings(vecenv)}
+            vecenv = record(vecenv, args["record"], rank=rank, **options)
             unowned.pop_all()
             unowned.callback(vecenv.close)
 
@@ -92,9 +98,8 @@ def train(
             trainer = trainer_type(args["train"], vecenv, policy, logger)
             unowned.pop_all()
             cleanup.callback(trainer.release)
-            trainer._settings.update(snapshot.keyword_settings(args))
-            weights = {"load_model_path": args.get("load_model_path")}
-            trainer._remembered = remember({**given, **weights, "sweep": {}}, objects)
+            given |= {"load_model_path": args.get("load_model_path")}
+            _remember(trainer, *traced(given, env_name, built))
             if args.get("resume"):
                 snapshot.check_ranks_agree(trainer._ranks.gather(plain(trainer.config)))
                 trainer.resume(args["resume"])
@@ -161,6 +166,14 @@ def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[st
     return own
 
 
+def _remember(trainer: PuffeRL, args: dict[str, Any], objects: list[str]) -> None:
+    """Sizes that have shrunk to fit are stored as they are, since a resume may be longer."""
+    train = args["train"]
+    fitted = {key: trainer.config[key] for key in train if isinstance(train[key], AtMost)}
+    trainer._settings.update(snapshot.keyword_settings(args))
+    trainer._remembered = remember(args | {"train": train | fitted, "sweep": {}}, objects)
+
+
 def _open_run(
     trainer: PuffeRL, args: Mapping[str, Any], cleanup: ExitStack, has_logger: bool
 ) -> None:
@@ -172,7 +185,9 @@ def _open_run(
         names.claim(trainer._own_dir)
     if trainer._own_dir:
         cleanup.callback(names.give_back, trainer._own_dir)
-    online = cleanup.enter_context(online_logger(args, None if is_new else trainer.logger.run_id))
+    with command_line_hidden():
+        run_id = None if is_new else trainer.logger.run_id
+        online = cleanup.enter_context(online_logger(args, run_id))
     trainer.logger = online or trainer.logger
     if not (trainer._own_dir or online or has_logger):
         data_dir = trainer.config["data_dir"]
@@ -188,10 +203,9 @@ def _open_run(
     if not sys.stdout.isatty():
         start = f"Resuming at epoch {trainer.epoch}:" if args.get("resume") else "Training"
         config = trainer.config
-        print(
+        say(
             f"{start} {config['env']} on {config['device']} with compression "
             f"{config['compression']}. Run folder: {trainer.run_dir}",
-            flush=True,
         )
 
 
@@ -212,9 +226,9 @@ def _run(trainer: PuffeRL, rank: int, is_trial: bool) -> Logs:
                 f"Stopped by {Signals(trainer._stop_signal).name} and saved epoch {trainer.epoch}."
             )
             hint = f" To go on, use: train --resume {shlex.quote(str(trainer.run_dir))}"
-            print(stop if is_trial else stop + hint, file=sys.stderr)
+            say(stop if is_trial else stop + hint, file=sys.stderr)
         else:
-            print(f"Saved the weights to {model_path}", flush=True)
+            say(f"Saved the weights to {model_path}")
         close_logger(trainer.logger, model_path)
     return logs
 
@@ -232,9 +246,9 @@ def _evaluate_finally(trainer: PuffeRL, rank: int) -> None:
     """Play on with the final weights: the epochs asked for, and as many again if no stats came."""
     epochs = trainer.config["final_eval_epochs"]
     if epochs and rank == 0 and not sys.stdout.isatty():
-        print(f"Final evaluation over {epochs} epochs (--train.final-eval-epochs)", flush=True)
+        say(f"Final evaluation over {epochs} epochs (--train.final-eval-epochs)")
     for done in range(1, 2 * epochs + 1):
         if trainer.evaluate() and done >= epochs:
             return
     if epochs and rank == 0:
-        print(f"The env gave no stats in {2 * epochs} epochs of evaluation.", file=sys.stderr)
+        say(f"The env gave no stats in {2 * epochs} epochs of evaluation.", file=sys.stderr)

@@ -5,7 +5,6 @@ import os
 import pickle
 import sys
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,11 @@ import torch
 
 from puffer_ext.atomic import PARTIAL_SUFFIX, StrPath, atomic_write
 from puffer_ext.errors import DamagedDataError, UsageError
+from puffer_ext.runs import archives
 from puffer_ext.runs.names import CHECKPOINT_FORMAT as FORMAT
 from puffer_ext.runs.names import CHECKPOINT_VERSION as VERSION
 from puffer_ext.runs.names import STATE_NAME
+from puffer_ext.tables import say
 
 State = dict[str, Any]
 
@@ -50,6 +51,13 @@ def read(run_dir: Path) -> State:
             f"version {VERSION}. Upgrade puffer-ext."
         )
     return state
+
+
+def unsaved_in(state: State) -> list[str]:
+    """What the run was given as Python objects. The first releases did not say."""
+    if "config" not in state:
+        return []
+    return state["config"]["unsaved"] if state["config"] else ["vecenv", "policy"]
 
 
 def find_run(run: StrPath, data_dir: StrPath, env_name: str | None, quiet: bool = False) -> Path:
@@ -96,7 +104,7 @@ def model_file(path: StrPath, data_dir: StrPath, env_name: str) -> Path:
 
 
 def _chosen(path: Path) -> Path:
-    print(f"latest is {path}", file=sys.stderr)
+    say(f"latest is {path}", file=sys.stderr)
     return path
 
 
@@ -119,7 +127,7 @@ def _latest(data_dir: StrPath, env_name: str | None, quiet: bool = False) -> tup
             state = load(path)
         except DamagedDataError as error:
             if not quiet:
-                print(f"Passing over a run: {error}", file=sys.stderr)
+                say(f"Passing over a run: {error}", file=sys.stderr)
             continue
         if state is not None:
             if env_name in (None, state.get("env")):
@@ -136,14 +144,11 @@ def load(path: Path, kind: str = FORMAT) -> State | None:
     """Return the file's state, or None if it is whole but another program's."""
     content = io.BytesIO(path.read_bytes())  # once, since a live run may replace the file
     try:
-        with zipfile.ZipFile(content) as archive:  # torch writes checksums but never reads them
-            if (entry := archive.testzip()) is not None:
-                raise zipfile.BadZipFile(f"wrong checksum for {entry}")
-        content.seek(0)
+        archives.verify(content)
         state = torch.load(content, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:  # stock's Muon state holds Python objects
         return None
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+    except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError) as error:
         raise DamagedDataError(
             f"{path} is damaged ({error}). "
             "A model file beside it can still start a run, with --load-model-path."

@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError
+from puffer_ext.runs.masking import masked
 from puffer_ext.runs.names import model_name
 from puffer_ext.trainer.checkpoint import extra
-from puffer_ext.trainer.checkpoint.folders import State
+from puffer_ext.trainer.checkpoint.folders import State, unsaved_in
 from puffer_ext.trainer.checkpoint.plain import plain
+from puffer_ext.trainer.config.unstored import BUILT_FROM
 from puffer_ext.trainer.config.values import KEYWORD_SECTIONS
 from puffer_ext.trainer.distributed import unwrapped
 from puffer_ext.trainer.processes import launch_command
@@ -54,8 +56,10 @@ def fixed_settings(config: Mapping[str, Any], ranks: int) -> dict[str, Any]:
 
 def keyword_settings(args: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keyword arguments of the env and the policy, which only `train` knows."""
-    given = {f"{name}.{key}": args[name][key] for name in KEYWORD_SECTIONS for key in args[name]}
-    return {"keywords": given}
+    sections = {name: args.get(name, {}) for name in KEYWORD_SECTIONS}
+    return {
+        "keywords": {f"{name}.{key}": own[key] for name, own in sections.items() for key in own}
+    }
 
 
 def own_part(trainer: Any) -> tuple[State, State | None]:
@@ -79,7 +83,7 @@ def capture(trainer: Any, steps: int, parts: list[tuple[State, State | None]]) -
         ),
         "uptime": trainer.uptime,
         "reward_scale": trainer._reward_scale,
-        "settings": plain(trainer._settings),
+        "settings": masked(plain(trainer._settings)),
         "config": trainer._remembered,
         "model_name": model_name(trainer.epoch),
         "model_state_dict": policy.state_dict(),
@@ -95,7 +99,13 @@ def capture(trainer: Any, steps: int, parts: list[tuple[State, State | None]]) -
 def check_match(trainer: Any, state: State, source: object) -> list[str]:
     """Describe the settings that the trainer has adjusted. Any other difference is a UsageError."""
     policy = unwrapped(trainer.uncompiled_policy)
-    saved, current = _ONCE_THE_ONLY_WAY | state["settings"], plain(trainer._settings)
+    if any(state.get("extra_states") or ()) and not trainer._keeps_extra_state():
+        raise UsageError(
+            f"Cannot resume {source}: it has a trainer's extra state, which "
+            f"{type(trainer).__name__} would erase. Give the run's --trainer-class, or one with "
+            "get_extra_state and set_extra_state, or start a new run with --load-model-path."
+        )
+    saved, current = masked((_ONCE_THE_ONLY_WAY | state["settings"], plain(trainer._settings)))
     if (ranks := saved["ranks"]) != current["ranks"]:
         raise UsageError(
             f"Cannot resume {source}: ranks was {ranks} and is now {current['ranks']}. Use `"
@@ -106,7 +116,16 @@ def check_match(trainer: Any, state: State, source: object) -> list[str]:
     if old is not None and new is not None:  # these have no defaults, so absence is a difference
         unset = dict.fromkeys([*old, *new], "unset")
         saved, current = saved | unset | old, current | unset | new
-    adjusted = _differences({name: saved.pop(name) for name in _ADJUSTABLE}, current)
+    for name in unsaved_in(state):  # the settings in its place were not what the run used
+        unused = BUILT_FROM.get(name, (name,))
+        saved = {
+            key: own
+            for key, own in saved.items()
+            if key == "env" or not {key, key.partition(".")[0]} & {*unused}
+        }
+    adjusted = _differences(
+        {name: saved.pop(name) for name in _ADJUSTABLE if name in saved}, current
+    )
     differences = _differences(saved, current)
     differences = differences or _weight_differences(state["model_state_dict"], policy.state_dict())
     if differences:

@@ -6,12 +6,13 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from functools import reduce
+from functools import partial, reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.trainer.config.flags import flag
 from puffer_ext.trainer.upstream.library import PACKAGE_DIR, import_quietly
 
 
@@ -38,6 +39,7 @@ def import_named(args: Mapping[str, Any], key: str) -> Callable[..., Any]:
         )
     if not all(part.isidentifier() for part in f"{module_name}.{attribute}".split(".")):
         raise UsageError(f"{key} {spec!r} must be written module:attribute, like my_env:make_env.")
+    refuse_standard_library(module_name, key, spec)
     folders = code_folders(args)
     sys.path.extend(str(folder) for folder in folders if str(folder) not in sys.path)
     try:
@@ -49,7 +51,8 @@ def import_named(args: Mapping[str, Any], key: str) -> Callable[..., Any]:
         hint = suggestion(module_name, nearby)
         raise UsageError(
             f"{key} {spec!r}: no module {module_name!r} is installed, beside the config or in the "
-            f"working directory.{hint}"
+            f"working directory.{hint} Name its folder with --code-folders, or give another "
+            f"{flag(key)}."
         ) from None
     return find_attribute(module, attribute, key)
 
@@ -65,7 +68,19 @@ def find_attribute(module: Any, attribute: str, key: str) -> Callable[..., Any]:
             f"{key}: {module.__name__} has no class or function {attribute!r}."
             f"{suggestion(attribute, dir(module))}"
         )
+    function = found.func if isinstance(found, partial) else found
+    home = getattr(function, "__module__", None) or "builtins"
+    refuse_standard_library(home, key, f"{module.__name__}:{attribute}")
     return found
+
+
+def refuse_standard_library(module: str, key: str, spec: object) -> None:
+    """No env, policy or trainer lies there, and a stranger's run could name `os:system`."""
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        raise UsageError(
+            f"{key} {spec!r} is part of Python's standard library, which puffer-ext never calls "
+            f"for a config or a run. Give your own {flag(key)}."
+        )
 
 
 def import_package(package: str) -> Any:

@@ -3,7 +3,6 @@
 import codecs
 import configparser
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -12,8 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from puffer_ext.errors import UsageError, suggestion
-from puffer_ext.runs.names import CONFIG_MARK
-from puffer_ext.tables import printable
+from puffer_ext.runs.names import CONFIG_MARK, CONFIG_VERSION
 from puffer_ext.trainer.config.values import literal
 from puffer_ext.trainer.upstream.library import PACKAGE_DIR
 
@@ -75,9 +73,23 @@ def find_config(name: str) -> Path:
     )
 
 
-def is_of_a_run(path: Path) -> bool:
-    """Whether a run wrote that config. It then names all that differs from PufferLib's defaults."""
-    return path.is_file() and _read_text(path).startswith(CONFIG_MARK)
+class ConfigFile(NamedTuple):
+    entries: list[Entry]
+    is_of_a_run: bool  # then it names all that differs from PufferLib's defaults
+    unsaved: list[str]  # what that run could not write in it
+
+
+def read_config(path: Path) -> ConfigFile:
+    text = _read_text(path)
+    mark = re.match(rf"{CONFIG_MARK}, version (\d{{1,9}})", text)
+    if mark and int(mark[1]) > CONFIG_VERSION:
+        raise UsageError(
+            f"{path} has version {mark[1]}, and this puffer-ext reads up to version "
+            f"{CONFIG_VERSION}. Upgrade puffer-ext."
+        )
+    lacking = re.search(f"^{INCOMPLETE_MARK}(.*)", text, re.MULTILINE)
+    unsaved = lacking[1].replace(",", " ").split() if lacking else []
+    return ConfigFile(list(_entries(text, path)), bool(mark), unsaved)
 
 
 def _read_text(path: Path) -> str:
@@ -95,18 +107,16 @@ def _read_text(path: Path) -> str:
     return re.sub("[\ufeff\u200b\x1a]", "", text)
 
 
-def read_config(path: Path) -> Iterator[Entry]:
+def _entries(text: str, path: Path) -> Iterator[Entry]:
     """Yield a user's settings in order.
 
     configparser will not do here: it joins an indented key to the value above it, cuts a quoted
     string at "#", and cannot say which line a value came from.
     """
     section = None
-    lines = enumerate(_read_text(path).splitlines(), start=1)
+    lines = enumerate(text.splitlines(), start=1)
     for number, raw in lines:
         line, origin = raw.strip(), f"{path}, line {number}"
-        if line.startswith(INCOMPLETE_MARK):
-            print(f"{origin}: {printable(line[2:])}", file=sys.stderr)
         if not line or line.startswith(("#", ";")):
             continue
         if header := _SECTION.fullmatch(line):

@@ -10,13 +10,14 @@ import gymnasium
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError, suggestion
+from puffer_ext.runs.masking import masked
 from puffer_ext.runs.names import STATE_NAME
+from puffer_ext.tables import say
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.files import (
     Entry,
     find_config,
-    is_of_a_run,
     read_config,
     upstream_envs,
     upstream_settings,
@@ -26,6 +27,7 @@ from puffer_ext.trainer.config.help import help_text
 from puffer_ext.trainer.config.parsing import fold, last, parse
 from puffer_ext.trainer.config.remembered import Remembered
 from puffer_ext.trainer.config.tuned import tuned_defaults
+from puffer_ext.trainer.config.unstored import with_stand_ins
 from puffer_ext.trainer.config.values import (
     CHOICES,
     KEYWORD_SECTIONS,
@@ -90,7 +92,7 @@ def _load(
 ) -> dict[str, Any]:
     file_name = last(flags, "config")
     path = find_config(file_name) if file_name else None
-    from_file = list(read_config(path)) if path else []
+    from_file, is_of_a_run, unsaved = read_config(path) if path else ([], False, [])
     entries = [*from_file, *flags]
     run = _recall(command, name, entries)
     env_name, stored = (run.env, run.on_this_machine()) if run else (name or _one_env(entries), {})
@@ -104,19 +106,22 @@ def _load(
     if ranges := {key: stored.pop(key) for key in list(stored) if key.startswith("sweep.")}:
         defaults = {key: defaults[key] for key in defaults if not key.startswith("sweep.")} | ranges
     # Kinds come from default.ini where it has the setting: an env's file may say 0 for a float.
-    kinds = dict.fromkeys(stored) | defaults | general
     forked = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
-    given = parse(from_file, kinds, True, forked) | parse(flags, kinds, False, forked)
+    kinds = dict.fromkeys(stored) | defaults | general
+    written, typed = parse(from_file, kinds, True, forked), parse(flags, kinds, False, forked)
+    given = with_stand_ins(written, unsaved, typed, general, forked) | typed
     _check_env_name(env_name, given)
+    if run:
+        run.check_code(given)
+        stored = with_stand_ins(stored, run.unsaved, given, general, forked)
     chosen = stored | given | {"config": str(path.absolute()) if path else None}
-    is_repeat = run or (path and is_of_a_run(path))
-    if tuned and not is_repeat and is_emulated(_nest(defaults | chosen)):
+    if tuned and not (run or is_of_a_run) and is_emulated(_nest(defaults | chosen)):
         defaults = tuned_defaults(defaults, given)
     settings = _fit_defaults(defaults, given) | chosen
     settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
     _check_leftovers(command, settings, words)
     if path and not from_file:
-        print(f"{path} holds no settings.", file=sys.stderr)
+        say(f"{path} holds no settings.", file=sys.stderr)
     _note_surprises(settings, given)
     if launch_rank() == 0:
         _note_forks_own([name for name in given if name not in defaults], defaults)
@@ -205,6 +210,8 @@ def _env_defaults(env_name: str, entries: list[Entry], run: Remembered | None) -
         return {"env_name": env_name}
     if full_id := gymnasium_ids.full_id(env_name):
         return own | {"env_factory": gymnasium_ids.FACTORY, "env.id": full_id}
+    if run and "vecenv" in run.unsaved:
+        return own
     if (Path(env_name).expanduser() / STATE_NAME).is_file():
         raise UsageError(f"{env_name} is a run folder. To go on with it, put --resume before it.")
     hint = suggestion(env_name, gymnasium.registry) if "-v" in env_name else ""
@@ -218,7 +225,7 @@ def _env_defaults(env_name: str, entries: list[Entry], run: Remembered | None) -
 def _check_leftovers(command: str, settings: Settings, words: list[str]) -> None:
     """Print the help and exit if `words` ask for it, and refuse any other stray word."""
     if any(word in HELP_FLAGS for word in words):
-        print(help_text(command, settings, everything="--help-all" in words))
+        say(help_text(command, masked(settings), everything="--help-all" in words))
         raise SystemExit(0)
     if stray := [word for word in words if word != "--"]:
         raise UsageError(
@@ -273,13 +280,13 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
 def _note_surprises(settings: Settings, given: Settings) -> None:
     """Say where upstream's rules, which are kept, set aside a value that the user gave."""
     if "vec.seed" in given:
-        print("vec.seed has no effect in PufferLib; train.seed seeds the envs.", file=sys.stderr)
+        say("vec.seed has no effect in PufferLib; train.seed seeds the envs.", file=sys.stderr)
     is_serial = settings["vec.backend"] == "Serial"
     if is_serial and "vec.num_workers" in given and "vec.backend" not in given:
-        print("vec.num_workers needs `--vec.backend Multiprocessing`.", file=sys.stderr)
+        say("vec.num_workers needs `--vec.backend Multiprocessing`.", file=sys.stderr)
     envs = given.get("vec.num_envs", 1)
     if is_serial and settings["vec.batch_size"] == "auto" and envs > 1:
-        print(
+        say(
             f"The Serial backend runs one batch of envs, here {serial_size(envs, 'auto')}. "
             f"For all {envs}, set vec.batch_size to {envs}.",
             file=sys.stderr,
@@ -289,12 +296,12 @@ def _note_surprises(settings: Settings, given: Settings) -> None:
 def _note_forks_own(new: list[str], known: Settings) -> None:
     """List the keys that only the user's trainer can know, since any typo becomes one."""
     if own := [name for name in new if name.startswith("train.")]:
-        print(f"These settings are left to your trainer: {', '.join(own)}.", file=sys.stderr)
+        say(f"These settings are left to your trainer: {', '.join(own)}.", file=sys.stderr)
     keys = [name.removeprefix("train.") for name in known if name.startswith("train.")]
     for name in own:
         if near := get_close_matches(name.removeprefix("train."), keys, n=1, cutoff=0.8):
             hint = f"Did you mean 'train.{near[0]}'?"
-            print(f"Warning: {name} is left to your trainer. {hint}", file=sys.stderr)
+            say(f"Warning: {name} is left to your trainer. {hint}", file=sys.stderr)
 
 
 def _nest(settings: Settings) -> dict[str, Any]:

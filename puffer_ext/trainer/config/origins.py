@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from puffer_ext.trainer.config.code import code_folders
 from puffer_ext.trainer.config.remembered import remember
+from puffer_ext.trainer.config.unstored import BUILT_FROM
 
 T = TypeVar("T")
 
-_ENVS_OWN = "env", "vec", "env_factory", "package"
 _built_from: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
@@ -22,16 +23,31 @@ def noted(built: T, args: Mapping[str, Any]) -> T:
     return built
 
 
+def traced(
+    args: Mapping[str, Any], env_name: str, built: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """Return `args` with the settings that the caller's `built` vecenv or policy came from, and
+    the names of those that came from none.
+    """
+    args, objects = dict(args), []
+    for name, own in built.items():
+        found = args_of(own)
+        is_by_name = name == "vecenv" and not found.get("env_factory")
+        if not found or (is_by_name and found["built_as"] != env_name):
+            objects.append(name)
+        else:
+            args |= {key: found[key] for key in BUILT_FROM[name] if key in found}
+            args["code_folders"] = [*map(str, code_folders(found) + code_folders(args))]
+    return args, objects
+
+
 def remember_loop(trainer: Any, policy: Any, is_ours: bool) -> dict[str, Any] | None:
     """As `remember`, or None if neither the envs nor the policy came from settings."""
-    found = {"vecenv": _args_of(trainer.vecenv), "policy": _args_of(policy)}
-    if not any(found.values()):
+    if not (args := args_of(trainer.vecenv) | args_of(policy)):
         return None
-    args: dict[str, Any] = (
-        found["vecenv"] | found["policy"] | {"train": trainer.config, "sweep": {}}
-    )
-    args |= {name: found["vecenv"][name] for name in _ENVS_OWN if name in found["vecenv"]}
-    objects = [name for name in found if not found[name]]
+    args |= {"train": trainer.config, "sweep": {}}
+    built = {"vecenv": trainer.vecenv, "policy": policy}
+    args, objects = traced(args, trainer.config["env"], built)
     own = type(trainer)
     if own.__module__ == "__main__" or "<" in own.__qualname__:
         objects.append("trainer_class")
@@ -40,7 +56,7 @@ def remember_loop(trainer: Any, policy: Any, is_ours: bool) -> dict[str, Any] | 
     return remember(args, objects)
 
 
-def _args_of(built: Any) -> dict[str, Any]:
+def args_of(built: Any) -> dict[str, Any]:
     with suppress(TypeError):
         return _built_from.get(built, {})
     return {}

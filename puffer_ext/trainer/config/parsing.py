@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.masking import masked
 from puffer_ext.trainer.config.files import Entry
 from puffer_ext.trainer.config.flags import flag
 from puffer_ext.trainer.config.values import (
@@ -46,9 +47,10 @@ def parse(
             value = parse_value(name, text, kind, is_own=kind is None and name.startswith("train."))
         except UsageError as error:
             where = f"{entry.origin}: {name}" if is_file else entry.origin
-            raise UsageError(f"{where} cannot be {text[:80]!r}: {error}") from None
+            raise UsageError(f"{where} cannot be {masked(text[:80], name)!r}: {error}") from None
         if is_file and values.get(name, value) != value:
-            raise UsageError(f"{entry.origin}: {name} is already {values[name]!r}. Keep one.")
+            shown = masked(values[name], name)
+            raise UsageError(f"{entry.origin}: {name} is already {shown!r}. Keep one.")
         values[name] = value
     return values
 

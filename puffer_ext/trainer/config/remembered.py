@@ -9,18 +9,38 @@ from typing import Any, NamedTuple
 
 import torch
 
+from puffer_ext.runs.masking import masked
 from puffer_ext.runs.names import STATE_NAME
+from puffer_ext.tables import say
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.checkpoint.plain import plain
 from puffer_ext.trainer.config.code import code_folders
+from puffer_ext.trainer.config.trust import check_modules, trusted_folders
 from puffer_ext.trainer.config.values import RUN_SECTIONS, AtMost, Settings
 from puffer_ext.trainer.vec.sizes import cores
 
 _CODE = ("env_factory", "policy_class", "trainer_class", "policy_name", "rnn_name")
 # These belong to one command, and not to the run.
-_FORGOTTEN = {"config", "deterministic", "json", "local_rank", "resume", "run_dir", "run_name"}
+_FORGOTTEN = {
+    "built_as",
+    "config",
+    "deterministic",
+    "json",
+    "local_rank",
+    "resume",
+    "run_dir",
+    "run_name",
+}
 _FIRST_WEIGHTS = ("load_id", "load_model_path")
-_NOT_FOR_EVAL = ("neptune", "record", "tensorboard", "trainer_class", "wandb")
+_NOT_FOR_EVAL = (
+    "gif_path",
+    "load_id",
+    "neptune",
+    "record",
+    "tensorboard",
+    "trainer_class",
+    "wandb",
+)
 
 
 def remember(
@@ -28,10 +48,12 @@ def remember(
 ) -> dict[str, Any]:
     """Return what to store. `objects` names what the caller built in place of `args`."""
     settings = {
-        name: _name_of(value) if name in _CODE and callable(value) else value
+        name: name_of(value) if name in _CODE and callable(value) else value
         for name, value in _flat(args).items()
-        if name not in _FORGOTTEN and not isinstance(value, AtMost)
+        if name not in _FORGOTTEN
     }
+    shrinkable = [name for name, value in settings.items() if isinstance(value, AtMost)]
+    settings |= {name: int(settings[name]) for name in shrinkable}
     for name in ("record", "load_model_path"):
         if settings.get(name) not in (None, "", "latest"):
             settings[name] = os.path.abspath(os.path.expanduser(settings[name]))
@@ -40,11 +62,12 @@ def remember(
     places = [os.path.abspath(folder) for folder in code_folders(args)]
     nearby = [os.path.relpath(place) for place in places if Path(place).is_relative_to(Path.cwd())]
     settings["code_folders"] = list(dict.fromkeys([*nearby, *places]))
-    values = plain(settings)
+    values = masked(plain(settings))
     unsaved = [*objects, *sorted(settings.keys() - values.keys())]
     # A resumed run does not start from them again, but each later trial of a sweep does.
     first_weights = {name: values.pop(name, None) for name in _FIRST_WEIGHTS if not is_sweep}
-    return {"values": values, "unsaved": unsaved, "first_weights": first_weights}
+    stored = {"values": values, "unsaved": unsaved, "first_weights": first_weights}
+    return stored | {"shrinkable": shrinkable} if shrinkable else stored
 
 
 class Remembered(NamedTuple):
@@ -57,18 +80,30 @@ class Remembered(NamedTuple):
     complete: bool  # false for an earlier release's, or if the user built both envs and policy
 
     @classmethod
+    def of(cls, source: Path, env: str, stored: Mapping[str, Any]) -> "Remembered":
+        """From what `remember` returned."""
+        values = {name: own for name, own in stored["values"].items() if name not in _FORGOTTEN}
+        values |= {name: AtMost(values[name]) for name in stored.get("shrinkable", ())}
+        values["code_folders"] = trusted_folders(values.get("code_folders") or [], source)
+        return cls(source, env, values, stored["unsaved"], True)
+
+    @classmethod
     def of_run(cls, run_dir: Path) -> "Remembered":
         state = folders.read(run_dir)
         if stored := state.get("config"):
-            return cls(run_dir, state["env"], stored["values"], stored["unsaved"], True)
+            return cls.of(run_dir, state["env"], stored)
         matched = state["settings"] | state["settings"].get("keywords", {})
         values = {name: value for name, value in matched.items() if "." in name}
-        return cls(run_dir, state["env"], values, [], False)
+        return cls(run_dir, state["env"], values, folders.unsaved_in(state), False)
 
     def for_eval(self, model: Path | None = None) -> "Remembered":
         values = {name: value for name, value in self.values.items() if name not in _NOT_FOR_EVAL}
         weights = {"load_model_path": str(model or self.source / STATE_NAME)}
-        return self._replace(values=values | weights | {"train.data_dir": str(self.source.parent)})
+        values |= weights | {"train.data_dir": str(self.source.parent)}
+        unsaved = [
+            name for name in self.unsaved if not name.startswith(("trainer_class", "train."))
+        ]
+        return self._replace(values=values, unsaved=unsaved)
 
     def on_this_machine(self) -> Settings:
         """Return the values, less those that ask for hardware that is not here."""
@@ -81,10 +116,16 @@ class Remembered(NamedTuple):
             values["vec.num_workers"] = "auto"
         return values
 
+    def check_code(self, given: Settings) -> None:
+        if "code_folders" not in given:  # else the user has said where it may lie
+            check_modules(self._code(given), self.values.get("code_folders", []), self.source)
+
+    def _code(self, given: Settings) -> Settings:
+        return named_code({name: own for name, own in self.values.items() if name not in given})
+
     def announce(self, given: Settings) -> None:
         """Say whose code is about to be imported, since a run may be a stranger's."""
-        code = named_code({name: self.values[name] for name in self.values.keys() - given.keys()})
-        named = [f"{name} {spec!r}" for name, spec in code.items()]
+        named = [f"{name} {spec!r}" for name, spec in self._code(given).items()]
         imports = f", which import {', '.join(named)}" if named else ""
         text = f"Using the settings of {self.source}{imports}."
         if not self.complete:
@@ -92,18 +133,13 @@ class Remembered(NamedTuple):
                 f"{self.source} does not hold all of its settings{imports}. For the rest, using "
                 f"the defaults of {self.env} and the flags that were given."
             )
-        print(text, file=sys.stderr, flush=True)
-        if unsaved := [name for name in self.unsaved if name not in given]:
-            print(
-                f"These were Python objects, which it could not store: {', '.join(unsaved)}. "
-                "The settings stand in for them.",
-                file=sys.stderr,
-            )
+        say(text, file=sys.stderr)
 
 
 def named_code(settings: Settings) -> Settings:
     """Return those that name a module."""
-    return {name: settings[name] for name in (*_CODE, "env.id") if ":" in str(settings.get(name))}
+    names = [name for name in settings if name.lower() in (*_CODE, "env.id")]
+    return {name: str(settings[name]) for name in names if ":" in str(settings[name])}
 
 
 def _flat(args: Mapping[str, Any], prefix: str = "") -> Settings:
@@ -117,5 +153,5 @@ def _flat(args: Mapping[str, Any], prefix: str = "") -> Settings:
     return settings
 
 
-def _name_of(code: Any) -> str:
+def name_of(code: Any) -> str:
     return f"{getattr(code, '__module__', '')}:{getattr(code, '__qualname__', '<object>')}"

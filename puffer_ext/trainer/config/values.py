@@ -11,6 +11,8 @@ from typing import Any
 
 from puffer_ext.codec import parse_method
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.masking import SECRET
+from puffer_ext.runs.names import decoded
 
 Settings = dict[str, Any]  # by dotted name
 
@@ -115,6 +117,10 @@ def parse_value(name: str, text: str, default: Any, is_own: bool = False) -> Any
     text = text.strip()
     bare = text[1:-1] if len(text) > 1 and text[0] + text[-1] in _QUOTES else text
     section, _, key = name.rpartition(".")
+    if bare == SECRET:
+        return bare
+    if source := decoded(text):
+        return literal(source)
     if name in CHOICES:
         return _choice(bare, CHOICES[name])
     if name == "train.compression":

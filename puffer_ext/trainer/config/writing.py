@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from puffer_ext.atomic import atomic_write
-from puffer_ext.runs.names import CONFIG_MARK, CONFIG_NAME, is_our_config
+from puffer_ext.runs.names import CONFIG_MARK, CONFIG_NAME, CONFIG_VERSION, encoded, is_our_config
 from puffer_ext.tables import printable
 from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.files import (
@@ -26,8 +26,6 @@ from puffer_ext.trainer.config.values import (
 )
 from puffer_ext.trainer.processes import launch_command
 from puffer_ext.trainer.vec.sizes import cores
-
-VERSION = 1
 
 # The new run has its own recording. vec.seed has no effect, and env_name stands for train.env.
 _LEFT_OUT = {"record", "vec.seed", "train.env", "max_suggestion_cost"}
@@ -50,12 +48,13 @@ def write_config(trainer: Any) -> None:
         notes.append("It was resumed, so a run that never stops will give other weights.")
     try:
         if path.exists() and not is_our_config(path):
-            warnings.warn(f"{path} is a file of your own, so it is left as it is.", stacklevel=1)
+            note = f"{path} is a file of your own, so it is left as it is."
+            warnings.warn(printable(note), stacklevel=1)
             return
         with atomic_write(path) as file:
             file.write(config_text(settings, stored["unsaved"], notes).encode())
     except OSError as error:  # not worth the run
-        warnings.warn(str(error), stacklevel=1)
+        warnings.warn(printable(str(error)), stacklevel=1)
 
 
 def config_text(settings: Settings, unsaved: list[str], notes: list[str]) -> str:
@@ -75,7 +74,7 @@ def config_text(settings: Settings, unsaved: list[str], notes: list[str]) -> str
         else:  # a key that only the user's script knows would be refused
             mark = "" if name in known or section in takes_any else "# "
             sections[section or "base"].append(f"{mark}{key} = {text}")
-    lines = [f"{CONFIG_MARK}, version {VERSION}", *(f"# {note}" for note in notes)]
+    lines = [f"{CONFIG_MARK}, version {CONFIG_VERSION}", *(f"# {note}" for note in notes)]
     if unsaved:
         lines.append(f"{INCOMPLETE_MARK} {', '.join(unsaved)}")
     for section, entries in sections.items():
@@ -99,4 +98,6 @@ def _text(value: Any, may_be_any: bool) -> str | None:
         forms = [value] if is_word else [f'"{value}"', f"'{value}'"]
     else:
         forms = [repr(value)] if isinstance(value, float) or literal(repr(value)) == value else []
+    if literal(repr(value)) == value:
+        forms.append(encoded(repr(value)))
     return next(filter(reads_back, forms), None)

@@ -14,8 +14,9 @@ from puffer_ext.files import progress
 from puffer_ext.files.vecenv import record
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.config.loading import load_settings
+from puffer_ext.trainer.config.unstored import require_given
 from puffer_ext.trainer.config.values import OPTIONS
-from puffer_ext.trainer.envs import load_env
+from puffer_ext.trainer.envs import env_settings, load_env
 from puffer_ext.trainer.evaluation.render import Viewer
 from puffer_ext.trainer.evaluation.scores import EpisodeTally, LogTally, Score
 from puffer_ext.trainer.policies import check_device, load_policy, prepare_policy
@@ -51,6 +52,8 @@ def eval(
             args = load_settings("eval", os.fspath(env_name), tuned=False)
             env_name = args["train"]["env"]
         args = _eval_args(args)
+        built = {"vecenv": vecenv, "policy": policy}
+        require_given(args, [name for name in built if built[name] is not None])
         output = sys.stdout
         if args["json"]:  # whatever the env prints must not spoil it
             cleanup.enter_context(redirect_stdout(sys.stderr))
@@ -64,7 +67,8 @@ def eval(
                 _note("The policy is untrained. Give a run folder, or `--load-model-path latest`.")
         prepare_policy(policy, vecenv, args["train"]["use_rnn"])
         if args["record"]:
-            vecenv = record(vecenv, args["record"], method=args["train"].get("compression", "auto"))
+            method = args["train"].get("compression", "auto")
+            vecenv = record(vecenv, args["record"], method=method, settings=env_settings(vecenv))
         viewer, score = _play(vecenv, policy, args)
         print(jsonl.dumps(asdict(score)) if args["json"] else score, file=output)
         viewer.save()

@@ -13,6 +13,7 @@ import numpy as np
 
 from puffer_ext.atomic import atomic_write
 from puffer_ext.errors import UsageError
+from puffer_ext.tables import say
 from puffer_ext.trainer.upstream.library import import_quietly, ocean_resources
 
 _NO_WINDOW = "no window can be opened here. With no screen, run the command under `xvfb-run`"
@@ -82,7 +83,7 @@ class Viewer:
                 import_quietly("imageio.v3").imwrite(
                     file, self._frames, extension=".gif", duration=1000 / self._fps, loop=0
                 )
-            print(f"Saved {len(self._frames)} frames to {self._path}")
+            say(f"Saved {len(self._frames)} frames to {self._path}")
 
     def _draw(self, show: bool) -> Any:
         if self._raylib:

@@ -5,14 +5,13 @@ sample. Each tally here has its own remedy.
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from puffer_ext.runs.names import SCORE_NAMES
+from puffer_ext.trainer.vec.running_scores import each_ones_score, scores_in
 
 # In episodes for each agent: how many logged ones are passed over, and the least then counted.
 _SETTLING_EPISODES = 2
@@ -68,22 +67,6 @@ def _score(metric: str, samples: list[tuple[float, float]], steps: int, complete
     return Score(metric, mean, std, round(counts.sum()), len(samples), steps, complete)
 
 
-def _scores_in(infos: Iterable[Any]) -> np.ndarray:
-    """An info's `score` may be one number or a list of them, as in training."""
-    given = [info["score"] for info in infos if "score" in info]
-    values = [value for own in given for value in np.ravel(own).tolist()]
-    return np.array([value for value in values if isinstance(value, Real)], float)
-
-
-def _each_ones_score(scores: np.ndarray, ended: np.ndarray) -> np.ndarray | None:
-    """Return a score for each episode that has just ended, if the step's infos have that."""
-    if len(scores) == ended.sum():
-        return scores
-    if len(scores) == len(ended):
-        return scores[ended]
-    return scores[-1:] if len(ended) == 1 and ended[0] and len(scores) else None
-
-
 class EpisodeTally:
     """Counts the same number of episodes from every player, however long each takes."""
 
@@ -108,8 +91,8 @@ class EpisodeTally:
         self._returns.extend(self._running[counted])
         self._wanted -= counted
         self._running[ended] = 0
-        if counted.any() and len(scores := _scores_in(infos)):
-            own = _each_ones_score(scores, ended)
+        if counted.any() and len(scores := scores_in(infos)):
+            own = each_ones_score(scores, ended)
             self._scores.extend(
                 [scores.mean()] * counted.sum() if own is None else own[counted[ended]]
             )
@@ -153,8 +136,8 @@ class LogTally:
             if log.get("n") and (metric := next(filter(log.__contains__, SCORE_NAMES), None)):
                 self._metric, self._unlogged, self.started = metric, 0, True
                 self._note(log[metric], log["n"])
-        if self._unlogged and len(scores := _scores_in(infos)):
-            own = _each_ones_score(scores, ended) if ended.any() else None
+        if self._unlogged and len(scores := scores_in(infos)):
+            own = each_ones_score(scores, ended) if ended.any() else None
             self.started |= own is None or self._unlogged > len(own)
             self._note(float(np.mean(scores if own is None else own)), self._unlogged)
             self._unlogged = 0

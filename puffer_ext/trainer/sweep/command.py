@@ -11,11 +11,12 @@ import numpy as np
 
 from puffer_ext.errors import UsageError, suggestion
 from puffer_ext.runs.names import CONFIG_NAME, SCORE_NAMES, STATE_NAME
-from puffer_ext.tables import table
+from puffer_ext.tables import say, table
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.config.files import upstream_settings
 from puffer_ext.trainer.config.loading import load_settings
 from puffer_ext.trainer.config.remembered import Remembered
+from puffer_ext.trainer.config.unstored import require_given
 from puffer_ext.trainer.envs import MAX_SEED, seed_everything
 from puffer_ext.trainer.policies import check_device
 from puffer_ext.trainer.run import Logs, find_trainer_class, with_trainer_class
@@ -53,6 +54,7 @@ def sweep(
     if env_name is None:
         raise UsageError('Name the env to sweep, as in sweep(args, env_name="puffer_breakout").')
     args = with_trainer_class(args or load_settings("sweep", env_name, tuned=True), trainer_class)
+    require_given(args)
     if args.get("run_name") is not None:
         raise UsageError(
             "A sweep names its trials' folders, so --run-name would be ignored. "
@@ -64,7 +66,7 @@ def sweep(
     search = Search(args)
     path, results = _open(env_name, args, search)
 
-    print(f"Sweeping {', '.join(search.ranges)}. Results go to {path}", flush=True)
+    say(f"Sweeping {', '.join(search.ranges)}. Results go to {path}")
     earlier = len(results)
     try:
         while len(results) < args["max_runs"] and not _is_hopeless(results, earlier):
@@ -74,19 +76,19 @@ def sweep(
             jsonl.append(path, result)
             results.append(result)
             _observe(search, result)
-            print(_describe(result), flush=True)
+            say(_describe(result))
     except (KeyboardInterrupt, SystemExit):
-        print(f"To go on, use: sweep --resume {shlex.quote(str(path))}", file=sys.stderr)
+        say(f"To go on, use: sweep --resume {shlex.quote(str(path))}", file=sys.stderr)
         raise
 
     scored = [result for result in results if result["error"] is None]
     if not scored:
         raise UsageError(f"All {len(results)} trials failed. The last: {results[-1]['error']}")
     scored.sort(key=lambda result: -search.sign * result["score"])
-    print(f"Best: {_describe(scored[0])}")
+    say(f"Best: {_describe(scored[0])}")
     if (config := Path(scored[0].get("run_dir") or path, CONFIG_NAME)).is_file():
-        print(f"  To repeat it: puffer-ext train --config {shlex.quote(str(config))}")
-    print(_ranking(scored, [result for result in results if result["error"] is not None]))
+        say(f"  To repeat it: puffer-ext train --config {shlex.quote(str(config))}")
+    say(_ranking(scored, [result for result in results if result["error"] is not None]))
     return results
 
 

@@ -9,7 +9,8 @@ from puffer_ext.errors import UsageError
 from puffer_ext.trainer.upstream.library import import_quietly, pufferlib
 from puffer_ext.trainer.upstream.overlay import Overlay
 from puffer_ext.trainer.vec.first_results import CheckedOnce
-from puffer_ext.trainer.vec.native import Buffers, CopyingEnv, watch_outputs
+from puffer_ext.trainer.vec.native import Buffers, CopyingEnv, ReturnedOutputs
+from puffer_ext.trainer.vec.running_scores import EmulatedScores
 
 _emulation, _spaces = pufferlib.emulation, pufferlib.spaces
 _EMULATED = (_emulation.GymnasiumPufferEnv, _emulation.PettingZooPufferEnv)
@@ -22,8 +23,10 @@ def is_puffer_env(env: Any) -> bool:
 def as_puffer_env(env: Any, buf: Buffers | None) -> Any:
     """Return `env`, emulated if it needs that, and writing its outputs into `buf`."""
     if isinstance(env, pufferlib.PufferEnv):
-        watch_outputs(env)
-        return env if _writes_to(env, buf) else CopyingEnv(env, buf)
+        is_direct = _writes_to(env, buf)
+        if not type(env).__module__.startswith("pufferlib."):  # its own envs are left as they are
+            ReturnedOutputs(env, buf if is_direct else None)
+        return env if is_direct else CopyingEnv(env, buf)
     if isinstance(env, _emulation.PettingZooPufferEnv):
         _check_agents(env.env)
     elif not is_puffer_env(env):
@@ -32,6 +35,7 @@ def as_puffer_env(env: Any, buf: Buffers | None) -> Any:
         pufferlib.set_buffers(env, buf)
         rows = env.observations
         env.obs_struct = rows.view(env.obs_dtype) if env.is_obs_emulated else rows
+    EmulatedScores(env)
     return env
 
 

@@ -1,49 +1,59 @@
 """Native envs that do not write where PufferLib reads."""
 
-import warnings
-from functools import partial
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from puffer_ext.trainer.upstream.library import pufferlib
+from puffer_ext.trainer.vec.running_scores import NativeScores
 
 Buffers = dict[str, np.ndarray]
 
 _OUTPUTS = ("observations", "rewards", "terminals", "truncations", "masks")
 
 
-def watch_outputs(env: Any) -> None:
-    """PufferLib ignores the arrays that `step` returns, so warn if the env's own differ."""
-    if "step" not in vars(env):
-        env.step = partial(_watched_step, env)
+class ReturnedOutputs:
+    """Puts what `step` and `reset` return in the arrays that PufferLib reads, which ignores it.
 
+    The env may keep its state in those arrays, so what they held is put back before its next call.
+    """
 
-def _watched_step(env: Any, actions: np.ndarray) -> Any:
-    result = type(env).step(env, actions)
-    foreign = {
-        name: given
-        for name, given in zip(_OUTPUTS[:4], result, strict=False)
-        if given is not None and not np.may_share_memory(given, getattr(env, name))
-    }
-    stale = [name for name, given in foreign.items() if _differs(given, getattr(env, name))]
-    if stale:
-        warnings.warn(
-            f"{type(env).__name__}.step returned {' and '.join(stale)} that are not in the env's "
-            f"own arrays, which are all that PufferLib reads. Write `self.{stale[0]}[:] = ...`.",
-            stacklevel=1,
-        )
-    # The user may have put a wrapper of their own there since.
-    if (stale or not foreign) and getattr(env.step, "func", None) is _watched_step:
-        del env.step
-    return result
+    def __init__(self, env: Any, buf: Buffers | None) -> None:
+        self._env, self._buf, self._reset, self._step = env, buf, env.reset, env.step
+        self._displaced: list[tuple[np.ndarray, np.ndarray]] = []
+        self._scores = NativeScores()
+        env.reset, env.step = self.reset, self.step
 
+    def reset(self, *args: Any, **kwargs: Any) -> Any:
+        self._put_back()
+        observations, infos = self._reset(*args, **kwargs)
+        self._deliver([observations])
+        return observations, self._scores.at_reset(infos)
 
-def _differs(given: Any, own: np.ndarray) -> bool:
-    if np.size(given) != own.size:  # a placeholder
-        return False
-    cast = np.asarray(given).astype(own.dtype).reshape(own.shape)
-    return not np.array_equal(cast, own, equal_nan=True)
+    def step(self, actions: np.ndarray) -> Any:
+        self._put_back()
+        *returned, infos = self._step(actions)
+        read = self._deliver(returned)
+        ended = np.logical_or(read["terminals"], read["truncations"])
+        return *returned, self._scores.at_step(infos, ended)
+
+    def _deliver(self, returned: Sequence[Any]) -> Buffers:
+        read = self._buf or {name: getattr(self._env, name) for name in _OUTPUTS}
+        for name, given in zip_longest(_OUTPUTS, returned):
+            target = read[name]
+            if given is None or isinstance(given, Mapping) or np.size(given) != np.size(target):
+                given = getattr(self._env, name)  # a placeholder; the env may have rebound its own
+            if given is not target:
+                self._displaced.append((target, target.copy()))
+                target[...] = np.reshape(given, target.shape)
+        return read
+
+    def _put_back(self) -> None:
+        while self._displaced:
+            target, held = self._displaced.pop()
+            target[...] = held
 
 
 class CopyingEnv(pufferlib.PufferEnv):  # type: ignore[name-defined]
@@ -55,6 +65,10 @@ class CopyingEnv(pufferlib.PufferEnv):  # type: ignore[name-defined]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_env"), name)
+
+    @property
+    def unwrapped(self) -> Any:
+        return self._env
 
     @property
     def done(self) -> bool:
