@@ -39,7 +39,7 @@ class Mower(pufferlib.PufferEnv):
         return self.observations, []
 
     def step(self, actions):
-        # PufferLib reads the env's own arrays, so write into them, and never replace them.
+        # Writing into the env's own arrays saves a copy.
         self.observations[self.cells(self.places)] = BARE
         self.places = np.clip(self.places + MOVES[actions], SIGHT, self.size - SIGHT - 1)
         self.rewards[:] = self.observations[self.cells(self.places)] == GRASS

@@ -26,6 +26,8 @@ CONFIG_MARK = "# puffer-ext run config"  # how one starts that is ours to replac
 CONFIG_VERSION = 2
 STATE_NAME = "trainer_state.pt"
 METRICS_NAME = "metrics.jsonl"
+# How a run trained that an earlier release stored.
+BEFORE_THEY_WERE_SETTINGS = {"train.rewards": "clamp", "train.truncations": "ignore"}
 # The first of these that an env reports is what runs are scored by.
 SCORE_NAMES = ("score", "episode_return")
 

@@ -19,6 +19,7 @@ from puffer_ext.runs.masking import masked
 
 _RUN_FILES = names.CONFIG_NAME, names.METRICS_NAME, names.STATE_NAME
 _TAIL_BYTES = 64 << 10
+_UNSAID = {"ranks": 1, **names.BEFORE_THEY_WERE_SETTINGS}  # only a checkpoint has the ranks
 # Settings that start so say where a run's files and logs go, or belong to other commands.
 _NOT_COMPARED = (
     *("code_folders", "env_name", "record", "train.data_dir", "train.env", "vec.seed"),
@@ -52,8 +53,7 @@ def runs_in(folder: Path) -> list[Run]:
             by_env[run.env].append((run, settings))
     for alike in by_env.values():
         for name in sorted({name for _, settings in alike for name in settings}):
-            unsaid = 1 if name == "ranks" else None  # which only a checkpoint has
-            values = [settings.get(name, unsaid) for _, settings in alike]
+            values = [settings.get(name, _UNSAID.get(name)) for _, settings in alike]
             if not name.startswith(_NOT_COMPARED) and any(own != values[0] for own in values):
                 for (run, _), value in zip(alike, values, strict=True):
                     run.differences[name] = value

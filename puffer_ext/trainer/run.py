@@ -14,6 +14,7 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files.vecenv import record
 from puffer_ext.releases import close_logger
 from puffer_ext.runs import names
+from puffer_ext.runs.liveness import is_running
 from puffer_ext.runs.masking import command_line_hidden
 from puffer_ext.tables import say
 from puffer_ext.trainer import distributed
@@ -148,6 +149,8 @@ def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[st
             )
         if rank == 0:  # so that a wrong path is named before any env is built
             own["resume"] = folders.find_run(own["resume"], config["data_dir"], env_name)
+            if is_running(own["resume"]):
+                raise UsageError(f"{own['resume']} is still running. Stop it before you resume it.")
             if name not in (None, own["resume"].name):
                 raise UsageError(
                     f"--resume goes on in {own['resume']}, so --run-name {name!r} would be "

@@ -10,7 +10,7 @@ from puffer_ext import pufferl
 from puffer_ext.cli.main import main
 from puffer_ext.errors import UsageError
 from tests.trainer.forks import Counting, Unsavable
-from tests.trainer.support import BATCH, ROOT, TOY, flags, metrics, run_dirs, toy_args
+from tests.trainer.support import BATCH, ROOT, TOY, build, flags, metrics, run_dirs, toy_args
 
 FORK = {"trainer-class": "tests.trainer.forks:Counting"}
 
@@ -58,10 +58,16 @@ def test_each_rank_gets_its_own_and_only_rank_0_claims_the_name(ranks, capsys):
     assert_counted(1, 4)
 
 
-def test_a_trainer_that_cannot_take_it_says_so():
+def test_a_trainer_that_would_erase_it_is_refused(capsys):
     pufferl.train("tally", toy_args(FORK))
-    with pytest.warns(UserWarning, match="PuffeRL has no set_extra_state"):
-        assert main(["train", "--resume", "latest", "--trainer-class", "None"]) == 0
+    before = (path := run_dirs()[0] / "trainer_state.pt").read_bytes()
+    assert main(["train", "--resume", "latest", "--trainer-class", "None", *flags(steps(9))]) == 2
+    assert "extra state, which PuffeRL would erase" in capsys.readouterr().err
+    plain = build(toy_args())
+    with pytest.raises(UsageError, match="would erase"):
+        plain.resume("latest")
+    plain.release()
+    assert path.read_bytes() == before
 
 
 def test_what_cannot_be_saved_is_refused_after_one_epoch():

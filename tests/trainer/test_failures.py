@@ -33,7 +33,7 @@ def assert_resumes(train_command):
         assert job.finish() == 0, job.output
         assert f"Resuming at epoch {epoch}:" in job.output
         assert (run_dirs(), saved_epoch()) == ([run_dir], epoch + 2)
-        assert not list(run_dir.glob(".*"))
+        assert not list(run_dir.glob(".*.partial"))
 
     return check
 
@@ -126,7 +126,7 @@ def test_sigkill_during_a_checkpoint(train_command, assert_resumes, rename):
     job = train_command(WORKERS, EVERY_EPOCH, before=arm)
     assert job.finish(DEADLINE) == -signal.SIGKILL
     assert saved_epoch() == 2
-    assert list(run_dirs()[0].glob(".*"))
+    assert list(run_dirs()[0].glob(".*.partial"))
     assert_resumes(WORKERS)
 
 

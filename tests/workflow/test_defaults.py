@@ -13,7 +13,11 @@ from gymnasium import spaces
 from puffer_ext import pufferl, vector
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer import envs
+from puffer_ext.trainer.compressed import checked_config
 from puffer_ext.trainer.config.loading import load_command
+from puffer_ext.trainer.config.sizes import checked_sizes
+from puffer_ext.trainer.sweep import results
+from puffer_ext.trainer.sweep.search import Search
 from tests.trainer.support import TOY, flags, metrics
 from tests.workflow.toys import ROOT, Counter, Leavers, ShortOrLong, toy_flags
 
@@ -27,34 +31,100 @@ def test_cartpole_learns_with_no_flags(command):
     assert metrics(run_dir)[-1]["environment/episode_return"] > 450
 
 
+def flat(args):
+    sections = ("vec", "policy", "train")
+    return {f"{name}.{key}": value for name in sections for key, value in args[name].items()}
+
+
 @pytest.mark.parametrize(
-    "given",
+    ("given", "changed"),
     [
-        "--vec.num-envs=2",
-        "--vec.backend=Serial",
-        "--train.bptt-horizon=64",
-        "--train.minibatch-size=64",
-        "--train.total-timesteps=512",
-        "--policy.hidden-size=8",
-        "--policy-class=a:B",
-        "--rnn-name=Recurrent",
-        "--config=quickstart",
-        "--load-model-path=latest",
+        ("--vec.num-envs=2", {"vec.num_envs"}),
+        ("--vec.backend=Multiprocessing", {"vec.backend"}),
+        ("--vec.batch-size=64", {"vec.batch_size", "vec.num_envs"}),
+        ("--train.bptt-horizon=64", {"train.bptt_horizon"}),
+        ("--train.minibatch-size=64", {"train.minibatch_size"}),
+        ("--train.total-timesteps=512", {"train.total_timesteps"}),
+        ("--train.rewards=clamp", {"train.rewards"}),
+        ("--policy.hidden-size=8", {"policy.hidden_size"}),
+        ("--policy-class=a:B", set()),
+        ("--rnn-name=Recurrent", {"train.use_rnn"}),
+        ("--config=mine.ini", {"train.seed"}),
+        ("--load-model-path=latest", set()),
     ],
 )
-def test_any_size_policy_config_or_weights_keep_pufferlibs_defaults(given):
-    args = load_command("train", ["CartPole-v1", given])[1]
-    assert args == pufferl.load_config("CartPole-v1", [given])
-    assert args["train"]["gamma"] == 0.995
+@pytest.mark.parametrize("name", ["train", "sweep"])
+def test_a_flag_changes_only_itself(name, given, changed):
+    Path("mine.ini").write_text("[train]\nseed = 1")
+    plain = flat(load_command("train", ["CartPole-v1"])[1])
+    found = flat(load_command(name, ["CartPole-v1", given])[1])
+    assert {key for key in found if found[key] != plain.get(key)} == changed
 
 
-def test_only_the_train_command_has_the_new_defaults():
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [
+        (["--vec.num-envs=3"], (96, 32, 96)),
+        (["--vec.num-envs=48"], (1536, 32, 256)),
+        (["--train.batch-size=512"], (512, 16, 256)),
+        (["--train.total-timesteps=128"], (128, 4, 128)),
+        (["--train.minibatch-size=100"], (800, 25, 100)),
+        (["--train.bptt-horizon=100"], (3200, 100, 200)),
+        (
+            ["--vec.backend=Multiprocessing", "--vec.num-workers=3", "--vec.overwork"],
+            (1056, 32, 256),
+        ),
+    ],
+)
+def test_and_the_sizes_that_follow_from_it(given, sizes, closing):
+    name, args = load_command("train", ["CartPole-v1", *given])
+    config = checked_config(args["train"], closing(pufferl.load_env(name, args)))
+    assert (config["batch_size"], config["bptt_horizon"], config["minibatch_size"]) == sizes
+
+
+def test_a_short_run_keeps_its_sizes_when_it_is_extended(command):
+    assert command("train", "CartPole-v1", *BRIEF, "--run-name=a")[0] == 0
+    assert command("train", "--resume=a", "--train.total-timesteps=256")[0] == 0
+    assert metrics("experiments/a")[-1]["epoch"] == 2
+
+
+@pytest.mark.parametrize(
+    ("factory", "is_tuned"),
+    [
+        ("gymnasium:make", True),
+        ("tests.workflow.toys:Leavers", True),
+        ("tests.workflow.payers:generous", True),
+        ("tests.workflow.payers:wrapped_by_hand", True),
+        ("tests.workflow.payers:Native", False),
+        ("tests.workflow.payers:native_without_buf", False),
+    ],
+)
+def test_a_factory_has_those_defaults_unless_its_env_is_native(factory, is_tuned):
+    tuned = load_command("train", ["CartPole-v1"])[1] if is_tuned else None
+    expected = flat(tuned or pufferl.load_config("CartPole-v1", []))
+    found = flat(load_command("train", ["mine", "--env-factory", factory])[1])
+    assert found == expected | {"train.env": "mine"}
+
+
+def test_load_config_and_pufferlibs_own_envs_keep_its_defaults():
     released = pufferl.load_config("CartPole-v1", [])
     assert (released["vec"]["num_envs"], released["train"]["optimizer"]) == (2, "muon")
     assert not {"run_name", "tensorboard", "deterministic", "code_folders"} & released.keys()
-    assert all(load_command(other, ["CartPole-v1"])[1] == released for other in ("eval", "sweep"))
-    train = load_command("train", ["Acrobot-v1", "--train.gamma=0.9"])[1]["train"]
-    assert (train["optimizer"], train["gamma"]) == ("adam", 0.9)
+    for name in ("puffer_breakout", "pong"):
+        args = load_command("train", [name])[1]
+        assert args == pufferl.load_config(name, [])
+        assert (args["train"]["rewards"], args["train"]["truncations"]) == ("clamp", "ignore")
+
+
+def test_a_sweep_searches_around_those_defaults_and_so_does_its_resume():
+    args = load_command("sweep", ["CartPole-v1"])[1]
+    for name, bounds in Search(args).ranges.items():
+        if name in ("vec.num_envs", "train.minibatch_size", "train.total_timesteps", "train.gamma"):
+            assert bounds["min"] <= bounds["mean"] == flat(args)[name] <= bounds["max"]
+    results.begin(Path("sweep-1.jsonl"), "CartPole-v1", args)
+    resumed = load_command("sweep", ["--resume=sweep-1.jsonl"])[1]
+    assert (flat(resumed), resumed["sweep"]) == (flat(args), args["sweep"])
+    assert checked_sizes(resumed["train"], 2, 2)["minibatch_size"] == 64
 
 
 def test_an_atari_id_trains_and_is_told_once_of_convolutions(command):
@@ -119,31 +189,6 @@ def test_so_is_one_key_of_one_agent():
         UsageError, match=r"\['red'\]\['t'\] is float64, but its space says float32"
     ):
         vector.make(Doubles).async_reset(0)
-
-
-@pytest.mark.parametrize("backend", [None, "Serial"])
-@pytest.mark.parametrize("writes_its_own", [False, True])
-def test_a_native_env_that_returns_new_arrays_is_told_once(backend, writes_its_own):
-    class Returning(ShortOrLong):
-        steps = 0
-
-        def step(self, actions):
-            self.steps += 1
-            rewards = np.full(self.num_agents, float(self.steps > 2))
-            if writes_its_own:
-                self.rewards[:] = rewards
-            return self.observations, rewards, self.terminals, self.truncations, []
-
-    vecenv = vector.make(Returning, backend=backend)
-    vecenv.async_reset(0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(5):
-            vecenv.recv()
-            vecenv.send(np.zeros(4, np.int32))
-    assert ["self.rewards[:]" in str(own.message) for own in caught] == [True] * (
-        not writes_its_own
-    )
 
 
 def test_a_wrapper_that_the_user_puts_on_step_stays():

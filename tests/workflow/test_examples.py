@@ -53,7 +53,7 @@ def test_an_own_env_needs_no_sizes_but_one_that_is_given_must_fit(command):
     status, output, _ = command("train", "mine", *flags)
     assert (status, "steps 128 (100%)" in output) == (0, True)
     status, _, error = command("train", "mine", *flags, "--train.minibatch-size", 8192)
-    assert (status, "at most the batch size (64)" in error) == (2, True)
+    assert (status, "at most the batch size (128)" in error) == (2, True)
 
 
 def test_continuous_actions_train_and_evaluate_from_the_command_line(command):

@@ -98,7 +98,7 @@ def test_a_run_that_fails_at_once_leaves_its_name_free(train):
         ["CartPole-v1", "--train.total-timesteps=256", "--train.final-eval-epochs=0"],
         ["corridor", "--config", ROOT / "examples/puffer_gymnasium.ini", "--env.length=5"],
     ],
-    ids=["recorded", "workers", "the command's defaults", "PufferLib's defaults", "own code"],
+    ids=["recorded", "workers", "the command's defaults", "a shorter horizon", "own code"],
 )
 def test_the_config_alone_gives_the_same_weights(argv, train, command):
     first = train("a", *argv)
@@ -143,8 +143,7 @@ def test_what_only_a_script_knew_does_not_spoil_the_config(train, command):
     assert train("b", "--config=experiments/a/config.ini") == bits(load("experiments/a.pt"))
     args["run_name"] = "c"
     pufferl.train("tally", args, vecenv=pufferl.load_env("tally", args))
-    errors = command("train", "--config=experiments/c/config.ini")[2]
-    assert "cannot repeat the run, as it lacks these Python objects: vecenv" in errors
+    assert train("d", "--config=experiments/c/config.ini") == bits(load("experiments/c.pt"))
     assert command("eval", "c", "--episodes=1")[0] == 0
 
 
@@ -212,7 +211,7 @@ def test_runs_shows_how_those_of_one_env_differ(train, runs, command):
     train("b", "toy", *toy_flags("Counter", "--train.gamma=0.5"))
     train("c", "tally", *flags(TOY))
     found = runs()
-    assert found["a"]["differences"] == {"env.pay": 2, "train.gamma": 0.995}
+    assert found["a"]["differences"] == {"env.pay": 2, "train.gamma": 0.97}
     assert found["b"]["differences"] == {"env.pay": None, "train.gamma": 0.5}
     assert [(run["env"], run["steps"], run["metric"], run["score"]) for run in found.values()] == [
         ("toy", 64, "episode_return", 10),

@@ -45,7 +45,7 @@ def test_own_code_beside_a_config_is_found_again_from_anywhere(command, monkeypa
     anew(tmp_path, "train", "--resume", "project" / run_dir, "--train.total-timesteps", 128)
     assert metrics("project" / run_dir)[-1]["epoch"] == 4
     shards = len(list(Path("project/steps").iterdir()))
-    assert shards == 4 and [path.name for path in Path().iterdir()] == ["project"]
+    assert shards == 6 and [path.name for path in Path().iterdir()] == ["project"]
     score = json.loads(anew(shutil.move("project", "moved"), "eval", "--json", run_dir))
     assert (score["mean"], score["episodes"]) == (15, 100)
     assert json.loads(anew(".", "eval", run_dir, "--json", "--env.pay", 1))["mean"] == 5
@@ -148,10 +148,13 @@ def test_what_python_alone_knew_is_named(command):
     pufferl.train("toy", args)
     status, _, errors = command("eval", run_dirs()[0])
     assert status == 2
+    assert "Give --env.pay again" in errors
     assert (
-        "could not store: env.pay" in errors and "give `--env-factory module:attribute`" in errors
+        "give `--env-factory module:attribute`" in command("eval", run_dirs()[0], "--env.pay=1")[2]
     )
-    assert command("eval", run_dirs()[0], "--env-factory", "tests.workflow.toys:Counter")[0] == 0
+    given = ["--env.pay=1", "--env-factory=tests.workflow.toys:Counter"]
+    assert command("eval", run_dirs()[0], *given)[0] == 0
+    assert command("train", "--resume", run_dirs()[0], *given)[0] == 0
 
 
 def test_a_run_without_settings_resumes_with_its_flags(command):

@@ -13,7 +13,7 @@ import torch
 
 from puffer_ext.errors import UsageError
 from puffer_ext.runs.masking import masked
-from puffer_ext.runs.names import model_name
+from puffer_ext.runs.names import BEFORE_THEY_WERE_SETTINGS, model_name
 from puffer_ext.trainer.checkpoint import extra
 from puffer_ext.trainer.checkpoint.folders import State, unsaved_in
 from puffer_ext.trainer.checkpoint.plain import plain
@@ -41,8 +41,6 @@ _FREE_SETTINGS = {
 }
 # These change what is learned, but a resume may change them too, and says so.
 _ADJUSTABLE = ("train.learning_rate", "train.minibatch_size", "train.max_minibatch_size")
-# How a run trained whose checkpoint is from before these settings.
-_ONCE_THE_ONLY_WAY = {"train.rewards": "clamp", "train.truncations": "ignore"}
 _RANKS_OWN = _FREE_SETTINGS - {"total_timesteps", "checkpoint_interval", "final_eval_epochs"} | {
     "seed"
 }
@@ -105,7 +103,9 @@ def check_match(trainer: Any, state: State, source: object) -> list[str]:
             f"{type(trainer).__name__} would erase. Give the run's --trainer-class, or one with "
             "get_extra_state and set_extra_state, or start a new run with --load-model-path."
         )
-    saved, current = masked((_ONCE_THE_ONLY_WAY | state["settings"], plain(trainer._settings)))
+    saved, current = masked(
+        (BEFORE_THEY_WERE_SETTINGS | state["settings"], plain(trainer._settings))
+    )
     if (ranks := saved["ranks"]) != current["ranks"]:
         raise UsageError(
             f"Cannot resume {source}: ranks was {ranks} and is now {current['ranks']}. Use `"

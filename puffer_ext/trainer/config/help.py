@@ -13,7 +13,7 @@ _COMMANDS = {
         ["ENV [flags]", "--resume RUN_DIR [flags]", "--config RUN_DIR/config.ini [flags]"],
         "Train a policy, with its observations compressed.",
         f"{_OWN_CODE} trainer_class run_name resume load_model_path record tensorboard wandb "
-        "neptune train.device train.total_timesteps train.learning_rate "
+        "train.device train.total_timesteps train.learning_rate "
         "train.minibatch_size train.rewards train.truncations train.seed train.compression "
         "train.final_eval_epochs train.checkpoint_interval train.data_dir vec.num_envs",
     ),

@@ -108,11 +108,12 @@ def _load(
     # Kinds come from default.ini where it has the setting: an env's file may say 0 for a float.
     forked = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
     kinds = dict.fromkeys(stored) | defaults | general
-    written, typed = parse(from_file, kinds, True, forked), parse(flags, kinds, False, forked)
+    written = parse(from_file, kinds, True, forked)
+    typed = parse(flags, dict.fromkeys(written) | kinds, False, forked)
     given = with_stand_ins(written, unsaved, typed, general, forked) | typed
     _check_env_name(env_name, given)
     if run:
-        run.check_code(given)
+        run.check_code(defaults, given)
         stored = with_stand_ins(stored, run.unsaved, given, general, forked)
     chosen = stored | given | {"config": str(path.absolute()) if path else None}
     if tuned and not (run or is_of_a_run) and is_emulated(_nest(defaults | chosen)):

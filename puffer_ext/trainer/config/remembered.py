@@ -84,7 +84,7 @@ class Remembered(NamedTuple):
         """From what `remember` returned."""
         values = {name: own for name, own in stored["values"].items() if name not in _FORGOTTEN}
         values |= {name: AtMost(values[name]) for name in stored.get("shrinkable", ())}
-        values["code_folders"] = trusted_folders(values.get("code_folders") or [], source)
+        values["code_folders"] = trusted_folders(values.get("code_folders") or [], source.resolve())
         return cls(source, env, values, stored["unsaved"], True)
 
     @classmethod
@@ -116,9 +116,11 @@ class Remembered(NamedTuple):
             values["vec.num_workers"] = "auto"
         return values
 
-    def check_code(self, given: Settings) -> None:
+    def check_code(self, defaults: Settings, given: Settings) -> None:
+        """`defaults` count too, as the stored name of the env may be `module:Name-v0`."""
         if "code_folders" not in given:  # else the user has said where it may lie
-            check_modules(self._code(given), self.values.get("code_folders", []), self.source)
+            code = self._replace(values=defaults | self.values)._code(given)
+            check_modules(code, self.values.get("code_folders", []), self.source.resolve())
 
     def _code(self, given: Settings) -> Settings:
         return named_code({name: own for name, own in self.values.items() if name not in given})

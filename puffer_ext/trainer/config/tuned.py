@@ -18,9 +18,9 @@ _DEFAULTS: Settings = {
     "train.minibatch_size": AtMost(256),
     "train.update_epochs": 4,
     "train.optimizer": "adam",
-    "train.learning_rate": 0.002,
-    "train.gamma": 0.98,
-    "train.total_timesteps": 512_000,
+    "train.learning_rate": 0.004,
+    "train.gamma": 0.97,
+    "train.total_timesteps": 307_200,
 }
 # PufferLib's own ranges for these start at 50 million steps and minibatches of 8,192.
 _RANGES = {

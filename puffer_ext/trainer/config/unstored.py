@@ -36,7 +36,7 @@ def with_stand_ins(
 def require_given(args: Mapping[str, Any], built: Iterable[str] = ()) -> None:
     """Refuse settings that still hold a marker, except those that the `built` objects replace."""
     unused = {key for name in built for key in BUILT_FROM[name]}
-    settings = {}
+    settings: Settings = {}
     for key in args.keys() - unused:
         if isinstance(args[key], dict):
             settings |= {f"{key}.{name}": value for name, value in args[key].items()}

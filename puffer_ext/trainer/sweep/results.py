@@ -77,7 +77,7 @@ def recall(path: Path) -> Remembered:
     beside = path.with_suffix(".settings")
     if beside.is_file() and (stored := folders.load(beside, _SETTINGS_FORMAT)):
         _check_version(beside, stored)
-        return Remembered.of(path.resolve(), stored["env"], stored)
+        return Remembered.of(path, stored["env"], stored)
     if results := read(path):
         return Remembered(path, results[0]["env"], {}, [], False)
     raise UsageError(f"{path} holds no trial, and {beside} is missing. Start a new sweep.")

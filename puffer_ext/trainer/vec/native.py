@@ -1,6 +1,7 @@
 """Native envs that do not write where PufferLib reads."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -21,20 +22,33 @@ class ReturnedOutputs:
     """
 
     def __init__(self, env: Any, buf: Buffers | None) -> None:
-        self._env, self._buf, self._reset, self._step = env, buf, env.reset, env.step
+        self._env, self._buf = env, buf
         self._displaced: list[tuple[np.ndarray, np.ndarray]] = []
         self._scores = NativeScores()
-        env.reset, env.step = self.reset, self.step
+        self._is_inside = False
+        env.reset = partial(self._outermost, self._after_reset, env.reset)
+        env.step = partial(self._outermost, self._after_step, env.step)
 
-    def reset(self, *args: Any, **kwargs: Any) -> Any:
-        self._put_back()
-        observations, infos = self._reset(*args, **kwargs)
+    def _outermost(self, after: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stay out of the way when the env calls itself, as `step` may call `reset`."""
+        if self._is_inside:
+            return own(*args, **kwargs)
+        while self._displaced:
+            target, held = self._displaced.pop()
+            target[...] = held
+        self._is_inside = True
+        try:
+            return after(own(*args, **kwargs))
+        finally:
+            self._is_inside = False
+
+    def _after_reset(self, result: Any) -> Any:
+        observations, infos = result
         self._deliver([observations])
         return observations, self._scores.at_reset(infos)
 
-    def step(self, actions: np.ndarray) -> Any:
-        self._put_back()
-        *returned, infos = self._step(actions)
+    def _after_step(self, result: Any) -> Any:
+        *returned, infos = result
         read = self._deliver(returned)
         ended = np.logical_or(read["terminals"], read["truncations"])
         return *returned, self._scores.at_step(infos, ended)
@@ -43,17 +57,13 @@ class ReturnedOutputs:
         read = self._buf or {name: getattr(self._env, name) for name in _OUTPUTS}
         for name, given in zip_longest(_OUTPUTS, returned):
             target = read[name]
-            if given is None or isinstance(given, Mapping) or np.size(given) != np.size(target):
+            is_array = not isinstance(given, Mapping | None)
+            if not (is_array and np.asarray(given).size == np.size(target)):
                 given = getattr(self._env, name)  # a placeholder; the env may have rebound its own
             if given is not target:
                 self._displaced.append((target, target.copy()))
-                target[...] = np.reshape(given, target.shape)
+                target[...] = np.asarray(given).reshape(target.shape)
         return read
-
-    def _put_back(self) -> None:
-        while self._displaced:
-            target, held = self._displaced.pop()
-            target[...] = held
 
 
 class CopyingEnv(pufferlib.PufferEnv):  # type: ignore[name-defined]
