@@ -26,6 +26,17 @@ def masked(value: Any, name: object = "") -> Any:
     return value
 
 
+def scrubbed(text: str, value: Any, name: object = "") -> str:
+    """Take the secrets in `value` out of a message, as an error may quote an env's arguments."""
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else ((name, item) for item in value)
+        for key, item in items:
+            text = scrubbed(text, item, key)
+    elif masked(value, name) is SECRET:
+        text = text.replace(str(value), SECRET)
+    return text
+
+
 @contextmanager
 def command_line_hidden() -> Iterator[None]:
     """wandb sends the program's arguments as it starts, and they may hold a secret."""

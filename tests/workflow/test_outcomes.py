@@ -95,8 +95,10 @@ def test_each_setting_works_without_the_other(rolled_out):
     assert torch.equal(scaled.terminals, plain.terminals)
 
 
-def test_a_reset_has_no_advantage_in_any_minibatch(rolled_out, monkeypatch):
-    trainer = rolled_out("Timed", BOTH, {"train.update-epochs": 4, "train.bptt-horizon": 16})
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_a_reset_has_no_advantage_in_any_minibatch(optimizer, rolled_out, monkeypatch):
+    sizes = {"train.update-epochs": 4, "train.bptt-horizon": 16}
+    trainer = rolled_out("Timed", BOTH, sizes, {"train.optimizer": optimizer})
     resets, seen = trainer.observations[:].clone()[..., 0] == 3, []
 
     def spy(*args):
@@ -174,6 +176,7 @@ def test_a_resume_keeps_the_scale_and_both_settings(rolled_out):
         rolled_out("Timed").resume(first.run_dir)
 
 
+@pytest.mark.slow
 def test_ranks_share_the_scale_and_a_refusal():
     def both(*argv):
         jobs = fork_ranks([["train", *argv]] * 2, ".")

@@ -15,6 +15,7 @@ from puffer_ext.runs.liveness import RunningMark
 from puffer_ext.trainer.config.loading import load_command
 from puffer_ext.trainer.policies import _read_weights
 from puffer_ext.trainer.sweep import results
+from puffer_ext.trainer.sweep.trial import TrialError
 from tests.trainer.support import advance, bits, load
 from tests.workflow.toys import Counter, Plain, toy_flags
 
@@ -64,6 +65,15 @@ def test_nor_is_it_in_a_sweeps_settings_or_the_help(command, capsys):
     with pytest.raises(SystemExit):
         command("train", "toy", *GUARDED, *KEYS, "--help-all")
     assert "hunter2" not in capsys.readouterr().out
+
+
+def test_nor_in_the_results_when_a_trials_error_quotes_it(command, monkeypatch):
+    def trial(env_name, args):
+        raise TrialError(f"raised with kwargs ({args['env']})")
+
+    monkeypatch.setattr("puffer_ext.trainer.sweep.command.run_trial", trial)
+    assert command("sweep", "toy", *GUARDED, *KEYS, "--max-runs=1")[0] == 2
+    assert files_with(b"raised with kwargs") and not files_with(b"hunter2")
 
 
 def test_a_secret_that_an_earlier_release_stored_works_once_and_is_not_shown(command):

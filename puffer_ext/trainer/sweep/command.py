@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.masking import scrubbed
 from puffer_ext.runs.names import CONFIG_NAME, SCORE_NAMES, STATE_NAME
 from puffer_ext.tables import say, table
 from puffer_ext.trainer import jsonl
@@ -150,7 +151,7 @@ def _try(env_name: str, args: dict[str, Any], search: Search, run_dir: Path) -> 
     try:
         metric, curve = _curve(run_trial(env_name, trial_args), metric)
     except TrialError as failure:
-        error = str(failure)
+        error = scrubbed(str(failure), args)
     return {
         "metric": metric,
         "score": curve[-1][0] if curve else None,

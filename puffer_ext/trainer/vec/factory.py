@@ -104,7 +104,6 @@ def make(
             raises it at its first reset or step.
     """
     num_envs = check_count("num_envs", num_envs)
-    batch_size = None if batch_size == "all" else batch_size
     creators = _creators(env_creator_or_creators, env_args, env_kwargs, num_envs)
     backend = _backend(backend)
     if backend in (None, pufferlib.PufferEnv):

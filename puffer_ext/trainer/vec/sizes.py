@@ -39,7 +39,7 @@ def serial_size(num_envs: int, batch_size: int | str | None) -> int:
     """Return how many envs Serial runs: one batch of them, as upstream has it."""
     if batch_size == "auto":
         return max(1, num_envs // 2)
-    size = check_count("batch_size", num_envs if batch_size is None else batch_size)
+    size = check_count("batch_size", num_envs if batch_size in (None, "all") else batch_size)
     if size > num_envs:
         raise UsageError(f"vec.batch_size {size} must be at most vec.num_envs {num_envs}.")
     return size
@@ -72,7 +72,7 @@ def worker_sizes(
     if batch_size == "auto":  # half of the envs step while the policy acts on the other half
         batch = max((n for n in batches if n <= num_envs // 2), default=num_envs)
     else:
-        batch = check_count("batch_size", num_envs if batch_size is None else batch_size)
+        batch = check_count("batch_size", num_envs if batch_size in (None, "all") else batch_size)
     if batch not in batches:
         raise UsageError(
             f"vec.batch_size {batch} does not split vec.num_envs {num_envs} into equal batches of "
