@@ -8,8 +8,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from puffer_ext.runs.masking import masked
-
 
 def refusal(version: str) -> str | None:
     """Say why that release cannot serve, if its number alone tells."""
@@ -33,8 +31,8 @@ def heavyball_for(trainer_source: str) -> str:
 
 
 def logger_args(args: Mapping[str, Any]) -> dict[str, Any]:
-    """An online logger sends these, so they hold no secret. The branch's read one more."""
-    return masked({"no_model_upload": False, **args})
+    """The branch's online loggers read one more setting."""
+    return {"no_model_upload": False, **args}
 
 
 def close_logger(logger: Any, model_path: str | None) -> None:

@@ -15,7 +15,7 @@ from puffer_ext.files.vecenv import record
 from puffer_ext.releases import close_logger
 from puffer_ext.runs import names
 from puffer_ext.runs.liveness import is_running
-from puffer_ext.runs.masking import command_line_hidden
+from puffer_ext.runs.masking import command_line_hidden, masked
 from puffer_ext.tables import say
 from puffer_ext.trainer import distributed
 from puffer_ext.trainer.checkpoint import folders, snapshot
@@ -190,7 +190,7 @@ def _open_run(
         cleanup.callback(names.give_back, trainer._own_dir)
     with command_line_hidden():
         run_id = None if is_new else trainer.logger.run_id
-        online = cleanup.enter_context(online_logger(args, run_id))
+        online = cleanup.enter_context(online_logger(masked(args), run_id))
     trainer.logger = online or trainer.logger
     if not (trainer._own_dir or online or has_logger):
         data_dir = trainer.config["data_dir"]
