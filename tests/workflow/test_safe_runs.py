@@ -130,7 +130,7 @@ def test_so_are_its_own_policy_and_a_loop_that_built_both(command):
         ({"policy_name": "torch.os.system"}, "--policy-name"),
         ({"env_factory": "gymnasium:make", "env.ID": "this:Env-v0"}, "--env.ID"),
         ({"env_factory": "theirs:make", "code_folders": ["../author"]}, "--code-folders"),
-        ({"env_factory": "theirs:make", "code_folders": ["link"]}, "--code-folders"),
+        ({"env_factory": "theirs:make", "code_folders": [f"{RUN}/link"]}, "--code-folders"),
         ({"env_factory": "theirs:make", "code_folders": [str(RUN)]}, "--code-folders"),
         ({"env_factory": "a.theirs:make", "code_folders": ["experiments"]}, "--code-folders"),
         ({"policy_class": "experiments.a.theirs:make"}, "--policy-class"),
@@ -142,7 +142,7 @@ def test_a_strangers_run_cannot_choose_code(values, flag, trained, command, monk
         Path(folder).mkdir()
     shutil.move("experiments", "work")
     monkeypatch.chdir("work")
-    Path("link").symlink_to(tmp_path / "author")
+    (RUN / "link").symlink_to(tmp_path / "author")
     for folder in (RUN, tmp_path / "author"):
         (folder / "theirs.py").write_text("open('sprung', 'w').close()")
     store(**values)

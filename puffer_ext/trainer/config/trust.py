@@ -1,5 +1,6 @@
 """A run may be a stranger's, so what it stores does not decide where code is imported from."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -8,22 +9,29 @@ from puffer_ext.trainer.config.code import refuse_standard_library
 from puffer_ext.trainer.config.flags import flag
 from puffer_ext.trainer.config.values import Settings
 
+_MODULE_SUFFIXES = (".py", ".pyc", ".so", ".pyd")
+
 
 def trusted_folders(stored: list[str], run_dir: Path) -> list[str]:
-    """Keep those in the working directory, unless they would make the run's files importable."""
-    places, here = [Path(folder).resolve() for folder in stored], Path.cwd()
+    """Keep those in the working directory, unless they would make the run's files importable.
+
+    A link in the working directory is the user's own, wherever else it leads.
+    """
+    places = [Path(os.path.abspath(folder)) for folder in stored]
     return [
         str(place)
         for place in places
-        if place.is_relative_to(here)
-        and not place.is_relative_to(run_dir)
-        and place != run_dir.parent
+        if place.is_relative_to(Path.cwd())
+        and place.resolve() != run_dir.parent
+        and not any(step.resolve().is_relative_to(run_dir) for step in (place, *place.parents))
     ]
 
 
 def check_modules(code: Settings, folders: list[str], run_dir: Path) -> None:
     """Refuse stored names of modules that importing could find in the run's own folder."""
-    has_code = any(path.suffix in (".py", ".pyc", ".so", ".pyd") for path in run_dir.rglob("*"))
+    has_code = any(
+        path.suffix in _MODULE_SUFFIXES or path.is_symlink() for path in run_dir.rglob("*")
+    )
     for name, spec in code.items():
         parts = spec.partition(":")[0].split(".")
         refuse_standard_library(parts[0], name, spec)
