@@ -4,23 +4,30 @@ DATA_DIR/RUN/config.ini          the settings, as `train --config` takes them
 DATA_DIR/RUN/model_000200.pt     the weights at an epoch, as stock PufferLib writes them
 DATA_DIR/RUN/trainer_state.pt    all that the newest checkpoint needs, its weights included
 DATA_DIR/RUN/metrics.jsonl       one line for each log
+DATA_DIR/RUN/.lock               empty, and locked while the run trains
 DATA_DIR/RUN.pt                  the weights when the run last ended
 """
 
 import os
+import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
+from puffer_ext.runs.liveness import LOCK_NAME
 
 CHECKPOINT_FORMAT = "puffer-ext checkpoint"
 CHECKPOINT_VERSION = 1
 CONFIG_NAME = "config.ini"
 CONFIG_MARK = "# puffer-ext run config"  # how one starts that is ours to replace
+CONFIG_VERSION = 2
 STATE_NAME = "trainer_state.pt"
 METRICS_NAME = "metrics.jsonl"
+# How a run trained that an earlier release stored.
+BEFORE_THEY_WERE_SETTINGS = {"train.rewards": "clamp", "train.truncations": "ignore"}
 # The first of these that an env reports is what runs are scored by.
 SCORE_NAMES = ("score", "episode_return")
 
@@ -29,6 +36,16 @@ _MOST_NAME_BYTES = 200
 
 def model_name(epoch: int) -> str:
     return f"model_{epoch:06d}.pt"
+
+
+def encoded(text: str) -> str:
+    """How config.ini, whose strings have no escapes, holds what it could not read back."""
+    return f"percent-encoded({quote(text, safe='')})"
+
+
+def decoded(text: str) -> str | None:
+    found = re.fullmatch(r"percent-encoded\((.*)\)", text)
+    return unquote(found[1]) if found else None
 
 
 def final_weights(run_dir: Path) -> Path:
@@ -84,7 +101,7 @@ def give_back(run_dir: Path) -> None:
     """Free the name of a run that ended before its first log, so that it can be tried again."""
     with suppress(OSError):
         files = list(run_dir.iterdir())
-        if all(is_our_config(file) or _is_empty_log(file) for file in files):
+        if all(is_our_config(file) or file.name == LOCK_NAME for file in files):
             for file in files:
                 file.unlink()
             run_dir.rmdir()
@@ -92,10 +109,6 @@ def give_back(run_dir: Path) -> None:
 
 def is_our_config(file: Path) -> bool:
     return file.name == CONFIG_NAME and file.read_bytes().startswith(CONFIG_MARK.encode())
-
-
-def _is_empty_log(file: Path) -> bool:
-    return file.name == METRICS_NAME and not file.stat().st_size
 
 
 def _taken(run_dir: Path) -> UsageError:

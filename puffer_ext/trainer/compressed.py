@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from enum import Enum, auto
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,16 +16,21 @@ import numpy as np
 
 from puffer_ext.arrays.segments import segments_tensor
 from puffer_ext.atomic import StrPath
+from puffer_ext.files.vecenv import flush_recording
 from puffer_ext.runs import names
+from puffer_ext.runs.masking import masked
 from puffer_ext.store import Stats, sum_stats
 from puffer_ext.subclassing import guard_override, put_users_first
+from puffer_ext.tables import say
 from puffer_ext.trainer import divergence
 from puffer_ext.trainer.checkpoint import extra, folders, snapshot
 from puffer_ext.trainer.config.origins import remember_loop
 from puffer_ext.trainer.config.sizes import checked_sizes
+from puffer_ext.trainer.config.unstored import require_given
 from puffer_ext.trainer.config.values import OPTIONS
 from puffer_ext.trainer.config.writing import write_config
 from puffer_ext.trainer.distributed import Ranks, make_current, unwrapped
+from puffer_ext.trainer.outcomes import Outcomes
 from puffer_ext.trainer.policies import check_device, prepare_policy
 from puffer_ext.trainer.progress import Progress, merge_summaries, summarize
 from puffer_ext.trainer.shutdown import (
@@ -39,12 +45,14 @@ from puffer_ext.trainer.vec.workers import wait_for_batch
 
 # What a config from upstream's own `load_config` lacks.
 _DEFAULTS = {"env": "unnamed"} | {
-    key: OPTIONS[f"train.{key}"][0] for key in ("compression", "decode", "final_eval_epochs")
+    key: OPTIONS[f"train.{key}"][0]
+    for key in ("compression", "decode", "final_eval_epochs", "rewards", "truncations")
 }
 
 
 def checked_config(config: Mapping[str, Any], vecenv: Any) -> dict[str, Any]:
     """Return a copy of the config with its gaps and "auto" sizes filled in, or raise UsageError."""
+    require_given({"train": dict(config)})
     filled = {**_DEFAULTS, **config}
     return filled | checked_sizes(filled, vecenv.num_agents, _agents_per_batch(vecenv))
 
@@ -139,6 +147,8 @@ class PuffeRL(stock.PuffeRL):
         self._phase, self._closed = _Phase.BUILDING, False
         self._stop_signal = self._rollouts_ended = 0
         self._rollout_fault: str | None = None  # what was wrong with the last rollout
+        self._outcomes: Outcomes | None = None  # the last rollout's
+        self._reward_scale = 1.0  # the largest reward of any rank so far, and at least 1
         self._has_config_file = False
         self._settings = snapshot.fixed_settings(config, self._ranks.size)
 
@@ -177,6 +187,9 @@ class PuffeRL(stock.PuffeRL):
 
         Returns:
             The envs' stats since the last log.
+
+        Raises:
+            FloatingPointError: A reward is not finite, under `scale` or `bootstrap`.
         """
         self._guarded_rollout(self._roll_out)
         return self.stats
@@ -222,9 +235,10 @@ class PuffeRL(stock.PuffeRL):
         """Run any `evaluate`. Unless it reaches ours, which does so, then end the rollout."""
         random_state, ended = snapshot.random_state(self.config["device"]), self._rollouts_ended
         counts = {name: len(values) for name, values in self.stats.items() if self._ranks.size > 1}
-        result = None
+        result, outcomes = None, Outcomes(self)
         try:
-            result = roll_out()
+            with outcomes.noting():
+                result = roll_out()
         except BaseException as error:
             # A signal to the whole process group also ends the env workers. The weights are whole.
             if self._rollouts_ended > ended or not (
@@ -237,17 +251,22 @@ class PuffeRL(stock.PuffeRL):
         if self._rollouts_ended == ended:
             self._rollouts_ended += 1
             self._rollout_fault = divergence.rollout_fault(self)
-            stop = self._meet_ranks(counts) if self._ranks.size > 1 else self._stop_signal
+            stop, largest = self._stop_signal, [outcomes.largest_reward]
+            if self._ranks.size > 1:
+                stop, largest = self._meet_ranks(counts, outcomes.largest_reward)
             self._phase = _Phase.READY
             if stop:
                 self._stop_signal = stop
                 # The rollout is dropped, so the checkpoint must not depend on how far it got.
                 snapshot.restore_random(random_state, self.config["device"])
                 raise StopRequested
+            divergence.require_finite_rewards(self, largest)
+            self._outcomes, self._reward_scale = outcomes, max(self._reward_scale, *largest)
+            outcomes.rewrite(self._reward_scale)
         return result
 
-    def _meet_ranks(self, earlier_counts: dict[str, int]) -> int:
-        """Leave all ranks with the same steps and stats, and return any rank's signal.
+    def _meet_ranks(self, earlier_counts: dict[str, int], reward: float) -> tuple[int, list[float]]:
+        """Give all ranks the same steps and stats. Return any one's signal, and each one's reward.
 
         This is the one collective of an epoch besides the gradients. Whatever a rank decides from
         these figures, such as when to save or stop, the others decide too.
@@ -258,20 +277,23 @@ class PuffeRL(stock.PuffeRL):
             self._segments.stats(),
             self._rollout_fault and f"on rank {self._ranks.rank} {self._rollout_fault}",
             self._stop_signal,
+            reward,
         )
-        steps, summaries, memory, faults, signals = zip(*self._ranks.gather(own), strict=True)
+        everyone = self._ranks.gather(own)
+        steps, summaries, memory, faults, signals, rewards = zip(*everyone, strict=True)
         self.global_step = sum(steps) // len(steps)
         merge_summaries(self.stats, earlier_counts, summaries)
         self._job_memory = sum_stats(memory)
         self._rollout_fault = next(filter(None, faults), None)
-        return max(signals)
+        return max(signals), list(rewards)
 
     def _guarded_update(self, learn: Callable[[], Any]) -> Any:
         """Run any `train`, and stop if it has ruined the weights."""
         within_another = self._phase is _Phase.UPDATING
         self._phase, saved_before = _Phase.UPDATING, self._saved_epoch
         try:
-            logs = learn()
+            with self._outcomes.following_values() if self._outcomes else nullcontext():
+                logs = learn()
         except BaseException as error:
             self._phase = _Phase.APART
             divergence.explain(self, error, self._rollout_fault)
@@ -333,16 +355,22 @@ class PuffeRL(stock.PuffeRL):
         """
         divergence.require_finite(self, self._rollout_fault)
         if self._saved_epoch != self.epoch:
-            own = snapshot.own_part(self)
-            alone = self._phase is _Phase.APART  # the others would never answer
-            parts = [own] if alone else self._ranks.gather(own)
-            if self._ranks.rank == 0:
-                folders.write(self.run_dir, snapshot.capture(self, self._trained_steps, parts))
-                self._write_config()
-            self._saved_epoch = self.epoch
+            try:
+                flush_recording(self.vecenv)  # first, so that a checkpoint vouches for its steps
+            finally:
+                self._write_checkpoint()
         if self._ranks.rank:
             return None
         return str(self.run_dir / names.model_name(self.epoch))
+
+    def _write_checkpoint(self) -> None:
+        own = snapshot.own_part(self)
+        alone = self._phase is _Phase.APART  # the others would never answer
+        parts = [own] if alone else self._ranks.gather(own)
+        if self._ranks.rank == 0:
+            folders.write(self.run_dir, snapshot.capture(self, self._trained_steps, parts))
+            self._write_config()
+        self._saved_epoch = self.epoch
 
     def _write_config(self) -> None:
         if self._remembered and not self._has_config_file:
@@ -364,11 +392,10 @@ class PuffeRL(stock.PuffeRL):
         Args:
             state: What was saved. `resume` calls this after it has restored everything else.
         """
-        warnings.warn(
-            f"The checkpoint has a trainer's extra state, and {type(self).__name__} has no "
-            "set_extra_state to take it. Add that method, or name the run's trainer_class.",
-            stacklevel=1,
-        )
+
+    def _keeps_extra_state(self) -> bool:
+        methods = ("get_extra_state", "set_extra_state")
+        return all(getattr(type(self), name) is not getattr(PuffeRL, name) for name in methods)
 
     def resume(self, run: StrPath) -> None:
         """Go on from a checkpoint, and from now on save in its folder.
@@ -378,7 +405,7 @@ class PuffeRL(stock.PuffeRL):
 
         Raises:
             UsageError: There is no checkpoint, or its `[train]` settings, its ranks or its policy's
-                shapes differ.
+                shapes differ, or it has extra state that this class would not keep.
             DamagedDataError: The checkpoint is not what was written.
         """
 
@@ -386,7 +413,7 @@ class PuffeRL(stock.PuffeRL):
             run_dir = folders.find_run(run, self.config["data_dir"], self.config["env"])
             state = folders.read(run_dir)
             for change in snapshot.check_match(self, state, source=run_dir):
-                print(f"{change}.", file=sys.stderr)
+                say(f"{change}.", file=sys.stderr)
             return run_dir, state
 
         run_dir, state = self._ranks.share(find)
@@ -394,9 +421,10 @@ class PuffeRL(stock.PuffeRL):
         self._own_dir, self._has_config_file = run_dir, False
         if stored := state.get("config"):
             past = {"first_weights": stored.get("first_weights", {}), "was_resumed": True}
-            self._remembered = (self._remembered or stored) | past
+            self._remembered = (self._remembered or masked(stored)) | past
         self._saved_epoch, self._trained_steps = self.epoch, self.global_step
         self.last_log_time = time.time()
+        self._progress.resumed_epoch = self.epoch
         if isinstance(self.logger, stock.NoLogger):
             self.logger.run_id = state["run_id"]
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +20,7 @@ from puffer_ext.runs.liveness import RunningMark
 from puffer_ext.runs.names import METRICS_NAME, SCORE_NAMES
 from puffer_ext.store import Stats, size_text
 from puffer_ext.store.stats import device_ratio, for_logs
+from puffer_ext.tables import printable, say
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.loggers import TensorBoard
 from puffer_ext.trainer.upstream.library import stock
@@ -55,6 +57,7 @@ class Progress:
         self._next_line = 0.0
         self._unwritten: list[dict[str, Any]] = []
         self.running = RunningMark()
+        self.resumed_epoch: int | None = None  # until the first log after a resume
         self.board: TensorBoard | None = None
 
     def close(self) -> None:
@@ -80,13 +83,20 @@ class Progress:
             line = means(logs) | {name: logs[name] for name in ("agent_steps", "epoch")}
             path = trainer.run_dir / METRICS_NAME
             try:
+                self._drop_repeated_epochs(path)
                 jsonl.append(path, {"version": METRICS_VERSION} | line)
                 if not trainer._closed:
                     self.running.set(trainer.run_dir)
                 if self.board:
                     self.board.add(line, logs["agent_steps"])
             except OSError as error:  # not worth the run, whose next checkpoint may find room
-                warnings.warn(f"Could not add to {path}: {error.strerror}", stacklevel=1)
+                warnings.warn(printable(f"Could not add to {path}: {error.strerror}"), stacklevel=1)
+
+    def _drop_repeated_epochs(self, path: Path) -> None:
+        """A killed process may have logged epochs past its last checkpoint."""
+        if (epoch := self.resumed_epoch) is not None:
+            jsonl.drop_last(path, lambda line: line.get("epoch", 0) > epoch)
+            self.resumed_epoch = None
 
     def due(self) -> bool:
         """Whether an update that nobody asked for is worth printing now."""
@@ -96,12 +106,12 @@ class Progress:
         stats = means(trainer.stats) or means(trainer.last_stats)
         if sys.stdout.isatty():
             # Names that users chose would otherwise be read as rich's markup.
-            shown = {escape(str(name)): value for name, value in stats.items()}
+            shown = {escape(printable(str(name))): value for name, value in stats.items()}
             _stock_dashboard(self._whole_job(trainer, stats=shown, last_stats={}), clear, **style)
             print(_CLEAR_BELOW, end="")
             Console().print(f" [cyan]Observations:[/] {_describe(memory)}", highlight=False)
         else:
-            print(_plain_line(self._whole_job(trainer), stats, memory), flush=True)
+            say(_plain_line(self._whole_job(trainer), stats, memory))
             if trainer.epoch:
                 self._next_line = time.monotonic() + PLAIN_LINE_SECONDS
 
@@ -112,7 +122,11 @@ class Progress:
         target = max(steps, config["total_timesteps"] * self._ranks)
         return Overlay(
             trainer,
-            config={**config, "env": escape(str(config["env"])), "total_timesteps": target},
+            config={
+                **config,
+                "env": escape(printable(str(config["env"]))),
+                "total_timesteps": target,
+            },
             global_step=steps,
             sps=trainer.sps * self._ranks,
             **changed,

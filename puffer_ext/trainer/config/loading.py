@@ -10,7 +10,9 @@ import gymnasium
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError, suggestion
+from puffer_ext.runs.masking import masked
 from puffer_ext.runs.names import STATE_NAME
+from puffer_ext.tables import say
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.files import (
@@ -24,6 +26,8 @@ from puffer_ext.trainer.config.flags import HELP_FLAGS, scan_flags
 from puffer_ext.trainer.config.help import help_text
 from puffer_ext.trainer.config.parsing import fold, last, parse
 from puffer_ext.trainer.config.remembered import Remembered
+from puffer_ext.trainer.config.tuned import tuned_defaults
+from puffer_ext.trainer.config.unstored import with_stand_ins
 from puffer_ext.trainer.config.values import (
     CHOICES,
     KEYWORD_SECTIONS,
@@ -34,6 +38,7 @@ from puffer_ext.trainer.config.values import (
     Settings,
     listed_names,
 )
+from puffer_ext.trainer.envs import is_emulated
 from puffer_ext.trainer.processes import launch_rank
 from puffer_ext.trainer.sweep import results
 from puffer_ext.trainer.vec.sizes import cores_per_rank, serial_size
@@ -54,7 +59,7 @@ def load_config(env_name: str, argv: Sequence[str] | None = None) -> dict[str, A
     Raises:
         UsageError: The env, a key or a value is unknown.
     """
-    return load_settings("train", env_name, argv)
+    return load_settings("train", env_name, argv, tuned=False)
 
 
 def load_command(command: str, argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -63,25 +68,31 @@ def load_command(command: str, argv: Sequence[str]) -> tuple[str, dict[str, Any]
     name = words.pop(0) if words and not words[0].startswith("-") else None
     if name is None and any(word in HELP_FLAGS for word in words):
         name = "default"
-    args = _load(command, name, flags, words, is_typed=True)
+    args = _load(command, name, flags, words, tuned=command != "eval")
     return args["train"]["env"], args
 
 
-def load_settings(command: str, name: str, argv: Sequence[str] | None = None) -> dict[str, Any]:
-    """`load_config` for one command. For eval, `name` may be a run folder."""
+def load_settings(
+    command: str, name: str, argv: Sequence[str] | None = None, *, tuned: bool
+) -> dict[str, Any]:
+    """`load_config` for one command. For eval, `name` may be a run folder.
+
+    With `tuned`, a Gymnasium or PettingZoo env gets our defaults in place of PufferLib's.
+    """
     if argv is not None:
-        return _load(command, name, *scan_flags(argv))
+        return _load(command, name, *scan_flags(argv), tuned)
     known = {fold(key) for key in _general_defaults() | upstream_settings(_if_upstreams(name))}
     flags = scan_flags(sys.argv[1:])[0]
-    return _load(command, name, [e for e in flags if "." in e.name and fold(e.name) in known], [])
+    dotted = [entry for entry in flags if "." in entry.name and fold(entry.name) in known]
+    return _load(command, name, dotted, [], tuned)
 
 
 def _load(
-    command: str, name: str | None, flags: list[Entry], words: list[str], is_typed: bool = False
+    command: str, name: str | None, flags: list[Entry], words: list[str], tuned: bool
 ) -> dict[str, Any]:
     file_name = last(flags, "config")
     path = find_config(file_name) if file_name else None
-    from_file = list(read_config(path)) if path else []
+    from_file, is_of_a_run, unsaved = read_config(path) if path else ([], False, [])
     entries = [*from_file, *flags]
     run = _recall(command, name, entries)
     env_name, stored = (run.env, run.on_this_machine()) if run else (name or _one_env(entries), {})
@@ -95,18 +106,23 @@ def _load(
     if ranges := {key: stored.pop(key) for key in list(stored) if key.startswith("sweep.")}:
         defaults = {key: defaults[key] for key in defaults if not key.startswith("sweep.")} | ranges
     # Kinds come from default.ini where it has the setting: an env's file may say 0 for a float.
-    kinds = dict.fromkeys(stored) | defaults | general
     forked = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
-    given = parse(from_file, kinds, True, forked) | parse(flags, kinds, False, forked)
+    kinds = dict.fromkeys(stored) | defaults | general
+    written = parse(from_file, kinds, True, forked)
+    typed = parse(flags, dict.fromkeys(written) | kinds, False, forked)
+    given = with_stand_ins(written, unsaved, typed, general, forked) | typed
     _check_env_name(env_name, given)
-    if is_typed and command == "train" and defaults.get("env_factory") == gymnasium_ids.FACTORY:
-        defaults |= gymnasium_ids.learning_defaults(given)
-    settings = _fit_defaults(defaults, given) | stored | given
-    settings["config"] = str(path.absolute()) if path else None
+    if run:
+        run.check_code(defaults, given)
+        stored = with_stand_ins(stored, run.unsaved, given, general, forked)
+    chosen = stored | given | {"config": str(path.absolute()) if path else None}
+    if tuned and not (run or is_of_a_run) and is_emulated(_nest(defaults | chosen)):
+        defaults = tuned_defaults(defaults, given)
+    settings = _fit_defaults(defaults, given) | chosen
     settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
     _check_leftovers(command, settings, words)
     if path and not from_file:
-        print(f"{path} holds no settings.", file=sys.stderr)
+        say(f"{path} holds no settings.", file=sys.stderr)
     _note_surprises(settings, given)
     if launch_rank() == 0:
         _note_forks_own([name for name in given if name not in defaults], defaults)
@@ -195,6 +211,8 @@ def _env_defaults(env_name: str, entries: list[Entry], run: Remembered | None) -
         return {"env_name": env_name}
     if full_id := gymnasium_ids.full_id(env_name):
         return own | {"env_factory": gymnasium_ids.FACTORY, "env.id": full_id}
+    if run and "vecenv" in run.unsaved:
+        return own
     if (Path(env_name).expanduser() / STATE_NAME).is_file():
         raise UsageError(f"{env_name} is a run folder. To go on with it, put --resume before it.")
     hint = suggestion(env_name, gymnasium.registry) if "-v" in env_name else ""
@@ -208,7 +226,7 @@ def _env_defaults(env_name: str, entries: list[Entry], run: Remembered | None) -
 def _check_leftovers(command: str, settings: Settings, words: list[str]) -> None:
     """Print the help and exit if `words` ask for it, and refuse any other stray word."""
     if any(word in HELP_FLAGS for word in words):
-        print(help_text(command, settings, everything="--help-all" in words))
+        say(help_text(command, masked(settings), everything="--help-all" in words))
         raise SystemExit(0)
     if stray := [word for word in words if word != "--"]:
         raise UsageError(
@@ -241,7 +259,7 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
 
     envs = (defaults | given)["vec.num_envs"]
     batch, workers = fitted["vec.batch_size"], fitted["vec.num_workers"]
-    if batch != "auto" and (envs % batch or "vec.num_workers" in given):
+    if isinstance(batch, int) and (envs % batch or "vec.num_workers" in given):
         fitted["vec.batch_size"] = "auto"
     resized = given.keys() & {"vec.num_envs", "vec.batch_size"}
     if workers != "auto" and (resized or workers > cores_per_rank()):
@@ -249,9 +267,11 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
 
     # A sweep leaves a value that the user gave alone, unless the user asked for it too.
     # Nor can the number of envs vary under a split of them that the user gave.
-    split = {given.get(name, "auto") for name in ("vec.batch_size", "vec.num_workers")}
+    held = list(given)
+    if any(isinstance(given.get(name), int) for name in ("vec.batch_size", "vec.num_workers")):
+        held.append("vec.num_envs")
     asked_for = listed_names(given.get("sweep.only"))
-    for name in [*given, *["vec.num_envs"] * (split != {"auto"})]:
+    for name in held:
         keys = {f"sweep.{name}.{key}" for key in RANGE_KEYS}
         if not keys & given.keys() and name not in asked_for:
             fitted = {other: value for other, value in fitted.items() if other not in keys}
@@ -261,10 +281,13 @@ def _fit_defaults(defaults: Settings, given: Settings) -> Settings:
 def _note_surprises(settings: Settings, given: Settings) -> None:
     """Say where upstream's rules, which are kept, set aside a value that the user gave."""
     if "vec.seed" in given:
-        print("vec.seed has no effect in PufferLib; train.seed seeds the envs.", file=sys.stderr)
+        say("vec.seed has no effect in PufferLib; train.seed seeds the envs.", file=sys.stderr)
+    is_serial = settings["vec.backend"] == "Serial"
+    if is_serial and "vec.num_workers" in given and "vec.backend" not in given:
+        say("vec.num_workers needs `--vec.backend Multiprocessing`.", file=sys.stderr)
     envs = given.get("vec.num_envs", 1)
-    if settings["vec.backend"] == "Serial" and settings["vec.batch_size"] == "auto" and envs > 1:
-        print(
+    if is_serial and settings["vec.batch_size"] == "auto" and envs > 1:
+        say(
             f"The Serial backend runs one batch of envs, here {serial_size(envs, 'auto')}. "
             f"For all {envs}, set vec.batch_size to {envs}.",
             file=sys.stderr,
@@ -274,12 +297,12 @@ def _note_surprises(settings: Settings, given: Settings) -> None:
 def _note_forks_own(new: list[str], known: Settings) -> None:
     """List the keys that only the user's trainer can know, since any typo becomes one."""
     if own := [name for name in new if name.startswith("train.")]:
-        print(f"These settings are left to your trainer: {', '.join(own)}.", file=sys.stderr)
+        say(f"These settings are left to your trainer: {', '.join(own)}.", file=sys.stderr)
     keys = [name.removeprefix("train.") for name in known if name.startswith("train.")]
     for name in own:
         if near := get_close_matches(name.removeprefix("train."), keys, n=1, cutoff=0.8):
             hint = f"Did you mean 'train.{near[0]}'?"
-            print(f"Warning: {name} is left to your trainer. {hint}", file=sys.stderr)
+            say(f"Warning: {name} is left to your trainer. {hint}", file=sys.stderr)
 
 
 def _nest(settings: Settings) -> dict[str, Any]:
