@@ -8,6 +8,7 @@ from typing import Any
 
 from puffer_ext.errors import UsageError
 from puffer_ext.releases import logger_args
+from puffer_ext.runs.masking import command_line_hidden, masked
 from puffer_ext.trainer.upstream.library import import_quietly, stock
 
 
@@ -23,7 +24,8 @@ class WandbLogger(stock.WandbLogger):
     def __init__(
         self, args: Mapping[str, Any], load_id: str | None = None, resume: str = "allow"
     ) -> None:
-        super().__init__(logger_args(args), load_id or secrets.token_hex(4), resume)
+        with command_line_hidden():
+            super().__init__(masked(logger_args(args)), load_id or secrets.token_hex(4), resume)
 
 
 class TensorBoard:
@@ -69,7 +71,7 @@ def online_logger(args: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
     """Yield the logger that `args` asks for, or None. If the block fails, its run is ended."""
     if args.get("neptune"):
         with _neptune_errors():
-            logger = stock.NeptuneLogger(logger_args(args), run_id)
+            logger = stock.NeptuneLogger(masked(logger_args(args)), run_id)
         try:
             yield logger
         finally:

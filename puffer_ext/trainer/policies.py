@@ -13,7 +13,6 @@ import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.runs import archives
-from puffer_ext.runs.masking import command_line_hidden
 from puffer_ext.runs.names import STATE_NAME
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config.code import (
@@ -63,8 +62,7 @@ def load_policy(args: dict[str, Any], vecenv: Any, env_name: str | None = None) 
     policy = policy.to(train["device"])
 
     if args.get("load_id") is not None:
-        with command_line_hidden():
-            _load_weights(policy, download_model(args))
+        _load_weights(policy, download_model(args))
     if (path := args.get("load_model_path")) is not None:
         env_name = env_name or train.get("env") or args.get("env_name")
         path = folders.model_file(path, train.get("data_dir", ""), str(env_name))

@@ -15,7 +15,6 @@ from puffer_ext.files.vecenv import record
 from puffer_ext.releases import close_logger
 from puffer_ext.runs import names
 from puffer_ext.runs.liveness import is_running
-from puffer_ext.runs.masking import command_line_hidden, masked
 from puffer_ext.tables import say
 from puffer_ext.trainer import distributed
 from puffer_ext.trainer.checkpoint import folders, snapshot
@@ -188,9 +187,7 @@ def _open_run(
         names.claim(trainer._own_dir)
     if trainer._own_dir:
         cleanup.callback(names.give_back, trainer._own_dir)
-    with command_line_hidden():
-        run_id = None if is_new else trainer.logger.run_id
-        online = cleanup.enter_context(online_logger(masked(args), run_id))
+    online = cleanup.enter_context(online_logger(args, None if is_new else trainer.logger.run_id))
     trainer.logger = online or trainer.logger
     if not (trainer._own_dir or online or has_logger):
         data_dir = trainer.config["data_dir"]

@@ -57,6 +57,15 @@ def test_a_secret_is_in_no_file_and_must_be_given_again(command, monkeypatch):
     assert not files_with(b"hunter2")
 
 
+def test_nor_does_a_logger_that_a_script_built_send_it(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["script.py", *KEYS])
+    try:
+        pufferl.WandbLogger(pufferl.load_config("toy", [*GUARDED, *KEYS])).wandb.finish()
+    finally:
+        wandb.teardown()
+    assert files_with(b"<secret>") and not files_with(b"hunter2")
+
+
 def test_nor_is_it_in_a_sweeps_settings_or_the_help(command, capsys):
     args = load_command("sweep", ["toy", *GUARDED, *KEYS])[1]
     results.begin(Path("sweep-1.jsonl"), "toy", args)

@@ -9,7 +9,7 @@ import numpy as np
 
 from puffer_ext.cli.probing.samples import MOST_BYTES, MOST_SECONDS, Replay, Rollout, Sample
 from puffer_ext.errors import UsageError
-from puffer_ext.trainer.config.loading import load_config
+from puffer_ext.trainer.config.loading import load_settings
 from puffer_ext.trainer.config.sizes import batch_and_horizon
 from puffer_ext.trainer.envs import load_env
 from puffer_ext.trainer.vec.sizes import serial_size
@@ -21,7 +21,7 @@ _REPLAY_STEPS = 1024
 
 
 def capture(env_name: str, flags: list[str], replay_size: int | None) -> Sample:
-    args = load_config(env_name, flags)
+    args = load_settings("train", env_name, flags, tuned=True)
     vec = args["vec"]
     copies = vec["num_envs"]
     if vec["backend"] == "Serial":
