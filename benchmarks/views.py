@@ -29,6 +29,11 @@ def _works(array: Any, rows: np.ndarray) -> dict[str, tuple[int, Callable[[], ob
         for step in steps:
             array[step]
 
+    def hold_the_last() -> None:
+        for step in picks:
+            row = array[step]
+        del row
+
     def copy_to() -> None:
         for step in range(_CALLS):
             np.copyto(array[step], rows[step + 1 if step % 2 else step])
@@ -37,6 +42,7 @@ def _works(array: Any, rows: np.ndarray) -> dict[str, tuple[int, Callable[[], ob
     return {
         "a[i], in order": (_CALLS, partial(index, range(_CALLS))),
         "a[i], at random": (_CALLS, partial(index, picks)),
+        "row = a[i], at random": (_CALLS, hold_the_last),
         "a[:1000][batch]": (8, lambda: [array[:_HEAD][batch] for _ in range(8)]),
         "np.copyto(a[i], x)": (_CALLS, copy_to),
     }

@@ -51,8 +51,14 @@ class Layout(NamedTuple):
         """The slots and the leading shape of an index of integers and slices, if those slots are
         consecutive, as a step's are. None also for an index that is out of range.
         """
-        parts = index if type(index) is tuple else () if index is Ellipsis else (index,)
         lead, strides, axis = self.lead, self.strides, len(self.lead)
+        if type(index) is int and axis and 0 <= index < lead[0] and not self.earlier:
+            start = self.offset + index * strides[0]  # one step, which is the commonest index
+            if axis == 1:
+                return range(start, start + 1), ()
+            if axis == 2 and strides[1] == 1 and lead[1]:
+                return range(start, start + lead[1]), lead[1:]
+        parts = index if type(index) is tuple else () if index is Ellipsis else (index,)
         if len(parts) > axis:
             return None
         shape: Shape = ()

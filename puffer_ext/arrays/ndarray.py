@@ -125,20 +125,23 @@ class StoredArray(NDArrayOperatorsMixin):
         return f"<compressed array of shape {self.shape} and dtype {self.dtype}>"
 
     def __getitem__(self, index: Any) -> Any:
-        result = self._pick(index)
-        if type(index) is int and not self.store.is_read_only:
+        store, layout = self.store, self.layout
+        if store.device and (helper := _on_device()).is_there(store, index):
+            return helper.read(self, index)
+        result: Any
+        if self._shared and self._shared.has_views and (view := self._view(index)):
+            result = self.rearranged(view)
+        elif (run := layout.run(index)) and (run[1] or layout.item):
+            result = view_of_run(store, layout, *run)
+        else:
+            result = self._pick(index)
+        if type(index) is int and not store.is_read_only:
             self._swaps = self._swaps or Swaps()
             self._swaps.note(index, result)
         return result
 
     def _pick(self, index: Any) -> Any:
         store, layout = self.store, self.layout
-        if store.device and (helper := _on_device()).is_there(store, index):
-            return helper.read(self, index)
-        if self._shared and self._shared.has_views and (view := self._view(index)):
-            return self.rearranged(view)
-        if (run := layout.run(index)) and (run[1] or layout.item):
-            return view_of_run(store, layout, *run)
         if isinstance(index, str):  # a field of each record
             return np.asarray(self)[index]
         slots, within, is_view = selection = select(layout, index, store.row_type.size)

@@ -18,7 +18,9 @@ class Swaps:
     _overwritten: "tuple[ref[Any], np.ndarray] | None" = None  # such a row, and its old values
 
     def note(self, index: int, row: Any) -> None:
-        if type(row) is np.void or not isinstance(row, np.generic):
+        if type(row) is np.ndarray:
+            self._given = index, ref(row)
+        elif type(row) is np.void or not isinstance(row, np.generic):
             self._given = index, ref(_holder(row))
 
     def value_for(self, index: Any, value: Any) -> Any:

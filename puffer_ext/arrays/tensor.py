@@ -105,7 +105,7 @@ class StoredTensor(Tensor):
             if is_own and value._layout == self._sliced(index):
                 return None  # the end of `rows[i] += 1`, which has been stored
             value = self._as_tensor(value)
-        if rows.store.loans and rows.store.loans.blocks:
+        if rows.store.loans and rows.store.loans.out:
             rows.count_write(layout)
         if isinstance(value, Tensor):
             if value.requires_grad and torch.is_grad_enabled():

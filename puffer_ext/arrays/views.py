@@ -20,7 +20,10 @@ def view_of_run(store: Store, layout: Layout, run: range, lead: Shape) -> np.nda
         before_decoding(store, layout, count, True)
     if store.is_read_only or not size:
         return _copy(store, store.read_run(run), lead + layout.item)
-    following = [run.start + step for step in dense_strides(lead)] if lead else []
+    first = store.order.places(run.start)
+    if count == 1 or store.order.is_run(first, count):
+        return (store.loans or store.ledger()).lend_run(first, run, lead + layout.item)
+    following = [run.start + step for step in dense_strides(lead)]
     return _lend(store, run.start, following, lead, layout.item)
 
 

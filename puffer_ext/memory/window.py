@@ -20,10 +20,15 @@ from puffer_ext.memory.mappings import PAGE, naming_limits, private_map, scratch
 _SHARE_OF_LIMIT = 8  # under `ulimit -v`, one window takes at most this share of what is left
 _MOST_ON_WINDOWS = 1 << 25  # Windows charges a whole mapping to the paging file at once
 _GRANULE = max(1 << 16, mmap.ALLOCATIONGRANULARITY)
-_MAP_FIXED, _FSCTL_SET_SPARSE = 0x10, 0x900C4
+_LEAST_HUGE = 1 << 22
+_MAP_FIXED, _MADV_POPULATE_WRITE, _FSCTL_SET_SPARSE = (
+    0x10,
+    23,
+    0x900C4,
+)  # which Python does not name
 
 
-def new_window(size: int) -> "Window | FileWindow":
+def new_window(size: int) -> "Window":
     most = limits.address_room() // _SHARE_OF_LIMIT
     if size <= (_MOST_ON_WINDOWS if sys.platform == "win32" else most):
         with suppress(OSError, OverflowError):  # as where the system never overcommits
@@ -48,9 +53,19 @@ class Window:
     def put(self, start: int, data: memoryview) -> None:
         self._view[start : start + len(data)] = data
 
-    def release(self, start: int, stop: int) -> None:
-        """Give back the pages that lie wholly among those bytes."""
-        start, stop = _whole_pages(start, min(stop, len(self._map)))
+    def expect(self, start: int, stop: int) -> None:
+        """All those bytes are about to be written. Linux makes their pages faster in one call."""
+        start -= start % PAGE
+        if stop - start > 2 * PAGE and sys.platform == "linux":
+            # Huge pages only for now, or each small loan that comes here later would take one.
+            for_huge_pages = mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE, mmap.MADV_NOHUGEPAGE
+            for advice in for_huge_pages if stop - start > _LEAST_HUGE else [_MADV_POPULATE_WRITE]:
+                with suppress(OSError):
+                    self._map.madvise(advice, start, stop - start)
+
+    def release(self, start: int, stop: int | None) -> None:
+        """Give back the pages that lie wholly among those bytes, or after `start`."""
+        start, stop = _whole_pages(start, len(self._map) if stop is None else stop)
         if start < stop and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
@@ -58,7 +73,7 @@ class Window:
         return np.may_share_memory(array, self._view)
 
 
-class FileWindow:
+class FileWindow(Window):
     """The same where address space is short: a sparse file, whose parts are mapped as needed."""
 
     _all: ClassVar[WeakSet["FileWindow"]] = WeakSet()
@@ -101,9 +116,12 @@ class FileWindow:
         with unforked:  # or it could come between the copy that a child gets and the fork
             self.view(start, start + len(data))[:] = data
 
-    def release(self, start: int, stop: int) -> None:
+    def expect(self, start: int, stop: int) -> None:
+        return
+
+    def release(self, start: int, stop: int | None) -> None:
         self._latest = None
-        start, stop = _whole_pages(start, min(stop, self._size))
+        start, stop = _whole_pages(start, self._size if stop is None else stop)
         if start < stop and sys.platform == "linux":
             punch_hole_and_keep_size, span = 3, map(ctypes.c_int64, (start, stop - start))
             ctypes.CDLL(None).fallocate(self._file.fileno(), punch_hole_and_keep_size, *span)

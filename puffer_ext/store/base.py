@@ -110,7 +110,7 @@ class Store(ABC):
 
     def _write_unless_lent(self, slots: Slots, values: tuple[Any, ...]) -> Loans | None:
         """Returns the loans instead, if there are any. Only under the lock is that sure."""
-        if self.loans and self.loans.blocks:
+        if self.loans and self.loans.out:
             return self.loans
         if self._followers is not None:
             self._tell_followers()
@@ -200,6 +200,10 @@ class Store(ABC):
     def read_stored(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
         """`read` with no look at the loans."""
 
+    def read_bytes(self, slots: np.ndarray) -> np.ndarray:
+        """The same as bytes of any shape, for the ledger, which keeps all writers out."""
+        return self.read_stored(slots).reshape(-1).view(np.uint8)
+
     def ledger(self) -> Loans:
         return self.loans or vars(self).setdefault("loans", Loans(self))
 
@@ -208,7 +212,7 @@ class Store(ABC):
 
         Within `holding` the rows stay as they were when it began.
         """
-        if self.loans and self.loans.blocks and not self._lock.is_reading:
+        if self.loans and self.loans.out and not self._lock.is_reading:
             self.loans.settle(slots)
 
     def twin(self, order: Order) -> "Store":
@@ -276,7 +280,7 @@ class Store(ABC):
         """
 
     def _settle_for_export(self) -> None:
-        if self.loans and self.loans.blocks:
+        if self.loans and self.loans.out:
             self.loans.settle(None)
 
     def _unchanged(self, slots: np.ndarray | None) -> AbstractContextManager[None]:

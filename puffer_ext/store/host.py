@@ -396,6 +396,12 @@ class HostStore(Store):
         data = self._reading(self._read, slots if paired else slots.ravel(), 1)
         return np.ndarray(slots.shape + self.shape, self.dtype, data)
 
+    def read_bytes(self, slots: np.ndarray) -> np.ndarray:
+        if self._backlog.rows is not None:
+            self._lock.write(self._flush)
+        self._was_read = True
+        return self._read(slots, 1)
+
     def _read(self, slots: np.ndarray, run: int) -> np.ndarray:
         began = clock()
         if self._scratch and self._scratch.inherited_at:

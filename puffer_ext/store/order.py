@@ -27,6 +27,11 @@ class Order:
         self._backward = [
             (sorted(axes, reverse=True), start) for axes, start in self._forward[::-1]
         ]
+        axes = self._forward[0][0]
+        self._run_length = axes[0][1] if len(levels) == 1 and axes and axes[0][0] == 1 else 1
+        self._is_as_slots = (
+            self._run_length == self.rows and levels[-1][2] == 0 and len(levels) == 1
+        )
 
     def is_like(self, other: "Order") -> bool:
         return self._forward == other._forward
@@ -40,6 +45,8 @@ class Order:
         return places
 
     def places(self, slots: Any) -> Any:
+        if self._is_as_slots:
+            return slots
         for axes, start in self._backward:
             rest, slots = slots - start, slots * 0
             for stride, _, passed in axes:
@@ -47,11 +54,13 @@ class Order:
                 slots += steps * passed
         return slots
 
+    def is_run(self, place: int, count: int) -> bool:
+        """Whether so many places from there on are sure to have consecutive slots."""
+        return place % self._run_length + count <= self._run_length
+
     def slots_between(self, start: int, stop: int) -> Slots:
         """Those of consecutive places."""
-        axes = self._forward[0][0]
-        stride, size, _ = axes[0] if axes and len(self._forward) == 1 else (0, 1, 1)
-        if stop - start == 1 or (stride == 1 and start % size + stop - start <= size):
+        if self.is_run(start, stop - start):
             first = self.slots(start)
             return range(first, first + stop - start)
         return self.slots(np.arange(start, stop, dtype=np.int64))
