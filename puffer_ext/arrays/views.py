@@ -77,6 +77,8 @@ def store_after_reshape(store: Store, old: Layout, new: Layout) -> Store:
     """
     if store.is_read_only or new.lead == old.lead or 0 in old.lead:
         return store
+    if store.order.is_as_slots and new.earlier == old.earlier:  # as for `reshape(-1, *shape)`
+        return store
     runs = [size for size, _ in merged_axes(old.lead, row_strides(store, old))]
     if {*accumulate(runs, operator.mul)} <= {*accumulate(new.lead[::-1], operator.mul)}:
         return store

@@ -29,7 +29,7 @@ class Order:
         ]
         axes = self._forward[0][0]
         self._run_length = axes[0][1] if len(levels) == 1 and axes and axes[0][0] == 1 else 1
-        self._is_as_slots = (
+        self.is_as_slots = (
             self._run_length == self.rows and levels[-1][2] == 0 and len(levels) == 1
         )
 
@@ -45,7 +45,7 @@ class Order:
         return places
 
     def places(self, slots: Any) -> Any:
-        if self._is_as_slots:
+        if self.is_as_slots:
             return slots
         for axes, start in self._backward:
             rest, slots = slots - start, slots * 0
