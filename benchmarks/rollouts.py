@@ -102,7 +102,8 @@ def _compare(data: np.ndarray, size: Size) -> Row:
     plain = SegmentStore(data.shape[1], len(data), data.shape[2:], data.dtype)
     for t, batch in enumerate(data):
         plain.write(plain.batch(t), batch)
-    packed = plain.pack_segments(np.arange(plain.envs))
+    found = plain.pack_segments(np.arange(plain.envs))
+    packed: Any = found and found.packed
     return {
         "bytes an obs": data[0, 0].nbytes,
         "memory": _peak_ratio(stores["auto"]),

@@ -13,10 +13,10 @@ from numpy.typing import DTypeLike
 from puffer_ext.arrays.layout import Layout, Shape, dense_strides
 from puffer_ext.arrays.sealing import Sealed
 from puffer_ext.arrays.stepping import Stepping
-from puffer_ext.arrays.views import store_without_order
 from puffer_ext.atomic import StrPath
 from puffer_ext.codec.delta.records import LINE
 from puffer_ext.forking import unforked
+from puffer_ext.legacy.orders import store_without_order
 from puffer_ext.store import HostStore, Stats, Store
 from puffer_ext.store.episodes import MAGIC, EpisodeStore
 from puffer_ext.store.order import Level, Order

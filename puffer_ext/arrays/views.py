@@ -1,6 +1,5 @@
 """What a dense array gives as a view: rows on loan, and the reshapes that it would have to copy."""
 
-import math
 import operator
 from itertools import accumulate
 
@@ -88,21 +87,3 @@ def store_after_reshape(store: Store, old: Layout, new: Layout) -> Store:
 def order_of_columns(store: Store, lead: Shape, strides: Shape) -> Order:
     """Each column is a dense array with those leading axes, whose strides count slots."""
     return Order([((store.columns, *lead), (store.envs, *strides), 0)])
-
-
-def store_without_order(store: Store, layout: Layout) -> Store:
-    """The store for an array that was saved without its store's order.
-
-    The first array that has all of a column sets the order. One that may be no view gets a twin.
-    """
-    if store.is_read_only or 0 in layout.lead:
-        return store
-    lead, strides, _ = layout.levels[-1]
-    if math.prod(lead) == store.steps * store.envs and len(layout.earlier) < 2:
-        own = order_of_columns(store, lead, strides)
-        if vars(store).setdefault("order", own).is_like(own):
-            return store
-    time_first = order_of_columns(store, (store.steps, store.envs), (store.columns * store.envs, 1))
-    if store.order.is_like(time_first) and not layout.earlier:
-        return store
-    return store.twin(Order(layout.levels))

@@ -14,6 +14,7 @@ from puffer_ext.auto import policy
 from puffer_ext.auto.survey import stack_in, survey, survey_segments
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Grid
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
@@ -53,13 +54,25 @@ class Cost(NamedTuple):
 class Chooser:
     """The store adds each row to `written`, and calls `observe` once that reaches `next_look`."""
 
-    def __init__(self, grid: Grid, row: RowType, codecs: Set[Codec], stage: Stage | None) -> None:
-        """`codecs` are those to choose among, and a `stage` is one that the user asked for."""
+    def __init__(
+        self,
+        grid: Grid,
+        row: RowType,
+        codecs: Set[Codec],
+        stage: Stage | None,
+        narrowing: Narrowing | None = None,
+    ) -> None:
+        """`row` is as that narrowing leaves it. `codecs` are those to choose among, and a `stage`
+        is one that the user asked for.
+        """
         self._grid, self._row, self._codecs, self._stage = grid, row, codecs, stage
-        self.first = Encoding(Codec.DELTA, stage) if Codec.DELTA in codecs else DENSE
+        first = Encoding(Codec.DELTA, stage) if Codec.DELTA in codecs else DENSE
+        self.first = first.under(narrowing)
         self.adapts = Codec.DENSE in codecs and len(codecs) > 1
         stacks = Codec.PIXELS in codecs or not grid.by_env  # segments of deltas know none
-        self._stacks = stacks and self.first != DENSE and bool(possible_stacks(row.shape, row.size))
+        self._stacks = (
+            stacks and not self.first.is_dense and bool(possible_stacks(row.shape, row.size))
+        )
         self._evidence = _SEGMENT_EVIDENCE_STEPS if grid.by_env else _EVIDENCE_STEPS * grid.columns
         self.written = 0
         self.is_scattered = False  # whether the samples are of all rows, and not of the latest
@@ -103,7 +116,7 @@ class Chooser:
             return current._replace(stage=self._stage)
         if not (age >= self._next_survey or self._proposed or failed or changed):
             return None
-        chosen = self._choose(current, cost, sample, failed) if cost or current == DENSE else None
+        chosen = self._choose(current, cost, sample, failed) if cost or current.is_dense else None
         if chosen is None or self._proposed:
             self._next_survey = 0
             self._look_in(max(self._evidence, wait // 2))
@@ -121,13 +134,13 @@ class Chooser:
             return current
         self.is_scattered = True
         chosen, self._proposed = self._choose(current, None, sample, False), None
-        return current if chosen is None or chosen == DENSE else chosen
+        return current if chosen is None or chosen.is_dense else chosen
 
     def _stack_for(
         self, current: Encoding, cost: Cost | None, broken: bool, sample: Sampler
     ) -> Stack:
         slides = cost and cost.slides > cost.breaks
-        if not self._stacks or self._grid.by_env or current == DENSE or slides:
+        if not self._stacks or self._grid.by_env or current.is_dense or slides:
             return current.stack
         rows = sample(min(3 * self._evidence, self._sample_sizes()[0]), 1)
         return stack_in(rows, self._row, self._grid.columns) or (FLAT if broken else current.stack)
@@ -145,20 +158,26 @@ class Chooser:
             measured = survey_segments(rows, row, stack, delta, Codec.PIXELS in self._codecs)
         else:
             measured = survey(rows, row, stack, grid.columns)
-        if measured.distinct == 0 and not failed and stack == current.stack and current != DENSE:
+        if (
+            measured.distinct == 0
+            and not failed
+            and stack == current.stack
+            and not current.is_dense
+        ):
             self._proposed = None
             return current  # nothing new was seen, which says nothing of how to code what is
-        known = None if self.is_early or failed else current._replace(stack=FLAT)
+        known = None if self.is_early or failed else Encoding(current.codec, current.stage)
         access = (
             policy.streamed(row.size)
             if grid.by_env
             else policy.sampled(grid.columns, self.is_scattered)
         )
-        chosen = policy.choose(measured, known, access, self._stage)
-        if chosen != DENSE and not (grid.by_env and chosen.codec is Codec.DELTA):
+        chosen = policy.choose(measured, known, access, self._stage).under(current.narrowing)
+        if not chosen.is_dense and not (grid.by_env and chosen.codec is Codec.DELTA):
             chosen = chosen._replace(stack=stack)
         if failed and chosen == current:
-            chosen = DENSE  # the tally is of all envs, and the sample only of some
+            # The tally covers all envs and the sample only some, so the tally's failure counts.
+            chosen = DENSE.under(current.narrowing)
         # Rows in several encodings are sampled more slowly, so one odd survey must not cause that.
         is_sure = self.is_early or failed or grid.by_env or chosen in (current, self._proposed)
         self._proposed = None if is_sure else chosen
@@ -194,7 +213,7 @@ class Chooser:
     def _longest_look_wait(self, current: Encoding) -> int:
         # Should narrow rows turn to noise, their index soon outweighs `auto`'s bound.
         looks, width = _LOOKS_A_LAP, self._row.size // current.stack.frames
-        if current != DENSE and not self._grid.by_env:
+        if not current.is_dense and not self._grid.by_env:
             looks = max(looks, _NARROW_LOOK_BYTES // max(width, LINE))
         return min(_LONGEST_LOOK_WAIT, self._grid.batches // looks)
 

@@ -57,10 +57,11 @@ class SegmentReader:
                 # An index on the device stays there, as looking at it would wait for the device.
                 stays = ids.device == decoder.device
                 return self._current_copy().read(ids if stays else decoder.uploader.send(on_host()))
-            packed = store.pack_segments(on_host())
-            if packed is None:
+            if (found := store.pack_segments(on_host())) is None:
                 return None
-            return decoder.rows(decoder.upload(packed), len(ids) * store.steps, store.row_type.size)
+            return decoder.rows(
+                decoder.upload(found.packed), len(ids) * store.steps, store.row_type.size
+            )
 
         def expected() -> np.ndarray | None:
             batch = store.read_segments(on_host())
@@ -74,8 +75,12 @@ class SegmentReader:
         if self._copy is None or self._copied_at != store.changes:
             self._copy, self._copied_at = None, store.changes  # its memory serves the next one
             shape = store.envs, store.steps, store.row_type.size
-            packed = store.pack_segments(np.arange(store.envs, dtype=np.int64))
-            copy = CodedCopy(packed, shape, decoder) if packed else DenseCopy(store, shape, decoder)
+            found = store.pack_segments(np.arange(store.envs, dtype=np.int64))
+            copy = (
+                CodedCopy(found.packed, shape, decoder)
+                if found
+                else DenseCopy(store, shape, decoder)
+            )
             held = store.stats()["held_bytes"] + decoder.uploader.held_bytes
             self._peak = max(self._peak, held + copy.device_bytes + copy.transient_bytes)
             self._copy = copy

@@ -15,6 +15,7 @@ from puffer_ext.engines.encoding import Codec, Encoding
 from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.rows import Rows, RowType
 from puffer_ext.engines.tally import new_tally
+from puffer_ext.forking import cached_property
 from puffer_ext.memory.scratch import Scratch
 from puffer_ext.memory.slots import Slots
 
@@ -63,8 +64,6 @@ class Engine(ABC):
 
     leaves_holes: ClassVar[bool] = False
     """Whether an overwritten row's bytes stay until those that were written beside it go too."""
-    narrowing: Narrowing | None = None
-    """What its store makes its rows with, before they come here."""
 
     def __init__(
         self, grid: Grid, row: RowType, encoding: Encoding, folder: Path | None = None
@@ -74,6 +73,11 @@ class Engine(ABC):
         self.stage: Stage | None = encoding.stage  # of all the packets that it holds
         self.tally = new_tally()
         self._made_at_fork = Scratch.forks if folder else None
+
+    @cached_property
+    def narrowing(self) -> Narrowing | None:
+        """Its encoding's, which never changes. The store applies it before the rows come here."""
+        return self.encoding.narrowing
 
     @property
     @abstractmethod

@@ -4,6 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from puffer_ext.codec.compressors.stages import Stage
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.engines.stacks import FLAT, Stack
 
 MOST_OVERHEAD = 1.05  # of dense storage
@@ -21,9 +22,19 @@ class Codec(Enum):
 
 
 class Encoding(NamedTuple):
+    """All that is done to a row: it is narrowed, split into frames, coded, and then staged."""
+
     codec: Codec
     stage: Stage | None = None
     stack: Stack = FLAT
+    narrowing: Narrowing | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.codec is Codec.DENSE
+
+    def under(self, narrowing: Narrowing | None) -> "Encoding":
+        return self._replace(narrowing=narrowing)
 
 
 DENSE, DELTA, FRAMES, PIXELS = map(Encoding, Codec)

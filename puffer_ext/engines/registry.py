@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.engines.base import Engine, Grid
 from puffer_ext.engines.chunks.engine import ChunksEngine
 from puffer_ext.engines.constant import ConstantEngine
@@ -28,13 +27,9 @@ _ENGINES: dict[Codec, tuple[type[Engine], type[Engine]]] = {
 }
 
 
-def new_engine(
-    grid: Grid,
-    row: RowType,
-    encoding: Encoding,
-    narrowing: Narrowing | None = None,
-    folder: Path | None = None,
-) -> Engine:
-    engine = _ENGINES[encoding.codec][grid.by_env](grid, row.under(narrowing), encoding, folder)
-    engine.narrowing = narrowing
-    return engine
+def new_engine(grid: Grid, row: RowType, encoding: Encoding, folder: Path | None = None) -> Engine:
+    """`row` is as the store is given it, before any narrowing."""
+    sampled, by_env = _ENGINES[encoding.codec]
+    return (by_env if grid.by_env else sampled)(
+        grid, row.under(encoding.narrowing), encoding, folder
+    )

@@ -10,7 +10,8 @@ from puffer_ext.engines.checks import Exported, under
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.checks import Arrays, Json
-from puffer_ext.store import HostStore, Store, two_stores
+from puffer_ext.legacy import two_stores
+from puffer_ext.store import HostStore, Store
 from puffer_ext.store.base import holding
 
 KIND = "observations"
@@ -55,7 +56,7 @@ def restored(meta: Any, arrays: Arrays, folder: Path | None) -> Store:
         HostStore.from_state(checks.field(meta, name, dict), under(name, arrays), folder)
         for name in ("narrow", "wide")
     )
-    return two_stores.joined(meta, arrays, narrow, wide)
+    return two_stores.as_one_store(meta, arrays, narrow, wide)
 
 
 def dump_stores(stores: Iterable[Store], folder: Path | None = None) -> Any:

@@ -19,7 +19,7 @@ from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import RowType, require_positive
 from puffer_ext.errors import UsageError
 from puffer_ext.forking import cached_property
-from puffer_ext.memory.slots import Slots, compact
+from puffer_ext.memory.slots import Slots, as_array, compact
 from puffer_ext.store.loans import Loans
 from puffer_ext.store.locks import ReadWriteLock, read_all
 from puffer_ext.store.notices import Notices
@@ -76,9 +76,9 @@ class Store(ABC):
         self._lock = ReadWriteLock()
         self._seconds = 0.0
 
-    @abstractmethod
     def successor(self) -> "Store":
-        """An empty store for the next rollout. It goes on with this one's encoding and figures."""
+        """An empty store for SB3's next rollout, with this one's encoding and figures."""
+        raise NotImplementedError
 
     @property
     @abstractmethod
@@ -174,6 +174,15 @@ class Store(ABC):
             slots = range((start + block.start) * step_slots, (start + block.stop) * step_slots)
             rows = np.stack([part[block] for part in columns], axis=1)
             self.write(slots, rows.reshape(len(slots), *self.shape))
+
+    def copy_rows(self, read: Callable[[np.ndarray], np.ndarray], count: int) -> None:
+        """Write the first `count` slots, a few whole steps at a time. `read` gives their bytes."""
+        step_slots = self.columns * self.envs
+        steps = 1 + AT_ONCE_BYTES // max(1, step_slots * self.row_type.size)
+        for block in blocks(count, steps * step_slots):
+            slots = range(block.start, block.stop)
+            rows = read(as_array(slots))
+            self.write(slots, np.ndarray((len(slots), *self.shape), self.dtype, rows))
 
     def best_order(self, slots: np.ndarray) -> np.ndarray | slice:
         """The order in which to write ascending slots that were given at once."""
@@ -273,11 +282,11 @@ class Store(ABC):
     def check(self) -> None:
         """Assert the store's invariants."""
 
-    @abstractmethod
     def export(self) -> tuple[Json, Exported]:
         """A description that fits in JSON, and arrays of the filled steps. Call it and read those
         within `holding`, as they may be made while they are read.
         """
+        raise NotImplementedError
 
     def _settle_for_export(self) -> None:
         if self.loans and self.loans.out:

@@ -49,7 +49,7 @@ class Journal:
         self.jumps = 0  # since a whole lap was last written in order
         # Slots that may have left a hole: those that were written out of order, and those that
         # were written twice in a row. The mover resets both.
-        self.strays = self.rewrites = 0
+        self.possible_holes = self.rewrites = 0
 
     @property
     def held_bytes(self) -> int:
@@ -71,7 +71,7 @@ class Journal:
             self._extend(len(slots))
         elif slots.stop % self._total == self.next and len(slots) <= self._count:
             self.rewrites += len(slots)
-            self.strays += len(slots)
+            self.possible_holes += len(slots)
         else:
             self._jump_to(slots.start)
             self._extend(len(slots))
@@ -85,7 +85,7 @@ class Journal:
             self._jump_to(runs.item(-1, 0))
             self._closed.frombytes(runs[:-1].tobytes())
             self._closed_slots += int(runs[:-1, 1].sum())
-            self.strays += int(np.minimum(runs[:-1, 1], _STRAY_BATCHES * self._envs).sum())
+            self.possible_holes += int(np.minimum(runs[:-1, 1], _STRAY_BATCHES * self._envs).sum())
             self.jumps += len(runs) - 1
             self._extend(runs.item(-1, 1))
 
@@ -100,7 +100,7 @@ class Journal:
             first, count = self.open_run
             self._closed.extend((first, count))
             self._closed_slots += count
-            self.strays += min(count, _STRAY_BATCHES * self._envs)
+            self.possible_holes += min(count, _STRAY_BATCHES * self._envs)
             self.jumps += 1
         self._count, self.next = 0, slot
 

@@ -12,7 +12,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Engine
@@ -37,13 +36,13 @@ NEARLY_DENSE = 0.85  # beyond this share of the dense size, the holes could pass
 
 
 class Mover:
-    """The store calls `work` at each write that finds the journal's `strays` at `due` or more."""
+    """`work` is called at each write while the journal's `possible_holes` are at least `due`."""
 
     def __init__(
         self,
         parts: Parts,
         journal: Journal,
-        new_engine: Callable[[Encoding, Narrowing | None], Engine],
+        new_engine: Callable[[Encoding], Engine],
         choose: Callable[[Parts, Runs], Encoding],
     ) -> None:
         """`choose` gives the encoding for rows that are about to be written again."""
@@ -100,7 +99,7 @@ class Mover:
         wait = max(self._parts.held_bytes // 32, PAGE) // self._size
         if not any(engine.leaves_holes for engine in self._parts.by_number.values()):
             wait = max(4 * self._parts.grid.envs, 256)
-        self.due = 0 if self._job else self._journal.strays + 1 + wait
+        self.due = 0 if self._job else self._journal.possible_holes + 1 + wait
         return done
 
     def move(self, slots: np.ndarray) -> None:
@@ -126,8 +125,8 @@ class Mover:
             return self._sweep(aside=True)
         if current.leaves_holes and not all(leaving):
             return None
-        is_many = journal.strays > self._live // 4
-        could_matter = 16 * (self._holes + journal.strays) * self._size > self._coded_bytes
+        is_many = journal.possible_holes > self._live // 4
+        could_matter = 16 * (self._holes + journal.possible_holes) * self._size > self._coded_bytes
         return self._close_holes() if could_matter and (is_many or self._has_grown) else None
 
     @property
@@ -142,7 +141,12 @@ class Mover:
 
     def _close_holes(self) -> Job:
         parts, journal = self._parts, self._journal
-        strays, rewrites, journal.strays, journal.rewrites = journal.strays, journal.rewrites, 0, 0
+        strays, rewrites, journal.possible_holes, journal.rewrites = (
+            journal.possible_holes,
+            journal.rewrites,
+            0,
+            0,
+        )
         repeats, parts.current.tally[tally.REPEATS] = parts.current.tally.item(tally.REPEATS), 0
         with journal.watching():
             runs, stale = yield from journal.compact(self._wanted())
@@ -156,7 +160,7 @@ class Mover:
             if parts.current.leaves_holes and 2 * self._row_bytes < self._size:
                 encoding = self._choose(parts, runs)
                 if not parts.current.adopt(encoding):
-                    parts.switch(self._new_engine(encoding, parts.current.narrowing))
+                    parts.switch(self._new_engine(encoding))
             yield from self._recode(aside=True)
         elif matter:
             self._row_bytes = min(self._row_bytes, self._coded_bytes / live)
@@ -188,15 +192,15 @@ class Mover:
                 stale = ~are_current | (aside & ~journal.was_rewritten(slots))
                 if parts.current.is_shared and (stale & are_current).any():
                     break
-                if aside and (staying := self.staying):
-                    self._rewrite_in_place(slots, staying)
+                if aside and (unmovable := parts.unmovable):
+                    self._rewrite_in_place(slots, unmovable)
                 yield self._move(slots[stale], aside)
             else:
                 self._holes = 0
                 self._finish(in_place)
                 return
         # Its file has to stay as it is, so all its rows go to another.
-        parts.switch(self._new_engine(parts.current.encoding, parts.current.narrowing))
+        parts.switch(self._new_engine(parts.current.encoding))
         yield from self._recode(aside)
 
     def _sweep(self, aside: bool) -> Job:
@@ -215,15 +219,10 @@ class Mover:
             yield self._move(range(block.start, block.stop), aside)
         self._finish(in_place=False)
 
-    @property
-    def staying(self) -> list[Engine]:
-        """The older parts that are not movable."""
-        movable = self._parts.movable
-        return [engine for engine in self._parts.older if engine not in movable]
-
     def _finish(self, in_place: bool) -> None:
-        self._parts.release()
-        if not (in_place or self.staying):  # the older parts have only slots never written
+        parts = self._parts
+        parts.release()
+        if not (in_place or parts.unmovable):  # the older parts have only slots never written
             self._parts.keep_only(self._parts.current)
 
     def _move(self, slots: Slots, aside: bool) -> int:
@@ -231,7 +230,7 @@ class Mover:
         parts, wanted, count = self._parts, as_array(slots), len(slots)
         if isinstance(slots, range):
             wanted = wanted[~parts.holds(parts.current, wanted)]
-        for engine in self.staying:
+        for engine in parts.unmovable:
             slots = wanted = wanted[~parts.holds(engine, wanted)]
         for engine in parts.movable:
             if engine.is_shared:

@@ -52,6 +52,12 @@ class Parts:
         return [engine for engine in self.older if own is None or own.covers(engine.narrowing)]
 
     @property
+    def unmovable(self) -> list[Engine]:
+        """The other older parts."""
+        movable = self.movable
+        return [engine for engine in self.older if engine not in movable]
+
+    @property
     def narrowings(self) -> list[Narrowing]:
         return [*{part.narrowing: 0 for part in self.by_number.values() if part.narrowing}]
 

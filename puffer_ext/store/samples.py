@@ -25,6 +25,15 @@ def latest(parts: Parts, journal: Journal, turn: int, batches: int, envs: int) -
     return _read(parts, _before(parts, runs, len(runs), turn, batches, envs))
 
 
+def before_step(parts: Parts, step: range, turn: int, batches: int, envs: int) -> np.ndarray:
+    """The steps of a rollout up to the one that has those slots, from some of its segments."""
+    total = parts.grid.envs
+    if not step:
+        return np.empty((0, 1, parts.current.size), np.uint8)
+    back = np.arange(1 - min(batches, step.start // total + 1), 1, dtype=np.int64) * total
+    return _read(parts, np.add.outer(back, step.start + _apart(envs, len(step), turn)))
+
+
 def of_all_ages(parts: Parts, runs: Runs, turn: int, batches: int, envs: int) -> np.ndarray:
     """As closing the holes would code them: from all along the live rows' runs."""
     stops = (len(runs) * (2 * n + 1) // (2 * envs) + batches * parts.grid.envs for n in range(envs))

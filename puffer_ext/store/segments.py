@@ -1,27 +1,43 @@
-"""The store behind PuffeRL's (segments, horizon, *obs) array."""
+"""The store behind PuffeRL's (segments, horizon, *obs) array.
 
-from collections.abc import Sequence, Set
+A rollout overwrites every row, so no row is ever moved for the sake of a hole. The encoding changes
+between rollouts, since a batch from two parts is slow to read. It changes within one only if the
+rows do not fit its narrowing, or would take too much memory.
+"""
+
+import copy
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from puffer_ext.auto import policy
-from puffer_ext.codec import Method, Packed, clock
+from puffer_ext.auto.chooser import Chooser
+from puffer_ext.codec import Method, clock
+from puffer_ext.codec.planes import PLANAR
+from puffer_ext.engines.base import PackedFrames
 from puffer_ext.engines.encoding import Codec, Encoding
 from puffer_ext.engines.pieces import blocks, rows_a_piece
-from puffer_ext.engines.rows import RowType, require_positive
+from puffer_ext.engines.registry import new_engine
+from puffer_ext.engines.rows import NO_BYTES, require_positive
 from puffer_ext.engines.segments.steps import SteppedEngine
+from puffer_ext.memory.guard import Guard
 from puffer_ext.memory.slots import Slots
-from puffer_ext.store.host import HostStore
+from puffer_ext.store import samples
 from puffer_ext.store.order import Order
+from puffer_ext.store.parted import PartedStore
 from puffer_ext.store.parts import Parts
+from puffer_ext.store.stats import Stats, make_stats
+
+_FOR_IMAGES = Codec.FRAMES, Codec.PIXELS
 
 
-class SegmentStore(HostStore):
+class SegmentStore(PartedStore):
     """A segment takes an env's place. Fast when written step by step and read in whole segments.
 
-    Its encoding mostly changes between rollouts, since a batch from two parts is slow to read.
     With `packable`, it keeps to the encodings that `pack` can hand to any decoder.
     """
 
@@ -38,19 +54,54 @@ class SegmentStore(HostStore):
         packable: bool = False,
     ) -> None:
         require_positive(segments=segments, horizon=horizon)
-        self._packable = packable
-        super().__init__(horizon, segments, shape, dtype, method)
-        self._next = self._parts.current.encoding  # the next rollout's
-        self._began_at = 0  # the rows that had been written before this one
-        self.order = Order([((segments, horizon), (1, segments), 0)])
-
-    def _codecs(self, row: RowType) -> Set[Codec]:
-        return policy.segment_codecs(self.method, self.grid, row, self._packable)
+        super().__init__(horizon, segments, shape, dtype, method, 1)
+        self.order = Order([((self.envs, self.steps), (1, self.envs), 0)])
+        self._packable, self._guard = packable, Guard()
+        self._new_engine = partial(new_engine, self.grid, self.row_type)
+        codecs = policy.segment_codecs(self.method, self.grid, self.row_type, packable)
+        self._chooser = Chooser(self.grid, self.row_type, codecs, self.method.stage)
+        self._next = self._chooser.first  # the next rollout's encoding
+        self._rows_in_rollout = 0
+        self._latest = range(0)  # the slots of the last step that was written
+        try:
+            self._parts = Parts(self._new_engine(self._next))
+        except MemoryError as error:
+            raise self._out_of_memory(error, 0) from None
 
     @property
     def is_staged(self) -> bool:
         """Whether `pack` has to unpack a second stage, and so gives more than is held."""
         return self._parts.current.stage is not None
+
+    # Writing.
+
+    def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
+        count, chooser, guard = len(slots), self._chooser, self._guard
+        if not count:
+            return
+        began, rows = clock(), self.row_type.rows(values, count)
+        is_step = type(slots) is range and slots.start % self.envs + count <= self.envs
+        try:
+            if is_step and slots[0] < self.envs and self._rows_in_rollout >= self.grid.slots:
+                self._begin_beside_the_last()
+            if chooser.written >= chooser.next_look:
+                self._choose(is_between_rollouts=False)
+            guard.credit -= count * self.row_type.size
+            if guard.credit < 0:
+                self._parts.release()
+                guard.check(self._parts.held_bytes, count * self.row_type.size)
+            self._parts.write(slots, rows)
+        except MemoryError as error:
+            raise self._out_of_memory(error, self._parts.held_bytes) from None
+        if is_step:
+            self._latest = slots  # type: ignore[assignment]
+        chooser.written += count
+        self._rows_in_rollout += count
+        self._seconds += clock() - began
+
+    def best_order(self, slots: np.ndarray) -> np.ndarray:
+        """Segment by segment, so that each is coded again only once."""
+        return (slots % self.envs).argsort(kind="stable")
 
     def clear(self) -> None:
         """Begin a rollout. Every step reads as zeros until it is written, unless it is on loan."""
@@ -60,10 +111,10 @@ class SegmentStore(HostStore):
     def _clear(self) -> None:
         if not self._parts.filled:
             return
+        began, old, held = clock(), self._parts, self._parts.held_bytes
+        self._end_rollout()
         if self.loans:
             self.loans.distrust()
-        began, old, held = clock(), self._parts, self._held_bytes()
-        self._look_back()
         engine = old.current
         if isinstance(engine, SteppedEngine) and engine.adopt(self._next):
             engine.clear()
@@ -72,63 +123,76 @@ class SegmentStore(HostStore):
                 engine = self._new_engine(self._next)  # not resident until the old one is gone
             except MemoryError as error:
                 raise self._out_of_memory(error, held) from None
-        self._backlog.close()
-        self._start_with(Parts(engine))
+        self._parts = Parts(engine)
         self._parts.peak_bytes = max(old.peak_bytes, held)
         self._guard.take_as_usual(held)
         self._seconds += clock() - began
 
-    def _look_back(self) -> None:
-        """At the end of a rollout."""
+    def _begin_beside_the_last(self) -> None:
+        """A rollout has begun without `clear`, so the last one must stay until it is overwritten.
+
+        Each step would code a segment of deltas all over again, so the new rollout gets a new part.
+        """
+        self._end_rollout()
+        current = self._parts.current.encoding
+        if current.codec is Codec.DELTA or current != self._next:
+            self._parts.switch(self._new_engine(self._next))
+
+    def _end_rollout(self) -> None:
         if self._chooser.written >= self._chooser.next_look:
-            with suppress(MemoryError):
-                self._next = self._choice() or self._next
-        self._began_at = self._chooser.written
+            self._choose(is_between_rollouts=True)
+        self._rows_in_rollout = 0
 
-    def _make_room(self, slots: Slots, ahead: bool = True) -> None:
-        is_step = type(slots) is range and len(slots) > 0 and slots.stop <= self.envs
-        if is_step and self._chooser.written - self._began_at >= self.grid.slots:
-            # A rollout has begun without `clear`. Coding every segment again at every step would
-            # take `horizon` times as long, so the last one stays in a part of its own.
-            self._look_back()
-            current = self._parts.current.encoding
-            if current.codec is Codec.DELTA or current != self._next:
-                self._mover.stop()
-                self._parts.switch(self._new_engine(self._next))
-        super()._make_room(slots, ahead)
+    def _choose(self, is_between_rollouts: bool) -> None:
+        """Should memory run out, the encoding stays as it is."""
+        parts, chooser, current = self._parts, self._chooser, self._parts.current
+        sample = partial(samples.before_step, parts, self._latest, chooser.written // self.envs)
+        with suppress(MemoryError):
+            if not (encoding := chooser.observe(current.encoding, current.tally, sample)):
+                return
+            self._next = encoding
+            if is_between_rollouts or current.adopt(encoding):
+                return
+            # Images that deltas do not shrink may not fit, and so cannot wait for the next rollout.
+            is_urgent = current.encoding.codec is Codec.DELTA and encoding.codec in _FOR_IMAGES
+            if is_urgent and 2 * self._rows_in_rollout < self.grid.slots and not parts.older:
+                self._code_again(encoding)
 
-    def _use(self, encoding: Encoding, slots: Slots) -> None:
-        parts, self._next = self._parts, encoding
-        is_young = 2 * (self._chooser.written - self._began_at) < self.grid.slots
-        # Images that deltas do not shrink may not fit, and so cannot wait for the next rollout.
-        as_frames = encoding.codec in (Codec.FRAMES, Codec.PIXELS)
-        if as_frames and parts.current.encoding.codec is Codec.DELTA:
-            if is_young and not parts.older:
-                super()._use(encoding, slots)
-        else:
-            parts.current.adopt(encoding)
+    def _code_again(self, encoding: Encoding) -> None:
+        """Put all rows in one new part, a few whole segments at a time."""
+        old, new = self._parts, Parts(self._new_engine(encoding))
+        steps, every = -(-old.filled // self.envs), np.arange(self.envs, dtype=np.int64)
+        for block in blocks(self.envs if steps else 0, rows_a_piece(steps * self.row_type.size)):
+            slots = self.grid.spread(every[block], steps)
+            new.write(slots, (old.read(slots).ravel(), NO_BYTES, PLANAR))
+        new.peak_bytes = max(old.peak_bytes, old.held_bytes + new.held_bytes)
+        self._parts = new
 
-    def best_order(self, slots: np.ndarray) -> np.ndarray:
-        """Segment by segment, so that each is coded again only once."""
-        return (slots % self.envs).argsort(kind="stable")
+    def _copy_bytes(self) -> None:
+        self._chooser, self._guard = copy.copy(self._chooser), Guard()
+        self._code_again(self._parts.current.encoding)
+
+    # Reading.
 
     def read_segments(self, ids: np.ndarray) -> np.ndarray:
         self.settle()
-        data = self._reading(self._read, ids.ravel(), self.steps)
+        data = self._lock.read(self._read, ids.ravel(), self.steps)
         return np.ndarray((*ids.shape, self.steps, *self.shape), self.dtype, data)
 
-    def pack_segments(self, ids: np.ndarray) -> Packed | None:
+    def pack_segments(self, ids: np.ndarray) -> PackedFrames | None:
         """Those segments for another decoder, or None unless they are held as deltas.
 
         Job i fills segment i of the batch. Rows under 64 bytes are padded to that width.
         """
         if self._parts.older:
-            self._lock.write(self._unite_parts)
-        found = self.pack(ids, self.steps)
-        return found.packed if found and isinstance(found.packed, Packed) else None
+            self._lock.write(self._code_again, self._parts.current.encoding)
+        is_delta = self._parts.current.encoding.codec is Codec.DELTA
+        return self.pack(ids, self.steps) if is_delta else None
 
-    def _unite_parts(self) -> None:
-        self._tell_followers()
-        every = np.arange(self.envs, dtype=np.int64)
-        for block in blocks(self.envs, rows_a_piece(self.steps * self.row_type.size)):
-            self._mover.move(self.grid.spread(every[block], self.steps))
+    def stats(self) -> Stats:
+        self.settle()
+        held, raw = (
+            self._lock.read(lambda: self._parts.held_bytes),
+            self.grid.slots * self.row_type.size,
+        )
+        return make_stats(raw, held, self._parts.peak_bytes, self._seconds)

@@ -25,7 +25,8 @@ from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.pieces import Pieces, blocks, whole
 from puffer_ext.engines.registry import LAYOUTS
 from puffer_ext.engines.rows import RowType
-from puffer_ext.store import state_narrowings, state_v1
+from puffer_ext.legacy import state_v1
+from puffer_ext.store import state_narrowings
 from puffer_ext.store.parts import Parts
 
 VERSION = 3
@@ -93,6 +94,6 @@ def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path |
         narrowing = narrowings[description["narrowing"]] if "narrowing" in description else None
         own = under(str(number), arrays), Owned(owners, number, run), grid, row.under(narrowing)
         engines.append(LAYOUTS[description["layout"]].restore(description, *own, folder))
-        engines[-1].narrowing = narrowing
+        engines[-1].encoding = engines[-1].encoding.under(narrowing)
     require(not isinstance(engines[-1], ReadOnlyEngine), "no part takes new rows")
     return Parts.of(engines, owners, run)

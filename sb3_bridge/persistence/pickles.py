@@ -20,11 +20,11 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from puffer_ext.arrays.layout import Layout
 from puffer_ext.arrays.ndarray import StoredArray, column_of
 from puffer_ext.arrays.sealing import Sealed
-from puffer_ext.arrays.views import store_without_order
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.buffer import SavedBuffer
 from puffer_ext.files.stores import dump_stores, load_stores
+from puffer_ext.legacy.orders import store_without_order
 from sb3_bridge.base import Compression
 from sb3_bridge.observations import DICTS, joined, parts_of, placed
 from sb3_bridge.options import Options

@@ -41,7 +41,7 @@ def test_kernels_write_and_read_the_reference_format(seed, width, change):
     store = SegmentStore(1, 5, (width,), np.uint8, "delta")
     for t, row in enumerate(series):
         store.write(store.batch(t)[0:1], row[None])
-    written = store.pack_segments(np.array([0]))
+    written = store.pack_segments(np.array([0])).packed
     expected = reference.chunk(series)
     assert written.data[written.jobs[0, START] : written.jobs[0, END]].tobytes() == expected
     assert_same(decoded(packed(series[-1], expected, 5), 5), series)

@@ -36,7 +36,7 @@ def use_stores(threads):
             assert_same(store.read_segments(np.arange(601)), series[::-1].swapaxes(0, 1))
         replay(stacked(drifting(0, 101, (2, 1, 3000), 0.2), 4, 2), method)
 
-    packed = store.pack_segments(np.arange(601))
+    packed = store.pack_segments(np.arange(601)).packed
     packed.jobs[[200, 500], chunks.END] -= 1
     with pytest.raises(DamagedDataError, match=f"bytes {packed.jobs[200, chunks.START]} to"):
         packed.decode(np.empty(series.size, np.uint8))

@@ -133,7 +133,7 @@ def packed_segments(series):
     store = SegmentStore(series.shape[1], len(series), series.shape[2:], np.uint8, "delta")
     for step, observations in enumerate(series):
         store.write(store.batch(step)[0 : store.envs], observations)
-    return store.pack_segments(np.arange(series.shape[1]))
+    return store.pack_segments(np.arange(series.shape[1])).packed
 
 
 def untouched_bytes(size):

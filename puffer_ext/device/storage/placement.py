@@ -5,7 +5,7 @@ import torch
 
 from puffer_ext.device.storage import self_test
 from puffer_ext.device.storage.narrowed import NarrowedDeviceStore
-from puffer_ext.device.storage.store import DeviceStore, TensorStore, copy_rows, is_coded
+from puffer_ext.device.storage.store import DeviceStore, TensorStore, is_coded
 from puffer_ext.engines.framing import is_image
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT
@@ -33,4 +33,5 @@ def on_device(store: Store, device: torch.device, narrows: bool = False) -> Stor
     empty = [DeviceStore(like, device) for like in likes]
     placed = NarrowedDeviceStore(*empty) if len(empty) > 1 else empty[0]
     placed.order = store.order
-    return copy_rows(store, placed)
+    placed.copy_rows(store.read, store.filled * store.columns * store.envs)
+    return placed

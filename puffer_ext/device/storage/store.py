@@ -17,13 +17,12 @@ from puffer_ext.codec import clock
 from puffer_ext.device import streams
 from puffer_ext.device.storage import self_test
 from puffer_ext.device.storage.log import TileLog
-from puffer_ext.device.storage.rows import MOVED_AT_ONCE_BYTES, DeviceEngine, DeviceRows
+from puffer_ext.device.storage.rows import DeviceEngine, DeviceRows
 from puffer_ext.device.uploads import ALIGNMENT, resolved, torch_dtype
 from puffer_ext.engines.checks import Exported, Json
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
-from puffer_ext.engines.pieces import blocks
 from puffer_ext.errors import UsageError
-from puffer_ext.memory.slots import Slots, as_array, end_of, runs
+from puffer_ext.memory.slots import Slots, end_of, runs
 from puffer_ext.store import HostStore, Stats
 from puffer_ext.store.base import Store, holding
 from puffer_ext.store.order import Order
@@ -40,15 +39,6 @@ _LAST_LOOK = 4096
 def is_coded(store: Store) -> bool:
     least = {"auto": _LEAST_CODED_BYTES, "delta": 1, "none": math.inf}[store.method.name]
     return store.row_type.size >= least
-
-
-def copy_rows(source: Store, target: Store) -> Store:
-    step_slots = source.columns * source.envs
-    step = step_slots * (1 + MOVED_AT_ONCE_BYTES // max(1, step_slots * source.row_type.size))
-    for block in blocks(source.filled * step_slots, step):
-        slots = range(block.start, block.stop)
-        target.write(slots, source.read(as_array(slots)))
-    return target
 
 
 class TensorStore(Store):
@@ -92,7 +82,7 @@ class TensorStore(Store):
     def export(self) -> tuple[Json, Exported]:
         """Export a copy made on the host, so that it loads on any machine."""
         host = HostStore(self.steps, self.envs, self.shape, self.dtype, self.method, self.columns)
-        self._lock.read(copy_rows, self, host)
+        self._lock.read(lambda: host.copy_rows(self.read, self.filled * self.columns * self.envs))
         return holding([host], host.export)  # nobody else can write to it
 
 

@@ -7,13 +7,11 @@ wide/. The bool array is_wide, if present, marks the filled slots that the secon
 import numpy as np
 
 from puffer_ext.engines.checks import Arrays, Json, require_version
-from puffer_ext.engines.pieces import blocks, rows_a_piece
 from puffer_ext.errors import DamagedDataError
-from puffer_ext.memory.slots import as_array
 from puffer_ext.store.host import HostStore
 
 
-def joined(meta: Json, arrays: Arrays, narrow: HostStore, wide: HostStore) -> HostStore:
+def as_one_store(meta: Json, arrays: Arrays, narrow: HostStore, wide: HostStore) -> HostStore:
     """One store that has the rows of both."""
     require_version(meta["narrowed"], 1, "its float32 images have")
     sizes = "steps", "envs", "columns", "shape"
@@ -28,9 +26,11 @@ def joined(meta: Json, arrays: Arrays, narrow: HostStore, wide: HostStore) -> Ho
     store = HostStore(
         wide.steps, wide.envs, wide.shape, wide.dtype, wide.method, wide.columns, wide.folder
     )
-    for block in blocks(count, rows_a_piece(wide.row_type.size)):
-        slots, is_wide = range(block.start, block.stop), flags[block]
-        rows = narrow.read(as_array(slots)).astype(np.float32)
-        rows[is_wide] = wide.read(as_array(slots)[is_wide])
-        store.write(slots, rows)
+
+    def read(slots: np.ndarray) -> np.ndarray:
+        rows, is_wide = narrow.read(slots).astype(np.float32), flags[slots[0] : slots[-1] + 1]
+        rows[is_wide] = wide.read(slots[is_wide])
+        return rows
+
+    store.copy_rows(read, count)
     return store

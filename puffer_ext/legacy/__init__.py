@@ -1,0 +1,1 @@
+"""Readers of what earlier releases stored. Nothing here writes those formats."""
