@@ -185,9 +185,12 @@ class TableEngine(Engine):
             self._entries.release(run.start, len(run))
             self._released_pages += len(run)
 
+    def sizes(self, ids: np.ndarray | slice) -> np.ndarray:
+        return self.entries[ids, SIZE].astype(np.int64)
+
     def read_entries(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their bytes end to end, and their sizes."""
-        sizes = self.entries[ids, SIZE].astype(np.int64)
+        sizes = self.sizes(ids)
         data = np.empty(int(sizes.sum()), np.uint8)
         _read_entries(self._table, ids, data)
         return data, sizes

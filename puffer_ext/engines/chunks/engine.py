@@ -166,4 +166,5 @@ class ChunksEngine(TableEngine):
         kinds, encoding = state.read_description(description, row)
         engine = cls(grid, row, encoding, folder)
         state.load(engine, kinds, arrays, owned)
+        engine.longest = max(engine.longest, int(engine.entries[:, extents.SIZE].max()))
         return engine

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -32,13 +31,11 @@ from puffer_ext.engines.table import (
     NEWEST,
     OLDER,
     USERS,
+    TableEngine,
     counts_of,
     kinds_of,
 )
 from puffer_ext.memory.extents import SIZE
-
-if TYPE_CHECKING:
-    from puffer_ext.engines.chunks.engine import ChunksEngine
 
 _COLUMNS = 5  # codec, frames, previous, anchor, size
 _PLAIN = {"unused": t.UNUSED, "raw": t.RAW_FRAME, "delta": t.CLOSED, "delta-tail": t.TAIL}
@@ -54,7 +51,7 @@ def numbered_codecs(stage: Stage | None) -> tuple[list[str], np.ndarray]:
     return [*codecs], numbers
 
 
-def export(engine: "ChunksEngine", owned: Owned) -> tuple[Json, Exported]:
+def export(engine: TableEngine, owned: Owned) -> tuple[Json, Exported]:
     """Each open chunk gets its newest frame as an anchor. Those come last, in the chunks' order."""
     count, width = len(engine.entries), engine.width
     codecs, numbers = numbered_codecs(engine.stage)
@@ -97,7 +94,7 @@ def read_description(description: Json, row: RowType) -> tuple[np.ndarray, Encod
     return kinds, Encoding(Codec.DELTA, stage, stack)
 
 
-def load(engine: "ChunksEngine", kinds: np.ndarray, arrays: Arrays, owned: Owned) -> None:
+def load(engine: TableEngine, kinds: np.ndarray, arrays: Arrays, owned: Owned) -> None:
     """Fill a new engine. The tables are checked in place."""
     chunks = checked_array(arrays, "chunks", np.int32, None, _COLUMNS)
     data = checked_array(arrays, "bytes", np.uint8, None)
@@ -116,7 +113,6 @@ def load(engine: "ChunksEngine", kinds: np.ndarray, arrays: Arrays, owned: Owned
         _check_fields(entries, block, engine.width)
     size = int(entries[:, SIZE].sum(dtype=np.int64))
     require(size + PADDING == data.shape[0], "the bytes are not as long as their chunks")
-    engine.longest = max(engine.longest, int(entries[:, SIZE].max()))
 
     for slots, rows in owned.paired_with(slot_rows):
         add_slot_users(entries, entries[:, USERS], rows, engine.depth)
@@ -136,7 +132,7 @@ def _check_fields(entries: np.ndarray, block: slice, width: int) -> None:
 
 
 def _checked_forms(
-    engine: "ChunksEngine", ids: np.ndarray, data: np.ndarray, spans: np.ndarray
+    engine: TableEngine, ids: np.ndarray, data: np.ndarray, spans: np.ndarray
 ) -> np.ndarray:
     """Every chunk decodes to as many frames as it claims."""
     forms, width = engine.entries[ids, FORM].astype(np.int64), engine.width
