@@ -19,7 +19,8 @@ if sys.platform == "linux":
 RESERVE = 64 << 20  # left free when growth is refused, so that sampling and saving still work
 
 _WORTH_CHECKING = 1 << 24
-_RECENT_SECONDS, _ROUTINE_SHARE = 5.0, 16
+_RECENT_SECONDS = 5.0
+UNASKED_SHARE = 16  # of the free memory, which may be taken before the system is asked again
 _OWN_GROUPS, _GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # Past `high` a process is not killed, but is slowed to a crawl.
 _LIMITS_V2 = (
@@ -121,24 +122,37 @@ def _cached(group: Path, prefix: str) -> int:
     return sum(int(counts.get(f"{prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
 
 
-class _LastAnswer:
+class LastAnswer:
+    """What the system last said was free, and when. Asking it takes milliseconds."""
+
     size, at = 0, 0.0
+
+    @classmethod
+    def renew(cls) -> Headroom:
+        room = headroom()
+        cls.size, cls.at = room.size, monotonic()
+        return room
+
+    @classmethod
+    def age(cls) -> float:
+        return monotonic() - cls.at
 
 
 def require_memory(size: int, is_routine: bool = False) -> None:
     """Refuse what the system would grant now and kill the process for once it is written.
 
-    Asking takes milliseconds. So a request that comes again and again, as for a batch, is granted
-    unasked if it is a small share of the room that there was a moment ago.
+    A request that comes again and again, as for a batch, is granted without asking the system if it
+    is a small share of the room that there was a moment ago.
     """
     if size < _WORTH_CHECKING:
         return
-    is_recent = monotonic() < _LastAnswer.at + _RECENT_SECONDS
-    if is_routine and is_recent and size < _LastAnswer.size // _ROUTINE_SHARE:
+    if (
+        is_routine
+        and LastAnswer.age() < _RECENT_SECONDS
+        and size < LastAnswer.size // UNASKED_SHARE
+    ):
         return
-    room = headroom()
-    _LastAnswer.size, _LastAnswer.at = room.size, monotonic()
-    if size > room.size:
+    if size > (room := LastAnswer.renew()).size:
         raise MemoryError(f"needs {size_text(size)} more, and {room}")
 
 

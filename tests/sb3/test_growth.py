@@ -60,7 +60,7 @@ def machine_with(monkeypatch):
     def leave(size):
         gc.collect()
         start = private()
-        monkeypatch.setattr(guard.Guard, "_allowance", guard.STEP_BYTES)
+        monkeypatch.setattr(guard.LastAnswer, "size", 0)
         monkeypatch.setattr(
             limits, "headroom", lambda: limits.Headroom(size + start - private(), "here")
         )
