@@ -31,7 +31,7 @@ _EVIDENCE_STEPS, _SEGMENT_EVIDENCE_STEPS = 4, 2  # before a measurement counts
 # Waits are in batches. They grow with the store's age up to these, and fit so often into a lap.
 _LONGEST_LOOK_WAIT, _LONGEST_SURVEY_WAIT, _LEAST_LAP_WAIT = 1024, 1 << 15, 256
 _LOOKS_A_LAP = 4
-_NARROW_LOOK_BYTES = 2048  # over the bytes of a frame, which gives more looks to narrow ones
+_NARROW_LOOK_BYTES = 2048  # divided by a frame's bytes, the looks in a lap of short frames
 _SURVEYED_BATCHES, _SURVEYED_ENVS, _SURVEYED_BYTES = 64, 8, 1 << 19
 _CHANGED = 2  # times the bytes that an observation took at the last survey
 _MOST_FOLLOWED = 1.3  # new frames a step, beyond which the frames engine may find more of them
@@ -69,7 +69,7 @@ class Chooser:
         first = Encoding(Codec.DELTA, stage) if Codec.DELTA in codecs else DENSE
         self.first = first.under(narrowing)
         self.adapts = Codec.DENSE in codecs and len(codecs) > 1
-        stacks = Codec.PIXELS in codecs or not grid.by_env  # segments of deltas know none
+        stacks = Codec.PIXELS in codecs or not grid.by_env  # a segment of deltas has no stack
         self._stacks = (
             stacks and not self.first.is_dense and bool(possible_stacks(row.shape, row.size))
         )
@@ -77,7 +77,7 @@ class Chooser:
         self.written = 0
         self.is_scattered = False  # whether the samples are of all rows, and not of the latest
         self.next_look = (
-            (grid.columns + 1 + grid.by_env) * grid.envs
+            (grid.columns + (2 if grid.by_env else 1)) * grid.envs
             if self._stacks or len(codecs) > 1
             else NEVER
         )
@@ -96,11 +96,11 @@ class Chooser:
         """The encoding for the rows to come, or None if there is no news. It resets the counts."""
         age, cost = self.written // self._grid.envs, self._take_cost(counts)
         self._look_in(wait := min(age // 4, self._longest_look_wait(current)))
-        may_fail = self.adapts and not current.stage  # else the tally is not what is held
+        may_fail = self.adapts and not current.stage  # a stage shrinks what the tally counts
         failed = bool(cost and may_fail and cost.size >= _FAILED_SHARE * self._row.size)
         broken = bool(cost and current.stack != FLAT and 8 * cost.slides < cost.breaks)
         changed = cost and not 1 / _CHANGED < self._surveyed_size / (cost.size + LINE) < _CHANGED
-        if changed:  # the tally is of the data before the change and after it
+        if changed:  # this tally mixes the data before the change and after it, so look again soon
             self._look_in(self._evidence)
         if cost and (changed or age >= self._next_survey):
             self._surveyed_size = cost.size + LINE
@@ -108,7 +108,7 @@ class Chooser:
         if broken or changed or age >= self._next_stack_look:
             self._next_stack_look = age + min(age // 4, _LONGEST_SURVEY_WAIT)
             if (stack := self._stack_for(current, cost, broken, sample)) != current.stack:
-                self._next_survey = 0  # to weigh the codecs on its frames
+                self._next_survey = 0  # the codecs must be weighed again on the new stack's frames
                 self._look_in(self._evidence)
                 return current._replace(stack=stack)
         if len(self._codecs) == 1 or (cost and self._is_calm(current, cost)):
@@ -125,7 +125,7 @@ class Chooser:
         return chosen
 
     def put_off(self, laps: float) -> None:
-        """Do not look for that long."""
+        """Do not look for so many laps."""
         self._look_in(int(laps * self._grid.batches))
 
     def choose_for_all(self, current: Encoding, sample: Sampler) -> Encoding:
@@ -165,7 +165,7 @@ class Chooser:
             and not current.is_dense
         ):
             self._proposed = None
-            return current  # nothing new was seen, which says nothing of how to code what is
+            return current  # the sample has no new frame, and so says nothing of any codec
         known = None if self.is_early or failed else Encoding(current.codec, current.stage)
         access = (
             policy.streamed(row.size)
@@ -207,11 +207,11 @@ class Chooser:
         return batches, min(_SURVEYED_ENVS, 1 + _SURVEYED_BYTES // (batches * size))
 
     def _look_in(self, batches: int) -> None:
-        odd = batches | 1  # to fall on obs and next_obs alike
+        odd = batches | 1  # so that looks fall on obs and next_obs alike
         self.next_look = self.written + odd * self._grid.envs
 
     def _longest_look_wait(self, current: Encoding) -> int:
-        # Should narrow rows turn to noise, their index soon outweighs `auto`'s bound.
+        # If short rows turn to noise, their index soon passes `auto`'s bound, so look more often.
         looks, width = _LOOKS_A_LAP, self._row.size // current.stack.frames
         if not current.is_dense and not self._grid.by_env:
             looks = max(looks, _NARROW_LOOK_BYTES // max(width, LINE))

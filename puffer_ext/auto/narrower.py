@@ -1,8 +1,8 @@
 """When a store looks for a narrowing of its rows, and which one it takes. It owns no storage.
 
-The first rows that are not one constant decide. After that, it looks whenever a write does not fit,
-and ever more rarely for a narrower one. Rows in several parts are sampled more slowly, so such a
-narrowing is taken only once two looks in a row have found it.
+The first rows that are not one constant decide. After that, the narrower looks whenever a write does
+not fit, and at growing intervals for a narrower narrowing. Rows in several parts are sampled more
+slowly, so a narrower one is taken only once two looks in a row have found it.
 """
 
 import copy
@@ -27,10 +27,12 @@ from puffer_ext.codec.narrowing.value_table import (
 from puffer_ext.engines.rows import Rows, RowType, in_planes, narrowed
 
 _LONGEST_WAIT, _LONGEST_CONSTANT_WAIT = 4096, 8  # in writes
-_MOST_NARROWINGS, _TRUSTED_TABLES = 4, 2
-_GLIMPSED, _COUNTED, _STUDIED = 64, 1 << 12, 1 << 15  # numbers
+_MOST_NARROWINGS = 4  # that a store's parts may have at once
+_TABLES_ON_TRUST = 2  # that may be taken at first sight. Later ones must be found twice.
+# How many of a write's numbers are tried first, counted for repeats, and tried in the end.
+_GLIMPSED, _COUNTED, _STUDIED = 64, 1 << 12, 1 << 15
 _LEAST_TABLE_LENGTH, _LEAST_TABLE_STORE_BYTES = 256, 1 << 18
-_MOST_SINGLE = 0.7  # the share of a row's values that come only once, if it is an image
+_MOST_SINGLE = 0.7  # in an image, at most this share of a row's values come only once
 
 
 class Narrower:
@@ -43,10 +45,11 @@ class Narrower:
         self._tables = has_tables(row.dtype) and self._length >= _LEAST_TABLE_LENGTH and is_large
         is_on = is_on and row.size >= LINE and bool(self._casts or self._tables)
         self.writes, self.next_look = 0, 0 if is_on else NEVER
-        self._wait = self._constants = 0  # the last wait, and the looks that saw one constant
-        self._misfit_at, self._misfit_wait = 0, 0
-        self._trusted = _TRUSTED_TABLES
-        self.proposed: Narrowing | None = None  # by the last look
+        self._wait = 0  # the writes between the last two looks, or 0 before the first choice
+        self._constants = 0  # the looks that saw only one constant
+        self._misfit_at, self._misfit_wait = 0, 0  # the last write that did not fit, and its wait
+        self._tables_on_trust = _TABLES_ON_TRUST
+        self.proposed: Narrowing | None = None  # found by the last look, and not yet confirmed
 
     def copy(self) -> "Narrower":
         twin = copy.copy(self)
@@ -60,7 +63,10 @@ class Narrower:
     def choose(
         self, rows: Rows, current: Narrowing | None, fits: bool, held: Collection[Narrowing]
     ) -> Narrowing | None:
-        """One that takes those rows. `fits` says if the current one does, and parts have `held`."""
+        """A narrowing that takes those rows, or None to keep them wide.
+
+        `fits` says whether the current one takes them, and `held` has those of all the parts.
+        """
         first, second, _ = in_planes(rows)
         bits = (second if len(second) else first).view(bits_type(self._row.dtype))
         if fits and bits[0] == bits[-1] and (bits == bits[0]).all():
@@ -74,19 +80,22 @@ class Narrower:
         options = (own for own in self._options(bits, held, size) if fits or own is not current)
         found = next((own for own in options if narrowed(rows, own)), None)
 
-        is_pressing = not (fits and self._wait)
+        must_decide = not fits or not self._wait  # a misfit or the first choice cannot wait
         if isinstance(found, ValueTable) and found not in held:
-            # Values that keep coming are not an image's.
+            # An image soon shows all its values. If new ones keep coming, the table would overflow.
             is_settled = found is proposed and 8 * found.is_known.sum() <= 9 * known
-            is_sure = is_settled or (is_pressing and self._trusted > 0)
-            self._trusted -= is_sure
+            is_sure = is_settled or (must_decide and self._tables_on_trust > 0)
+            if is_sure:
+                self._tables_on_trust -= 1
         else:
-            is_sure = found is not None and (found is proposed or is_pressing)
+            is_sure = found is not None and (found is proposed or must_decide)
         self.proposed = None if is_sure else found
         chosen = found if is_sure else current if fits else None
         if not fits:
             self._after_misfit()
-        elif not (self.proposed and proposed is None and self._wait):
+        elif not (
+            self.proposed and proposed is None and self._wait
+        ):  # a new find is checked sooner
             self.put_off()
         is_narrowest = chosen and chosen.narrow.itemsize == 1
         self.next_look = NEVER if is_narrowest else self.writes + self._wait
@@ -101,7 +110,7 @@ class Narrower:
     def _options(
         self, bits: np.ndarray, held: Collection[Narrowing], size: int
     ) -> Iterator[Narrowing]:
-        """Those narrower than `size` that are worth a try, the narrowest first."""
+        """The narrowings to fewer than `size` bytes that are worth a try, the narrowest first."""
         has_room, numbers = len(held) < _MOST_NARROWINGS, bits.view(self._row.dtype)
         samples = _spread(numbers, _GLIMPSED).copy(), _spread(numbers, _STUDIED)
         casts = [cast for cast in self._casts.values() if has_room or cast in held]
@@ -119,7 +128,7 @@ class Narrower:
         return np.count_nonzero(times == 1) <= _MOST_SINGLE * len(times)
 
     def _new_table(self, bits: np.ndarray) -> ValueTable | None:
-        """With channels that seem to have scales of their own, or else with the fewest that do."""
+        """A table whose channels seem to have scales of their own, or else the fewest that fit."""
         bits = bits[-self._length * (1 + _STUDIED // self._length) :]
         values = {
             channels: [distinct(_spread(own.ravel(), _STUDIED)) for own in channels.of(bits)]
@@ -140,7 +149,7 @@ def _are_apart(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _spread(bits: np.ndarray, most: int) -> np.ndarray:
-    """About that many, at a step that falls on every channel."""
+    """About `most` of the numbers, at a step that falls on every channel."""
     step = len(bits) // most
     while step > 1 and math.gcd(step, 30) > 1:
         step += 1
@@ -148,7 +157,10 @@ def _spread(bits: np.ndarray, most: int) -> np.ndarray:
 
 
 def _possible_channels(shape: tuple[int, ...]) -> list[Channels]:
-    """The fewest first. An axis may hold a stack of colour frames, and a row a flattened image."""
+    """The ways to split a row into channels, the fewest first.
+
+    An axis may hold a stack of colour frames, and a row may be a flattened image.
+    """
     length = math.prod(shape)
     found = {Channels()}
     for axis, size in enumerate(shape):

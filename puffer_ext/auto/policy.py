@@ -38,7 +38,7 @@ _CALM_DELTA, _CALM_IMAGE_DELTA = 1 / 8, 1 / 32
 _MARGIN = 0.85
 _MOST_KEPT = 0.75  # of the dense size. An encoding that keeps more is not used.
 _SEALED_CHUNK = 0.7  # what a compressor leaves of calm deltas
-_PIXEL_FRAME_BYTES = 60  # beside its record: its entry, its packet's header and its chain's start
+_PIXEL_FRAME_BYTES = 60  # beside a frame's record: its entry, packet header and chain start
 _CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
 
 # Nanoseconds, roughly as on the portable path.
@@ -46,7 +46,7 @@ _COPIED_BYTE = 0.06
 _DELTA, _DELTA_BYTE, _GATHERED_ITEM = 10, 0.45, 1000
 _FOUND_FRAME = 30
 _DECODED_LINE = 12
-_ENCODED_LINE = 30  # half of what it takes, as a step is read more often than it is written
+_ENCODED_LINE = 30  # half of the true time, as a step is read more often than it is written
 _PACKET, _UNSEALED_BYTE, _SEALED_BYTE = 2000, 1, 3
 
 
@@ -56,13 +56,15 @@ class Access(NamedTuple):
     sampled: bool  # else whole segments are read
     columns: int
     step_bytes: int  # what a step holds beside observations
-    step_time: int  # what it takes whatever the encoding
-    byte_time: float  # the same for each byte, which is copied on its way in and out
+    step_time: int  # the nanoseconds that a step takes, whatever the encoding
+    byte_time: float  # the time for each byte, which is copied on its way in and out
     time_weight: float = TIME_WEIGHT
 
 
 def streamed(size: int) -> Access:
-    """Narrow rows come from envs and go to policies so fast that the store's own time counts."""
+    """For a rollout. Short rows cost their envs and policies so little that the store's time counts
+    for more.
+    """
     return Access(False, 1, 16, 10, (6 if size >= WIDE_FRAME else 2) * _COPIED_BYTE)
 
 
@@ -72,7 +74,7 @@ def sampled(columns: int, scattered: bool = False) -> Access:
 
 
 def sampled_codecs(method: Method, grid: Grid, row: RowType) -> set[Codec]:
-    """Those that a method may choose among, for rows that are sampled."""
+    """The codecs that a method may choose among, for rows that are sampled."""
     is_roomy = row.size >= LINE and grid.steps >= _LEAST_STEPS
     adapts = is_roomy and grid.batches * row.size >= _LEAST_ENV_BYTES
     return _codecs(method, row, adapts, is_roomy and (adapts or bool(method.stage)))
@@ -107,7 +109,7 @@ class Measurement(NamedTuple):
     width: int  # bytes in a frame
     depth: int  # frames in an observation
     followed: float  # for each observation, its frames that the one before lacks
-    distinct: float | None  # and those that no recent one has
+    distinct: float | None  # for each observation, its frames that no recent one has
     delta_bytes: float  # for each new frame
     pixels: PixelCost | None = None
     packed_bytes: float | None = None  # of a frame alone under zstd
@@ -155,7 +157,7 @@ def _options(measured: Measurement, access: Access) -> Iterator[tuple[Encoding, 
     chunk = min(32, 2 + max(2 * width, 4096) // max(1, delta_bytes)) if access.sampled else 0
     decoded, gathering = (own + chunk / 2, _GATHERED_ITEM) if access.sampled else (followed, 0)
     record_time = _DELTA + delta_bytes * (_DELTA_BYTE if delta_bytes < width else _COPIED_BYTE)
-    index = 6 * columns * access.sampled
+    index = 6 * columns if access.sampled else 0
     yield DELTA, followed * delta_bytes + index, (followed + decoded) * record_time + gathering
     if packed_bytes is not None:
         time = _PACKET + width * (followed * _SEALED_BYTE + decoded * _UNSEALED_BYTE)

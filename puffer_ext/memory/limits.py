@@ -88,7 +88,7 @@ def _container_room(swap: int) -> int:
     """Each of a process's cgroups may limit its memory, its swap, or under v1 their sum."""
     memory, both = sys.maxsize, sys.maxsize
     for group, is_v1 in _groups():
-        cached = partial(_cached, group, "total_" * is_v1)
+        cached = partial(_cached, group, "total_" if is_v1 else "")
         for limit, usage, kind in _LIMITS_V1 if is_v1 else _LIMITS_V2:
             with suppress(OSError, ValueError):  # it is not mounted, or its limit is "max"
                 left = _left(group, f"memory.{limit}", f"memory.{usage}")
@@ -179,10 +179,8 @@ def refused_mapping(size: int) -> MemoryError:
                 "takes a few. Keep the observations in fewer, larger arrays, or raise the limit "
                 "with `sysctl vm.max_map_count`."
             )
-    is_limited = address_room() < size + RESERVE
-    return MemoryError(
-        f"could not map {size_text(size)} more" + " under this process's ulimit" * is_limited
-    )
+    cause = " under this process's ulimit" if address_room() < size + RESERVE else ""
+    return MemoryError(f"could not map {size_text(size)} more{cause}")
 
 
 def size_text(size: float) -> str:

@@ -16,8 +16,10 @@ from puffer_ext.memory import limits
 
 PAGE = mmap.PAGESIZE
 
-# Without it Linux refuses a mapping that is larger than the machine. Python names it from 3.13 on.
-_NO_RESERVE = 0x4000 * (sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64"))
+# Without MAP_NORESERVE, Linux refuses a mapping larger than its memory. Python 3.13 has the name.
+_NO_RESERVE = (
+    0x4000 if sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64") else 0
+)
 _MOST_DOUBLED_BYTES = 1 << 18
 _HUGE_PAGE = 1 << 21  # a mapping that is a multiple of this moves without a look at each page
 _ZEROS_AT_ONCE, _COPIED_AT_ONCE = 1 << 20, 1 << 16
@@ -45,7 +47,7 @@ class PrivateMapping:
         raise limits.refused_mapping(needed - had)
 
     def _copied(self, size: int) -> mmap.mmap:
-        """For a moment, all but its zeros are held twice."""
+        """A larger copy of the mapping. For a moment, all its bytes but zeros are held twice."""
         old, step = self.map, _COPIED_AT_ONCE
         starts = [
             at for at in range(0, len(old), step) if not _ZEROS.startswith(old[at : at + step])
@@ -106,7 +108,7 @@ class FileMapping:
             self.map = self._new_map(size)
 
     def _new_map(self, size: int) -> mmap.mmap:
-        if sys.platform != "win32":  # where mapping lengthens the file, and nothing else may
+        if sys.platform != "win32":  # on Windows, only mapping may lengthen a mapped file
             self._file.truncate(size)
         return mmap.mmap(self._file.fileno(), size)
 
@@ -156,7 +158,7 @@ def trim_heap() -> None:
 
 
 def _with_slack(had: int, needed: int) -> int:
-    """A quarter more than there was, so that growing is rare, unless a limit counts that too."""
+    """A quarter more than there was, so that growing is rare, but less under a `ulimit`."""
     size = max(needed, had + had // 4, min(2 * had, _MOST_DOUBLED_BYTES))
     size += -size % PAGE
     if size > _HUGE_PAGE:
@@ -166,7 +168,7 @@ def _with_slack(had: int, needed: int) -> int:
 
 
 def _resized(mapping: mmap.mmap, size: int) -> bool:
-    """Only Linux does it without a copy, and Windows closes a mapping that it fails to resize."""
+    """Only Linux resizes without a copy. Windows would close a mapping that it fails to resize."""
     if sys.platform == "linux":
         with contextlib.suppress(BufferError):  # a view of it is still alive
             mapping.resize(size)

@@ -89,9 +89,9 @@ class SparseRegion(Region):
     ) -> None:
         super().__init__(dtype, item_shape, folder)
         self.reserve(1)
-        self.top = 0  # one more than the highest item that was ever claimed. That item is zeros.
-        self._end = 0  # the bytes up to here are held, but for blank pages
-        self._blank = bytearray()  # 1 for each such page
+        self.top = 0  # one more than the highest item that was ever claimed. Item `top` is zeros.
+        self._end = 0  # the bytes up to here are held, except for the pages that are blank
+        self._blank = bytearray()  # for each page, 1 if it is blank
         self._blank_pages = 0
 
     @property
@@ -134,13 +134,12 @@ class SparseRegion(Region):
                 self.release_zeros(start, stop)
 
     def release_zeros(self, start: int, stop: int) -> None:
-        """Give back the pages that end among those items, which are zeros, if they are zeros."""
+        """Those items are zeros. Give back each page that ends among them and has nothing else."""
         low = start * self.item_bytes
         first, end = low // PAGE, min(stop, self.top) * self.item_bytes // PAGE
         if first < end:
-            first += bool(
-                np.frombuffer(self._mapping.map, np.uint8, low % PAGE, first * PAGE).any()
-            )
+            if np.frombuffer(self._mapping.map, np.uint8, low % PAGE, first * PAGE).any():
+                first += 1  # the first page also has bytes of an earlier item
             self._give_back(first, end)
 
     def _give_back(self, first: int, end: int) -> None:
@@ -161,7 +160,7 @@ class SparseRegion(Region):
             self._mark(start * size // PAGE, -(-stop * size // PAGE), 0)
 
     def _fill_pages_of(self, items: np.ndarray) -> None:
-        """For items that lie on at most two pages each."""
+        """Mark as held the pages of those items, each of which lies on at most two."""
         size, blank = self.item_bytes, np.frombuffer(self._blank, np.uint8)
         pages = np.concatenate([items * size, items * size + size - 1]) // PAGE
         pages = pages[pages < len(blank)]
@@ -171,7 +170,8 @@ class SparseRegion(Region):
     def _mark(self, first: int, end: int, blank: int) -> None:
         if end > first:
             self._blank += bytes(max(0, end - len(self._blank)))
-            self._blank_pages += blank * (end - first) - self._blank.count(1, first, end)
+            now_blank = end - first if blank else 0
+            self._blank_pages += now_blank - self._blank.count(1, first, end)
             self._blank[first:end] = bytes([blank]) * (end - first)
 
 
@@ -187,7 +187,8 @@ class SparseFile(SparseRegion):
         held = as_array(items)
         held = held[held < self.top]
         self.array[held[~self.were_skipped(held)]] = 0
-        # Zeros do not show that a page is free, as an item with a blank page counts as skipped.
+        # An item counts as skipped if any of its pages is blank. So a page is given back only if
+        # all its items were erased, and never because its bytes happen to be zeros.
         size = self.item_bytes
         for run, _ in runs(held):
             start = self._erased.start if run.start == self._erased.stop else run.start

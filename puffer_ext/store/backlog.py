@@ -6,9 +6,10 @@ from puffer_ext.engines.rows import RowType
 
 # Up to here, copying a write costs less than a call into an engine.
 _SMALL_BYTES = 1 << 13
-# A hundredth of the dense size may wait, but within these, and never more than an eighth.
+# The rows that wait may take a hundredth of the dense size, kept within these two sizes, but never
+# more than an eighth of it.
 _LEAST_WAITING_BYTES, _MOST_WAITING_BYTES = 1 << 15, 1 << 17
-_FEW_WRITES = 4  # small ones that may not wait, after which the next ones might
+_FEW_WRITES = 4  # the small writes that get room at once while they may not wait
 
 
 class Backlog:
@@ -27,9 +28,9 @@ class Backlog:
         self.start = self.next = self.stop = 0
 
     def room_for(self, slots: range, most: int, credit: int, may_wait: bool) -> tuple[range, bool]:
-        """Room for such writes in a row within `most` slots, and whether they wait.
+        """The slots for this write and more like it, at most `most`, and whether their rows wait.
 
-        Large ones also stay within `credit` bytes.
+        The room for large writes also stays within `credit` bytes.
         """
         count, size = len(slots), max(1, len(slots) * self._row.size)
         writes, is_small = credit // size, size <= _SMALL_BYTES

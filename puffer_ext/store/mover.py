@@ -1,10 +1,13 @@
-"""Moving rows, a little at each write: out of an encoding that is over, and away from holes.
+"""Moving rows, a little at each write: out of an older part, and away from holes.
 
-Laps that are written in order need neither, as they free whole chunks and drain an older part by
-themselves. After writes in any other order, one live row can keep a whole chunk, chain or page.
-Such rows are read and written again, in the order in which they were first written. They then take
-what they would in a new store. A row that the current part's narrowing might not take is written
-again in its own part.
+Laps that are written in order need no moves. They free whole chunks, and empty an older part by
+overwriting it. After writes in any other order, one live row can keep a whole chunk, chain or page
+alive. The mover reads such rows and writes them again, in the order of their last writes, so that
+they take what they would in a new store.
+
+There are three jobs. `_close_holes` counts the holes, and calls `_recode` if they are worth it.
+`_recode` goes through coded rows in the journal's order. `_sweep` goes through all rows in the order
+of their slots, which is how a dense part takes and frees its pages.
 """
 
 from collections.abc import Callable, Generator
@@ -16,7 +19,7 @@ from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Engine
 from puffer_ext.engines.encoding import Encoding
-from puffer_ext.engines.pieces import blocks, rows_a_piece
+from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import NO_BYTES
 from puffer_ext.memory.mappings import PAGE
 from puffer_ext.memory.slots import Slots, as_array, compact
@@ -25,14 +28,16 @@ from puffer_ext.store.parts import Parts
 
 Job = Generator[int, None, None]  # it yields the bytes that it has gone through
 
-# A write moves this much, or so many times its own bytes, in pieces of a share of the dense size.
+# One write moves so many bytes, or so many times its own if that is more.
 _MOVED_BYTES, _MOVED_TIMES = 1 << 21, 4
-_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES, _PIECE_SHARE = 1 << 13, 1 << 18, 64
-# Holes are closed once the rows take this much more than they did with none. Since that is an
-# estimate, they also are once there are so many for each row.
+# Rows move in pieces, each a share of the dense size, but within these two sizes.
+_PIECE_SHARE, _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 64, 1 << 13, 1 << 18
+# Holes are closed once the rows take this many times what they did with none. That size is only an
+# estimate, so holes are also closed once there are this many for each live row.
 _MOST_GROWTH, _MOST_HOLES = 1.2, 0.75
+_NEGLIGIBLE_SHARE = 16  # holes are ignored while they could be at most this share of the bytes
 _SLACK_BYTES = 1 << 13
-NEARLY_DENSE = 0.85  # beyond this share of the dense size, the holes could pass `auto`'s bound
+NEARLY_DENSE = 0.85  # beyond this share of the dense size, holes could pass `auto`'s bound
 
 
 class Mover:
@@ -51,20 +56,21 @@ class Mover:
         self._parts, self._journal, self._new_engine = parts, journal, new_engine
         self._job: Job | None = None
         self.due = 1
-        self._holes = 0  # since they were last closed
-        self._live, self._row_bytes = 0, 0.0  # the rows when last counted, and one's size with none
+        self._holes = 0  # those that have been counted since holes were last closed
+        self._live_rows = 0  # at the last count
+        self._row_bytes = 0.0  # what a row takes when there are no holes
 
     @property
     def _size(self) -> int:
         return max(1, self._parts.current.size)
 
     @property
-    def _dense(self) -> int:
+    def _dense_bytes(self) -> int:
         return self._parts.grid.slots * self._size
 
     @property
-    def _piece(self) -> int:
-        piece = min(max(self._dense // _PIECE_SHARE, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
+    def _piece_rows(self) -> int:
+        piece = min(max(self._dense_bytes // _PIECE_SHARE, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
         return 1 + piece // self._size
 
     @property
@@ -73,8 +79,10 @@ class Mover:
 
     @property
     def is_scattered(self) -> bool:
-        """Whether so many writes were out of order that the pages at their ends count."""
-        return self._journal.jumps * 2 * PAGE > self._dense // 100 + 2 * _SLACK_BYTES
+        """Whether so many writes were out of order that the partly used pages at their ends come to
+        a hundredth of the dense size.
+        """
+        return self._journal.jumps * 2 * PAGE > self._dense_bytes // 100 + 2 * _SLACK_BYTES
 
     def stop(self) -> None:
         self._job = None
@@ -82,7 +90,7 @@ class Mover:
     def drain(self) -> None:
         """Start to move every row of the movable parts to the current one."""
         in_order = all(engine.leaves_holes for engine in self._parts.movable)
-        self._job, self.due = self._recode() if in_order else self._sweep(aside=False), 0
+        self._job, self.due = self._recode() if in_order else self._sweep(are_old=False), 0
 
     def work(self, incoming: int) -> int:
         """Go on, in proportion to a write of that many bytes. Returns the bytes gone through.
@@ -95,39 +103,39 @@ class Mover:
             while job and done < max(_MOVED_BYTES, _MOVED_TIMES * incoming):
                 done += next(job)
             self._job = job
-        # Each row that is written out of order can add its whole size.
+        # A row that is written out of order can add its whole size, so look again before such rows
+        # could have added a small share of what is held.
         wait = max(self._parts.held_bytes // 32, PAGE) // self._size
         if not any(engine.leaves_holes for engine in self._parts.by_number.values()):
             wait = max(4 * self._parts.grid.envs, 256)
         self.due = 0 if self._job else self._journal.possible_holes + 1 + wait
         return done
 
-    def move(self, slots: np.ndarray) -> None:
-        """Move those rows to the current part, now."""
-        parts = self._parts
-        if parts.current.leaves_holes:
-            self._journal.list_all(parts.filled)
-        slots = slots[~parts.holds(parts.current, slots)]
-        for block in blocks(len(slots), rows_a_piece(self._size)):
-            self._move(slots[block], aside=False)
-
     def _plan(self) -> Job | None:
-        parts, journal = self._parts, self._journal
-        current = parts.current
-        leaving = [part.leaves_holes for part in (current, *parts.movable)]
+        parts, journal, current = self._parts, self._journal, self._parts.current
         if not any(part.leaves_holes for part in parts.by_number.values()):
             journal.forget()
             return None
         parts.release()
-        # Dense rows take and give back whole pages, so they have to be moved in slot order.
-        is_due = current.leaves_holes or parts.held_bytes > NEARLY_DENSE * self._dense
-        if self.is_scattered and parts.movable and not all(leaving) and is_due:
-            return self._sweep(aside=True)
-        if current.leaves_holes and not all(leaving):
+        has_dense_part = not all(part.leaves_holes for part in (current, *parts.movable))
+        is_tight = parts.held_bytes > NEARLY_DENSE * self._dense_bytes
+        # Scattered writes never empty a dense part's pages, and soon fill those of a new one.
+        if (
+            self.is_scattered
+            and parts.movable
+            and has_dense_part
+            and (current.leaves_holes or is_tight)
+        ):
+            return self._sweep(are_old=True)
+        if current.leaves_holes and has_dense_part:
+            return None  # writes in order are emptying the dense part
+        if self._are_negligible(self._holes + journal.possible_holes):
             return None
-        is_many = journal.possible_holes > self._live // 4
-        could_matter = 16 * (self._holes + journal.possible_holes) * self._size > self._coded_bytes
-        return self._close_holes() if could_matter and (is_many or self._has_grown) else None
+        are_many = journal.possible_holes > self._live_rows // 4
+        return self._close_holes() if are_many or self._has_grown else None
+
+    def _are_negligible(self, holes: int) -> bool:
+        return _NEGLIGIBLE_SHARE * holes * self._size <= self._coded_bytes
 
     @property
     def _coded_bytes(self) -> int:
@@ -136,96 +144,102 @@ class Mover:
 
     @property
     def _has_grown(self) -> bool:
-        most = min(_MOST_GROWTH * self._row_bytes, self._size) * self._live
+        most = min(_MOST_GROWTH * self._row_bytes, self._size) * self._live_rows
         return self._coded_bytes > most + _SLACK_BYTES
 
     def _close_holes(self) -> Job:
         parts, journal = self._parts, self._journal
-        strays, rewrites, journal.possible_holes, journal.rewrites = (
-            journal.possible_holes,
-            journal.rewrites,
-            0,
-            0,
-        )
+        possible, rewrites = journal.possible_holes, journal.rewrites
+        journal.possible_holes = journal.rewrites = 0
+        # A slot that was given the row that it already had has left no hole.
         repeats, parts.current.tally[tally.REPEATS] = parts.current.tally.item(tally.REPEATS), 0
         with journal.watching():
-            runs, stale = yield from journal.compact(self._wanted())
-        self._holes += min(strays - rewrites, stale) + max(0, rewrites - repeats)
-        self.has_found_holes |= self._holes > 0
-        self._live = live = max(1, len(runs))
+            runs, overwritten = yield from journal.compact(self._wanted())
+        self._holes += min(possible - rewrites, overwritten) + max(0, rewrites - repeats)
+        if self._holes:
+            self.has_found_holes = True
+        self._live_rows = live = max(1, len(runs))
         self._row_bytes = self._row_bytes or self._coded_bytes / live
-        matter = 16 * self._holes * self._size > self._coded_bytes
-        if matter and (self._has_grown or self._holes > _MOST_HOLES * live):
-            # Two parts have two indexes, and the new one may turn out larger.
+        if self._are_negligible(self._holes):
+            self._row_bytes = self._coded_bytes / live
+        elif self._has_grown or self._holes > _MOST_HOLES * live:
+            # A second part has an index of its own, and may turn out larger. So the encoding is
+            # chosen anew only while the rows take less than half of their dense size.
             if parts.current.leaves_holes and 2 * self._row_bytes < self._size:
                 encoding = self._choose(parts, runs)
                 if not parts.current.adopt(encoding):
                     parts.switch(self._new_engine(encoding))
-            yield from self._recode(aside=True)
-        elif matter:
+            del runs  # `_recode` compacts the journal again, which then frees these pages
+            yield from self._recode(are_old=True)
+            self._row_bytes = self._coded_bytes / live
+        else:
             self._row_bytes = min(self._row_bytes, self._coded_bytes / live)
-            return
-        self._row_bytes = self._coded_bytes / live
 
     def _wanted(self) -> Callable[[np.ndarray], np.ndarray] | None:
-        """While rows go to a dense part, the journal need not list those."""
+        """Which slots the journal should keep. It need not list those of a dense current part."""
         parts, current = self._parts, self._parts.current
         return None if current.leaves_holes else lambda slots: ~parts.holds(current, slots)
 
-    def _recode(self, aside: bool = False) -> Job:
+    def _recode(self, are_old: bool = False) -> Job:
         """Write each coded row again, the oldest first, and to the current part.
 
-        But if that is dense and the rows are only leaving holes, each stays in its own part.
+        `are_old` says that the rows move because of holes, and must not be compared with new ones.
+        If the current part is dense, such rows are written again in their own parts.
         """
         parts, journal = self._parts, self._journal
-        in_place = aside and not parts.current.leaves_holes
+        in_place = are_old and not parts.current.leaves_holes
         with journal.watching():
             runs, _ = yield from journal.compact(self._wanted() if in_place else None)
-            if aside and not in_place:
-                parts.current.forget()  # or a row would be found where it is, and stay there
-            for block in blocks(len(runs), self._piece):
+            if are_old and not in_place:
+                parts.current.forget()  # or each row would be found where it is, and stay there
+            for block in blocks(len(runs), self._piece_rows):
                 slots = runs.slots(block.start, block.stop)
                 if in_place:
                     yield self._rewrite_in_place(slots, parts.older)
                     continue
                 are_current = parts.holds(parts.current, slots)
-                stale = ~are_current | (aside & ~journal.was_rewritten(slots))
-                if parts.current.is_shared and (stale & are_current).any():
+                moving = ~are_current
+                if are_old:  # a row that was written since this job began has no holes around it
+                    moving |= ~journal.was_rewritten(slots)
+                if parts.current.is_shared and (moving & are_current).any():
                     break
-                if aside and (unmovable := parts.unmovable):
+                if are_old and (unmovable := parts.unmovable):
                     self._rewrite_in_place(slots, unmovable)
-                yield self._move(slots[stale], aside)
+                yield self._move(slots[moving], are_old)
             else:
                 self._holes = 0
                 self._finish(in_place)
                 return
-        # Its file has to stay as it is, so all its rows go to another.
+        # A forked process may be reading the current part's file, so its rows go to a new file.
         parts.switch(self._new_engine(parts.current.encoding))
-        yield from self._recode(aside)
+        yield from self._recode(are_old)
 
-    def _sweep(self, aside: bool) -> Job:
+    def _sweep(self, are_old: bool) -> Job:
         """Move all rows to the current part, in the order of their slots."""
         parts, next_recode = self._parts, 0
         if parts.current.leaves_holes:
             self._journal.list_all(parts.filled)
-        for block in blocks(parts.filled, self._piece):
+        for block in blocks(parts.filled, self._piece_rows):
             if not parts.movable:
                 return
-            # Coded rows lie in another order, and so give back little until their holes are closed.
-            is_tight = aside and not parts.current.leaves_holes and parts.held_bytes > self._dense
+            # Coded rows lie in the order of their writes, so a sweep only leaves holes among them.
+            # Close those now and then, or the two parts together would pass the dense size.
+            is_tight = (
+                are_old and not parts.current.leaves_holes and parts.held_bytes > self._dense_bytes
+            )
             if is_tight and block.start >= next_recode:
-                yield from self._recode(aside)
+                yield from self._recode(are_old)
                 next_recode = block.start + (parts.filled - block.start) // 8
-            yield self._move(range(block.start, block.stop), aside)
+            yield self._move(range(block.start, block.stop), are_old)
         self._finish(in_place=False)
 
     def _finish(self, in_place: bool) -> None:
         parts = self._parts
         parts.release()
-        if not (in_place or parts.unmovable):  # the older parts have only slots never written
+        if not (in_place or parts.unmovable):  # so the older parts have only unwritten slots
             self._parts.keep_only(self._parts.current)
 
-    def _move(self, slots: Slots, aside: bool) -> int:
+    def _move(self, slots: Slots, are_old: bool) -> int:
         """Write rows to the current part. Of a range, only those that are not there already."""
         parts, wanted, count = self._parts, as_array(slots), len(slots)
         if isinstance(slots, range):
@@ -235,7 +249,7 @@ class Mover:
         for engine in parts.movable:
             if engine.is_shared:
                 parts.freeze(engine)
-        _write_again(wanted, parts.read_as_current(wanted), parts.current, aside)
+        _write_again(wanted, parts.read_as_current(wanted), parts.current, are_old)
         parts.take_over(slots)
         return max(len(wanted) * self._size, count, PAGE)
 
@@ -243,15 +257,15 @@ class Mover:
         for engine in engines:
             if engine.leaves_holes and not engine.is_shared:
                 own = slots[self._parts.holds(engine, slots)]
-                _write_again(own, engine.read(own), engine, aside=True)
+                _write_again(own, engine.read(own), engine, are_old=True)
         self._parts.release()
         return len(slots) * self._size
 
 
-def _write_again(slots: np.ndarray, rows: np.ndarray, engine: Engine, aside: bool) -> None:
+def _write_again(slots: np.ndarray, rows: np.ndarray, engine: Engine, are_old: bool) -> None:
     """Rows of zeros are only erased, since they would break a stream."""
     if not (has_bytes := rows.max(axis=1, initial=0) > 0).all():
         engine.erase(slots[~has_bytes])
         slots, rows = slots[has_bytes], rows[has_bytes]
     if len(slots):
-        engine.write(compact(slots), (rows.ravel(), NO_BYTES, PLANAR), aside)
+        engine.write(compact(slots), (rows.ravel(), NO_BYTES, PLANAR), are_old)

@@ -20,6 +20,11 @@ _MOST_UNRELEASED_BYTES, _UNRELEASED_SHARE = 1 << 20, 128
 
 
 class Parts:
+    _owners: SparseRegion | None  # for each slot, its part's number. None while there is one part.
+    # For each part's number, the slots that it has. A Ctrl-C can leave a count too high but never
+    # too low, so no part is dropped too early.
+    _slots: Counter[int]
+
     def __init__(self, first: Engine) -> None:
         self.grid, self._total = first.grid, first.grid.slots
         self.size = first.size  # of a row that is not narrowed
@@ -27,19 +32,15 @@ class Parts:
             self.size = first.size // narrowing.narrow.itemsize * narrowing.wide.itemsize
         self.peak_bytes = 0
         self.filled = 0  # one more than the highest slot that has been written
-        self._unreleased = 0  # bytes of the rows that were erased
+        self._unreleased = 0  # bytes of the rows that were erased since the last `release`
         self.keep_only(first)
 
     def keep_only(self, engine: Engine) -> None:
-        """Every row that is not zeros must be in it."""
-        # While there are several parts: the number of each slot's, and how many slots each has.
-        # A Ctrl-C can leave a count too high but never too low, so no part is dropped too early.
-        # One assignment, so that a Ctrl-C cannot leave the counts of other parts.
+        """Drop all other parts. That engine must have every row that is not zeros."""
+        # One assignment, so that a Ctrl-C cannot leave the counts of the other parts behind.
         alone = engine, 0, {0: engine}, None, Counter({0: self._total})
         self.current, self._number, self.by_number, self._owners, self._slots = alone
         self._frozen: set[Engine] = set()
-
-    _owners: SparseRegion | None
 
     @property
     def older(self) -> list[Engine]:
@@ -98,7 +99,7 @@ class Parts:
         return number
 
     def give(self, engine: Engine, slots: Slots) -> None:
-        """Make those slots that part's, which has their rows without a write."""
+        """Hand those slots to an engine that already has their rows, as a constant one does."""
         self.filled = max(self.filled, end_of(slots))
         self.take_over(slots, self._numbered(engine))
 
@@ -111,18 +112,18 @@ class Parts:
             self._owners.prepare(slots)
         self.current.reserve(slots)
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         """Rows that have the current part's narrowing."""
         if self._owners:
             self._owners.prepare(slots)
         if self.filled < self._total:  # first, so that a Ctrl-C leaves no row beyond it
             self.filled = max(self.filled, end_of(slots))
-        self.current.write(slots, rows, aside)
+        self.current.write(slots, rows, are_old)
         if self._owners:
             self.take_over(slots)
 
     def take_over(self, slots: Slots, taker: int | None = None) -> None:
-        """Make those slots the current part's, or the `taker`'s, which has their rows."""
+        """Hand those slots to the current part, or to part number `taker`, which has their rows."""
         if (owners := self._owners) is None:
             return
         taker = self._number if taker is None else taker
@@ -138,7 +139,7 @@ class Parts:
         for number, engine in self.by_number.items():
             if number != taker and (lost := old.count(number)):
                 self._slots[number] -= lost
-                is_due |= not self._slots[number]
+                is_due = is_due or not self._slots[number]
                 if engine not in self._frozen:
                     engine.erase(slots)
         if is_due:
@@ -166,7 +167,8 @@ class Parts:
         every = slots if run == 1 else self.grid.spread(slots, run)
         numbers = self._owners.take(every)
         found = numbers.tobytes()
-        # The part that has the most reads them all: slots that it lacks are blank, and so quick.
+        # The part with the most of these rows reads all the slots. Those that it lacks are blank
+        # there, which is quick, and the other parts then fill them in.
         main, *others = sorted(filter(found.count, self.by_number), key=found.count, reverse=True)
         out = self.by_number[main].read_wide(slots, run)
         for number in others:
@@ -177,7 +179,7 @@ class Parts:
         return out
 
     def read_as_current(self, slots: np.ndarray) -> np.ndarray:
-        """The rows as the current part would hold them. Those that it could not are zeros."""
+        """The rows under the current part's narrowing. Those of an unmovable part are zeros."""
         narrowing = self.current.narrowing
         if narrowing is None:
             return self.read(slots)

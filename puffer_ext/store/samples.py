@@ -14,7 +14,7 @@ _FAR = 7919  # a prime, so that each turn starts somewhere else
 
 
 def latest(parts: Parts, journal: Journal, turn: int, batches: int, envs: int) -> np.ndarray:
-    """Those that were written last."""
+    """The rows that were written last."""
     grid, length = parts.grid, journal.open_run[1]
     in_run = min(batches, length // grid.envs)
     if in_run == batches or length == journal.length >= grid.envs:
@@ -35,7 +35,7 @@ def before_step(parts: Parts, step: range, turn: int, batches: int, envs: int) -
 
 
 def of_all_ages(parts: Parts, runs: Runs, turn: int, batches: int, envs: int) -> np.ndarray:
-    """As closing the holes would code them: from all along the live rows' runs."""
+    """Rows from all along the journal, each after those that `Mover._recode` would put before it."""
     stops = (len(runs) * (2 * n + 1) // (2 * envs) + batches * parts.grid.envs for n in range(envs))
     series = [
         _before(parts, runs, min(stop, len(runs)), turn + n, batches, 1)
@@ -46,7 +46,7 @@ def of_all_ages(parts: Parts, runs: Runs, turn: int, batches: int, envs: int) ->
 
 
 def neighbours(parts: Parts, turn: int, batches: int, envs: int) -> np.ndarray:
-    """As a sweep would code them: in the order of their slots, and with no blank ones."""
+    """Rows in the order of their slots, as `Mover._sweep` would code them, with no blank ones."""
     step = parts.grid.envs
     batches = max(1, min(batches, parts.filled // step))
     starts = _apart(envs, parts.filled - (batches - 1) * step, turn * _FAR)
