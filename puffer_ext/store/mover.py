@@ -97,6 +97,7 @@ class Mover:
 
         Should memory or the disk run out, the rows stay where they are.
         """
+        self._parts.bytes_beside = self._journal.held_bytes
         job, done = self._job or self._plan(), 0
         self._job = None
         with suppress(StopIteration, MemoryError, OSError):

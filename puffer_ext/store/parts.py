@@ -31,6 +31,7 @@ class Parts:
         if narrowing := first.narrowing:
             self.size = first.size // narrowing.narrow.itemsize * narrowing.wide.itemsize
         self.peak_bytes = 0
+        self.bytes_beside = 0  # what the store holds outside its parts, which counts in the peak
         self.filled = 0  # one more than the highest slot that has been written
         self._unreleased = 0  # bytes of the rows that were erased since the last `release`
         self.keep_only(first)
@@ -75,7 +76,8 @@ class Parts:
 
     def release(self) -> None:
         """Give free memory back to the system."""
-        self.peak_bytes, self._unreleased = max(self.peak_bytes, self.held_bytes), 0
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes + self.bytes_beside)
+        self._unreleased = 0
         for engine in self.by_number.values():
             engine.release(draining=engine is not self.current)
 

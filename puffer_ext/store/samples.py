@@ -21,7 +21,7 @@ def latest(parts: Parts, journal: Journal, turn: int, batches: int, envs: int) -
         last = journal.next - grid.envs + _apart(envs, grid.envs, turn)
         back = np.arange(1 - in_run, 1, dtype=np.int64) * grid.envs
         return _read(parts, np.add.outer(back, last) % grid.slots)
-    runs = journal.runs(most=_window(parts, batches))
+    runs = journal.latest(_window(parts, batches))
     return _read(parts, _before(parts, runs, len(runs), turn, batches, envs))
 
 

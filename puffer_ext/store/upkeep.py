@@ -235,6 +235,7 @@ class Upkeep:
         way to a new one, and is gone a lap later.
         """
         parts = self.parts
+        parts.bytes_beside = self.journal.held_bytes
         parts.release()
         is_settled = parts.filled == self._grid.slots and not (parts.older or self.mover.is_busy)
         if is_settled and parts.current.is_hollow:
