@@ -39,13 +39,18 @@ class DenseSegmentsEngine(SteppedEngine):
     def reserve(self, slots: Slots) -> None:
         return
 
-    def _append(self, first: int, count: int, step: int, rows: Bytes) -> None:
+    def _write_step(self, first: int, count: int, step: int, rows: Bytes) -> bool:
+        is_next = self.steps.all_are(first, first + count, step)
+        if not (is_next or self.steps.all_are(first, first + count, self.grid.steps)):
+            return False
         size, stride = self.size, self.grid.steps * self.size
         team = team_for(count * max(size, LINE))  # however narrow, a row costs a cache line
         _scatter.unchecked(
             team, self._bytes, first * stride + step * size, stride, rows, count, size
         )
-        self.steps.set(first, first + count, step + 1)
+        if is_next:
+            self.steps.set(first, first + count, step + 1)
+        return True
 
     def _rewrite(self, ids: np.ndarray, counts: np.ndarray, segments: np.ndarray) -> None:
         self._bytes.reshape(self.grid.envs, *segments.shape[1:])[ids] = segments

@@ -19,12 +19,12 @@ from puffer_ext.codec.delta.chunks import (
     in_chunk_order,
 )
 from puffer_ext.codec.delta.records import LINE, PADDING, Bytes
-from puffer_ext.codec.delta.workspace import workspace
+from puffer_ext.codec.delta.workspace import aligned_empty, workspace
 from puffer_ext.codec.planes import PLANAR
 from puffer_ext.codec.runtime.teams import THREADS, team_for
 from puffer_ext.engines.base import Grid, PackedFrames
 from puffer_ext.engines.encoding import MOST_OVERHEAD, WIDE_FRAME, Encoding, record_limit
-from puffer_ext.engines.rows import NO_IDS, RowType, decode_batch, padded
+from puffer_ext.engines.rows import NO_IDS, RowType, decode_batch, padded, trimmed
 from puffer_ext.engines.segments import kernels
 from puffer_ext.engines.segments.steps import AT_ONCE_BYTES, SteppedEngine
 from puffer_ext.memory.pages import CHAIN_COLUMNS, LINK_BYTES, Pages
@@ -81,13 +81,15 @@ class SegmentsEngine(SteppedEngine):
     def reserve(self, slots: Slots) -> None:
         self._pages.reserve(len(slots), len(slots) * (self._width + 1))
 
-    def _append(self, first: int, count: int, step: int, rows: Bytes) -> None:
+    def _write_step(self, first: int, count: int, step: int, rows: Bytes) -> bool:
+        if not self.steps.all_are(first, first + count, step):
+            return False
         width, stage = self._width, self.encoding.stage
         batch = rows if self.size == width else padded(rows.reshape(count, self.size))
         if step == 0:
             self._newest.put(first * width, batch)
             self.steps.set(first, first + count, 1)
-            return
+            return True
         self._pages.reserve(count, count * (width + 1))
         team = team_for(len(batch))
         kernels.append_step.unchecked(
@@ -106,6 +108,7 @@ class SegmentsEngine(SteppedEngine):
         if stage:
             least = 1 if step + 1 == self._horizon else _PACKET_BYTES
             self._make_packets(stage, np.arange(first, first + count, dtype=np.int64), least)
+        return True
 
     def _rewrite(self, ids: np.ndarray, counts: np.ndarray, segments: np.ndarray) -> None:
         width, stage, rows = self._width, self.encoding.stage, len(ids) * self._horizon
@@ -139,12 +142,35 @@ class SegmentsEngine(SteppedEngine):
 
     def read(self, slots: np.ndarray, run: int = 1) -> np.ndarray:
         slots = slots.ravel()
+        if run != self._horizon and not self.stage:
+            return self._read_steps(self.grid.spread(slots, run))
 
         def pack(start: int, stop: int) -> Packed:
             packed = self._pack(slots[start:stop], run)
             return packed if run == self._horizon else in_chunk_order(packed)
 
         return decode_batch(pack, len(slots), run, self.size)
+
+    def _read_steps(self, slots: np.ndarray) -> np.ndarray:
+        """Any rows, going back through each segment only as far as its earliest one."""
+        width, out = self._width, aligned_empty(len(slots), self._width)
+        team = team_for(max(out.size, min(len(slots), self.grid.envs) * self._horizon * LINE))
+        threads = team.item(THREADS)
+        kernels.read_steps.unchecked(
+            team,
+            self._pages.arena(),
+            self._chains,
+            self._newest.array,
+            self.steps.array.astype(np.int64),
+            slots,
+            np.full(self.grid.envs, -1, np.int64),
+            np.empty((len(slots), 2), np.int64),
+            np.full((threads, self._horizon + LINE), -1, np.int64),
+            width,
+            out.ravel(),
+            workspace(self._horizon * (width + 1), threads),
+        )
+        return trimmed(out, self.size)
 
     def pack(self, slots: np.ndarray, run: int = 1) -> PackedFrames:
         """For whole segments, job i decodes segment slots[i]. Later jobs zero unwritten steps."""

@@ -30,8 +30,7 @@ class SteppedEngine(Engine):
         envs, count = self.grid.envs, len(slots)
         if isinstance(slots, range) and count and not len(rows[1]):
             step, first = divmod(slots.start, envs)
-            if first + count <= envs and self.steps.all_are(first, first + count, step):
-                self._append(first, count, step, in_planes(rows)[0])
+            if first + count <= envs and self._write_step(first, count, step, in_planes(rows)[0]):
                 return
         matrix, horizon = as_matrix(rows, count), self.grid.steps
         steps, owners = np.divmod(as_array(slots), envs)
@@ -46,8 +45,8 @@ class SteppedEngine(Engine):
             self._rewrite(ids, counts, segments)
 
     @abstractmethod
-    def _append(self, first: int, count: int, step: int, rows: Bytes) -> None:
-        """Add that step to `count` segments, and count it in `steps`, as `_rewrite` does too."""
+    def _write_step(self, first: int, count: int, step: int, rows: Bytes) -> bool:
+        """Write that step of `count` segments and count it in `steps`, if there is a quick way."""
 
     @abstractmethod
     def _rewrite(self, ids: np.ndarray, counts: np.ndarray, segments: np.ndarray) -> None:
