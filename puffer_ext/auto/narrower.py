@@ -1,8 +1,11 @@
 """When a store looks for a narrowing of its rows, and which one it takes. It owns no storage.
 
-The first rows that are not one constant decide. After that, the narrower looks whenever a write does
-not fit, and at growing intervals for a narrower narrowing. Rows in several parts are sampled more
-slowly, so a narrower one is taken only once two looks in a row have found it.
+The first rows that are not one constant decide. After that, the narrower looks whenever a write
+does not fit, and at growing intervals for a narrower narrowing. Rows in several parts are sampled
+more slowly, so a narrower one is taken only once two looks in a row have found it.
+
+Those intervals can outlast many laps of a small store. So several times a lap the narrower also
+glances at a few numbers, and looks at once if they are of another kind than at the last glance.
 """
 
 import copy
@@ -27,6 +30,7 @@ from puffer_ext.codec.narrowing.value_table import (
 from puffer_ext.engines.rows import Rows, RowType, in_planes, narrowed
 
 _LONGEST_WAIT, _LONGEST_CONSTANT_WAIT = 4096, 8  # in writes
+_GLANCES_A_LAP, _LEAST_GLANCE_WAIT = 8, 16  # the latter in writes
 _MOST_NARROWINGS = 4  # that a store's parts may have at once
 _TABLES_ON_TRUST = 2  # that may be taken at first sight. Later ones must be found twice.
 # How many of a write's numbers are tried first, counted for repeats, and tried in the end.
@@ -36,7 +40,7 @@ _MOST_SINGLE = 0.7  # in an image, at most this share of a row's values come onl
 
 
 class Narrower:
-    """The store counts its `writes`, and calls `choose` once they reach `next_look`."""
+    """A store calls `choose` once its `writes` reach `next_look`, and when a write does not fit."""
 
     def __init__(self, row: RowType, slots: int, is_on: bool) -> None:
         self._row, self._casts = row, casts_for(row.dtype)
@@ -50,6 +54,28 @@ class Narrower:
         self._misfit_at, self._misfit_wait = 0, 0  # the last write that did not fit, and its wait
         self._tables_on_trust = _TABLES_ON_TRUST
         self.proposed: Narrowing | None = None  # found by the last look, and not yet confirmed
+        self._glance_rows = slots // _GLANCES_A_LAP
+        self._rows_since_glance = self._glanced_at = 0
+        self._kind: tuple[bytes, bool] | None = None  # of the numbers at the last glance
+
+    def note_write(self, count: int) -> bool:
+        """Count a write of so many rows, and say whether a `glance` is due."""
+        self.writes += 1
+        self._rows_since_glance += count
+        if self._rows_since_glance < self._glance_rows or self.next_look == NEVER:
+            return False
+        return self.writes >= self._glanced_at + _LEAST_GLANCE_WAIT
+
+    def glance(self, rows: Rows) -> None:
+        """Whole and short numbers have bytes that are always blank, and images repeat values."""
+        bits = rows[0].view(bits_type(self._row.dtype))
+        some = _spread(bits, _GLIMPSED).copy()
+        places = some.view(np.uint8).reshape(len(some), -1)
+        blank = ((places == 0) | (places == 255)).all(axis=0)
+        kind = blank.tobytes(), len({*some.tolist()}) < len(some)
+        if self._kind not in (None, kind):
+            self.next_look, self._wait = self.writes, min(self._wait, 1)
+        self._kind, self._rows_since_glance, self._glanced_at = kind, 0, self.writes
 
     def copy(self) -> "Narrower":
         twin = copy.copy(self)

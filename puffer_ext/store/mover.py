@@ -5,9 +5,10 @@ overwriting it. After writes in any other order, one live row can keep a whole c
 alive. The mover reads such rows and writes them again, in the order of their last writes, so that
 they take what they would in a new store.
 
-There are three jobs. `_close_holes` counts the holes, and calls `_recode` if they are worth it.
-`_recode` goes through coded rows in the journal's order. `_sweep` goes through all rows in the order
-of their slots, which is how a dense part takes and frees its pages.
+There are four jobs. `_close_holes` counts the holes, and calls `_recode` if they are worth it.
+`_recode` goes through coded rows in the journal's order. `_sweep` goes through all rows in the
+order of their slots, which is how a dense part takes and frees its pages. `_narrow_older` does
+the same for wide rows, each of which may or may not fit the current part's narrowing.
 """
 
 from collections.abc import Callable, Generator
@@ -18,7 +19,7 @@ import numpy as np
 from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Engine
-from puffer_ext.engines.encoding import Encoding
+from puffer_ext.engines.encoding import DELTA, Encoding
 from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import NO_BYTES
 from puffer_ext.memory.mappings import PAGE
@@ -58,6 +59,7 @@ class Mover:
         self.due = 1
         self._holes = 0  # those that have been counted since holes were last closed
         self._live_rows = 0  # at the last count
+        self._narrowed_slots: int | None = None  # how far `_narrow_older` has come, if it is on
         self._row_bytes = 0.0  # what a row takes when there are no holes
 
     @property
@@ -92,6 +94,14 @@ class Mover:
         in_order = all(engine.leaves_holes for engine in self._parts.movable)
         self._job, self.due = self._recode() if in_order else self._sweep(are_old=False), 0
 
+    def narrow_older_rows(self) -> None:
+        """Start to move every older row that fits the current part's narrowing."""
+        self._narrowed_slots, self._job, self.due = 0, None, 0
+
+    @property
+    def is_narrowing(self) -> bool:
+        return self._narrowed_slots is not None
+
     def work(self, incoming: int) -> int:
         """Go on, in proportion to a write of that many bytes. Returns the bytes gone through.
 
@@ -114,6 +124,8 @@ class Mover:
 
     def _plan(self) -> Job | None:
         parts, journal, current = self._parts, self._journal, self._parts.current
+        if self._narrowed_slots is not None:  # a change of codec stops the job, but not for good
+            return self._narrow_older(self._narrowed_slots)
         if not any(part.leaves_holes for part in parts.by_number.values()):
             journal.forget()
             return None
@@ -233,6 +245,30 @@ class Mover:
                 next_recode = block.start + (parts.filled - block.start) // 8
             yield self._move(range(block.start, block.stop), are_old)
         self._finish(in_place=False)
+
+    def _narrow_older(self, start: int) -> Job:
+        """The few rows that do not fit go to a coded part, as each would keep a dense page."""
+        parts, leftovers = self._parts, self._new_engine(DELTA)
+        self._journal.list_all(parts.filled)
+        while (narrowing := parts.current.narrowing) and parts.older and start < parts.filled:
+            slots = np.arange(start, min(start + self._piece_rows, parts.filled), dtype=np.int64)
+            start, slots = start + len(slots), slots[~parts.holds(parts.current, slots)]
+            wide = parts.read(slots)
+            for engine in parts.older:
+                if engine.is_shared:
+                    parts.freeze(engine)
+            if (rows := narrowing.narrowed(wide.ravel(), PLANAR)) is None:
+                each = [narrowing.narrowed(row, PLANAR) for row in wide]
+                fit = np.array([row is not None for row in each])
+                _write_again(slots[~fit], wide[~fit], leftovers, are_old=True)
+                parts.give(leftovers, slots[~fit])
+                slots = slots[fit]
+                rows = np.concatenate([NO_BYTES, *(row for row in each if row is not None)])
+            _write_again(slots, rows.reshape(len(slots), self._size), parts.current, are_old=True)
+            parts.take_over(slots)
+            self._narrowed_slots = start
+            yield max(wide.size, PAGE)
+        self._narrowed_slots = None
 
     def _finish(self, in_place: bool) -> None:
         parts = self._parts

@@ -11,6 +11,7 @@ from puffer_ext.store.journal import Journal, Runs
 from puffer_ext.store.parts import Parts
 
 _FAR = 7919  # a prime, so that each turn starts somewhere else
+_ROWS_FROM_ANYWHERE = 12
 
 
 def latest(parts: Parts, journal: Journal, turn: int, batches: int, envs: int) -> np.ndarray:
@@ -35,7 +36,7 @@ def before_step(parts: Parts, step: range, turn: int, batches: int, envs: int) -
 
 
 def of_all_ages(parts: Parts, runs: Runs, turn: int, batches: int, envs: int) -> np.ndarray:
-    """Rows from all along the journal, each after those that `Mover._recode` would put before it."""
+    """Rows from all along the journal, in the order in which `Mover._recode` would code them."""
     stops = (len(runs) * (2 * n + 1) // (2 * envs) + batches * parts.grid.envs for n in range(envs))
     series = [
         _before(parts, runs, min(stop, len(runs)), turn + n, batches, 1)
@@ -54,6 +55,11 @@ def neighbours(parts: Parts, turn: int, batches: int, envs: int) -> np.ndarray:
     series = [rows[rows.any(axis=1)] for rows in sample.swapaxes(0, 1)]
     least = max(map(len, series)) // 2
     return np.stack([rows[:least] for rows in series if len(rows) >= least], axis=1)
+
+
+def anywhere(parts: Parts, turn: int) -> np.ndarray:
+    """A few rows from all over the store, as (count, size) bytes that are not narrowed."""
+    return parts.read(_apart(_ROWS_FROM_ANYWHERE, parts.filled, turn * _FAR))
 
 
 def _window(parts: Parts, batches: int) -> int:

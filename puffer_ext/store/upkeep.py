@@ -7,7 +7,8 @@ make another part the current one. Neither takes a lock, as the store holds its 
 |---|---|
 | the codec, stage or stack | the chooser's look is due, and it names another |
 | the narrowing | a write does not fit it, or the narrower's look is due and finds a narrower one |
-| where rows lie | a young store has changed its encoding, or writes out of order have left holes |
+| where rows lie | a young store has changed its encoding, a crowded one has been narrowed, or |
+| | writes out of order have left holes |
 """
 
 import copy
@@ -20,12 +21,13 @@ from puffer_ext.auto.chooser import EARLY_BATCHES, Chooser
 from puffer_ext.auto.narrower import Narrower
 from puffer_ext.codec import Method
 from puffer_ext.codec.narrowing.base import Narrowing
+from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines import compiling
 from puffer_ext.engines.base import Engine, Grid
 from puffer_ext.engines.encoding import DENSE, Encoding
 from puffer_ext.engines.framing import is_image
 from puffer_ext.engines.registry import new_engine
-from puffer_ext.engines.rows import Rows, RowType, narrowed
+from puffer_ext.engines.rows import Rows, RowType, as_matrix, narrowed
 from puffer_ext.engines.stacks import FLAT
 from puffer_ext.memory.mappings import PAGE
 from puffer_ext.memory.slots import Slots
@@ -103,22 +105,23 @@ class Upkeep:
     def admit(self, slots: Slots, rows: Rows) -> Rows:
         """Note a write, and return its rows as the current part takes them afterwards."""
         narrower = self._narrower
-        narrower.writes += 1
-        if narrower.writes >= narrower.next_look or self.parts.current.narrowing:
-            rows = self._narrowed(slots, rows)
+        if narrower.note_write(len(slots)):
+            narrower.glance(self._evidence(slots, rows))
+        is_due = narrower.writes >= narrower.next_look
+        if is_due or self.parts.current.narrowing:
+            rows = self._narrowed(slots, rows, is_due)
         self.journal.note(slots)
         self._choosers[self.parts.current.narrowing].written += len(slots)
         return rows
 
-    def _narrowed(self, slots: Slots, rows: Rows) -> Rows:
+    def _narrowed(self, slots: Slots, rows: Rows, is_due: bool) -> Rows:
         parts, narrower, current = self.parts, self._narrower, self.parts.current.narrowing
         as_current = narrowed(rows, current)  # None if they do not fit
-        if as_current and narrower.writes < narrower.next_look:
+        if as_current and not is_due:
             return as_current
-        if as_current and self.mover.is_scattered and 3 * parts.held_bytes > self._dense_bytes:
-            narrower.put_off()  # the wide rows would keep their pages, beside the narrow ones
-            return as_current
-        chosen = narrower.choose(rows, current, as_current is not None, parts.narrowings)
+        must_move_rows = as_current is not None and self._is_crowded
+        evidence = self._evidence(slots, rows) if as_current else rows
+        chosen = narrower.choose(evidence, current, as_current is not None, parts.narrowings)
         if chosen is current:
             # Older rows move only once a look has confirmed the narrowing. Else one write that
             # did not fit would widen them all.
@@ -133,8 +136,24 @@ class Upkeep:
             if as_current is None:
                 raise
             return as_current  # the new part would only have saved memory
+        if must_move_rows:
+            self.mover.narrow_older_rows()
         assert as_chosen
         return as_chosen
+
+    @property
+    def _is_crowded(self) -> bool:
+        """Scattered writes free no page of the wide rows. So where those take much, a narrower part
+        would only add to them, unless the wide rows fit it too and are moved there.
+        """
+        return self.mover.is_scattered and 3 * self.parts.held_bytes > self._dense_bytes
+
+    def _evidence(self, slots: Slots, rows: Rows) -> Rows:
+        """What a narrower narrowing has to fit: this write, and if crowded some stored rows too."""
+        if not self._is_crowded:
+            return rows
+        stored = samples.anywhere(self.parts, self._narrower.writes)
+        return stored.ravel(), as_matrix(rows, len(slots)).ravel(), PLANAR
 
     def _narrow_to(self, narrowing: Narrowing | None, slots: Slots) -> None:
         parts, chooser = self.parts, self._chooser_for(narrowing)
@@ -170,7 +189,7 @@ class Upkeep:
                 self._use(encoding, slots)
             if self.journal.possible_holes >= mover.due:
                 moved = mover.work(len(slots) * self._row.size)
-                if mover.is_scattered and self._is_nearly_dense():
+                if mover.is_scattered and not mover.is_narrowing and self._is_nearly_dense():
                     self._turn_dense(slots)
         return moved
 

@@ -391,3 +391,19 @@ def test_a_long_write_that_is_narrowed_goes_in_as_few_pieces_as_any(monkeypatch)
     store.write(range(0), rows[:0])
     store.write(range(20_000), rows)
     assert len(calls) < 200 and store.read(np.arange(20_000)).tobytes() == rows.tobytes()
+
+
+@pytest.mark.parametrize("order", [np.arange, np.random.default_rng(0).permutation])
+@pytest.mark.parametrize("numbers", [lambda x: x, lambda x: x / 127.5 - 1], ids=["whole", "scaled"])
+def test_two_laps_after_many_of_true_floats_take_what_a_new_array_does(order, numbers):
+    random = np.random.default_rng(0)
+    old, new = (puffer_ext.zeros(300, (32, 32), np.float32) for _ in range(2))
+    for lap in range(22):
+        rows = random.random((300, 32, 32), np.float32)
+        rows = numbers(np.floor(rows * 256)) if lap >= 20 else rows
+        for step in order(300).tolist():
+            old[step] = rows[step]
+    new[:] = rows
+    assert_same(old[np.arange(300)], rows)
+    assert old.stats()["held_bytes"] <= 1.15 * new.stats()["held_bytes"]
+    assert old.stats()["peak_bytes"] <= 1.1 * rows.nbytes
