@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from puffer_ext.forking import unforked
 
 if TYPE_CHECKING:
-    from puffer_ext.arrays import zeros, zeros_pair
+    from puffer_ext.arrays import zeros, zeros_pair, zeros_segments
     from puffer_ext.arrays.episodes import compress
     from puffer_ext.arrays.saving import load, save
 
-__all__ = ["compress", "load", "save", "zeros", "zeros_pair"]
+__all__ = ["compress", "load", "save", "zeros", "zeros_pair", "zeros_segments"]
 _MODULES = {"compress": "arrays.episodes", "load": "arrays.saving", "save": "arrays.saving"}
 __version__ = "0.1.0"
 

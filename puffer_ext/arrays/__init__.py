@@ -1,4 +1,4 @@
-"""`zeros` and `zeros_pair`: compressed arrays for any training loop. See docs/any-loop.md."""
+"""`zeros` and its kin: compressed arrays for any training loop. See docs/any-loop.md."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -78,6 +78,43 @@ def zeros_pair(
     options = device, compression, storage_dir, time_axis, views
     first, second = _columns(2, leading, obs_shape, dtype, *options)
     return first, second
+
+
+def zeros_segments(
+    leading: Sizes, obs_shape: Sizes, dtype: Any, device: Any = None, compression: str = "auto"
+) -> Any:
+    """Make the store of our `PuffeRL`, for the one `torch.zeros` in a copy of `pufferl.py`.
+
+    It is quickest when a step of a slice of segments is written at a time, and whole segments are
+    read. A rollout stays until it is overwritten, so two are held while the next is written.
+
+    Args:
+        leading: `(segments, horizon)`.
+        obs_shape: The shape of one observation.
+        dtype: A torch dtype.
+        device: Where batches are decoded to. The compressed bytes stay on the host, and a GPU keeps
+            a copy of them.
+        compression: The name of a method.
+
+    Returns:
+        A tensor of zeros with the shape `(segments, horizon, *obs_shape)`, which has `stats()`.
+
+    Raises:
+        UsageError: An argument cannot work.
+    """
+    with unforked:
+        import torch
+
+        from puffer_ext.arrays.segments import segments_tensor
+
+    if len(lead := _sizes("leading", leading)) != 2:
+        raise UsageError(f"leading is {leading!r}. Use (segments, horizon).")
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"dtype is {dtype!r}. Use one of torch's, such as torch.float32.")
+    device = torch.empty(0, device=device).device
+    return segments_tensor(
+        lead[0], lead[1], _sizes("obs_shape", obs_shape), dtype, compression, device
+    )
 
 
 def _columns(

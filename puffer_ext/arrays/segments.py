@@ -1,4 +1,4 @@
-"""`PuffeRL.observations`."""
+"""The tensor behind `PuffeRL.observations` and `zeros_segments`."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 from puffer_ext.arrays.layout import Layout, positions
 from puffer_ext.arrays.selection import require_room
 from puffer_ext.arrays.tensor import StoredTensor
-from puffer_ext.arrays.transfer import TensorRows
+from puffer_ext.arrays.transfer import TensorRows, held_as
 from puffer_ext.codec import Method
 from puffer_ext.device.decoder import decoder_for, parse_decode
 from puffer_ext.device.overlap import EarlyWriter
@@ -27,7 +27,7 @@ def segments_tensor(
     segments: int,
     horizon: int,
     shape: Sequence[int],
-    dtype: DTypeLike,
+    dtype: DTypeLike | torch.dtype,
     method: str | Method = "auto",
     device: torch.device | str | int = "cpu",
     offload: bool = False,
@@ -41,12 +41,14 @@ def segments_tensor(
     parse_decode(decode)
     device = resolved(device)
     decoder = decoder_for(decode, device) if math.prod(shape) else None
-    store = SegmentStore(segments, horizon, shape, dtype, method, packable=bool(decoder))
+    held = held_as(dtype) if isinstance(dtype, torch.dtype) else dtype
+    store = SegmentStore(segments, horizon, shape, held, method, packable=bool(decoder))
+    dtype = dtype if isinstance(dtype, torch.dtype) else torch_dtype(store.dtype)
     # On a CPU the policy needs the cores, and may change the env's buffer in place.
     overlaps = device.type != "cpu" or decode == "device"
     rows = SegmentRows(
         store,
-        torch.empty(0, dtype=torch_dtype(store.dtype), device=device),
+        torch.empty(0, dtype=dtype, device=device),
         EarlyWriter(store, agents) if agents and overlaps else None,
         SegmentReader(store, decoder, offload) if decoder else None,
     )
@@ -77,7 +79,7 @@ class SegmentRows(TensorRows):
 
     def read(self, slots: np.ndarray) -> Tensor:
         self.wait()
-        return torch.from_numpy(self.store.read(slots)).to(self.device)
+        return self._typed(torch.from_numpy(self.store.read(slots))).to(self.device)
 
     def read_segments(self, layout: Layout, index: Any) -> Tensor | None:
         if isinstance(index, list | np.ndarray) and np.asarray(index).dtype.kind == "i":
@@ -94,7 +96,8 @@ class SegmentRows(TensorRows):
         if reader and (data := reader.read(index, on_host)) is not None:
             return data.view(-1).view(self.dtype).view(shape)
         require_room(store, layout, index.numel() * store.steps)
-        return torch.from_numpy(store.read_segments(on_host()).reshape(shape)).to(self.device)
+        batch = torch.from_numpy(store.read_segments(on_host()).reshape(shape))
+        return self._typed(batch).to(self.device)
 
     def write(self, slots: range | np.ndarray, *blocks: Tensor) -> None:
         if self._writer:

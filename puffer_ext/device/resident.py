@@ -10,6 +10,7 @@ from puffer_ext.codec.delta.chunks import DEST
 from puffer_ext.device.decoder import Decoder
 from puffer_ext.device.streams import StreamOrder
 from puffer_ext.device.uploads import PIECE_BYTES
+from puffer_ext.device.widening import widened
 from puffer_ext.device.work import Work, most_records
 from puffer_ext.engines.base import PackedFrames
 from puffer_ext.engines.pieces import blocks
@@ -19,9 +20,11 @@ from puffer_ext.store import SegmentStore
 class CodedCopy:
     """Every segment's chunk, and its job, which an index on the device can pick."""
 
-    def __init__(self, packed: Packed, shape: tuple[int, int, int], decoder: Decoder) -> None:
-        segments, self._horizon, self._size = shape
-        self._decoder = decoder
+    def __init__(self, found: PackedFrames, store: SegmentStore, decoder: Decoder) -> None:
+        packed, segments, self._horizon = found.packed, store.envs, store.steps
+        assert isinstance(packed, Packed)
+        self._decoder, self._narrowing = decoder, found.narrowing
+        self._size = store.row_type.under(found.narrowing).size
         self._has_gaps = len(packed.jobs) > segments  # the extra jobs zero unwritten steps
         jobs = packed.jobs[:segments].copy()
         jobs[:, DEST] %= self._horizon
@@ -33,14 +36,15 @@ class CodedCopy:
     def read(self, ids: torch.Tensor) -> torch.Tensor:
         self._order.follow([self._work.data, self._work.jobs])
         work = replace(self._work, jobs=self._work.jobs[ids], job_rows=self._horizon)
-        return self._decoder.rows(work, len(ids) * self._horizon, self._size, self._has_gaps)
+        rows = self._decoder.rows(work, len(ids) * self._horizon, self._size, self._has_gaps)
+        return widened(rows.view(-1), self._narrowing, self._decoder.uploader.send)
 
 
 class DenseCopy:
     """Segments that the store holds uncompressed."""
 
-    def __init__(self, store: SegmentStore, shape: tuple[int, int, int], decoder: Decoder) -> None:
-        segments, segment_bytes = shape[0], shape[1] * shape[2]
+    def __init__(self, store: SegmentStore, decoder: Decoder) -> None:
+        segments, segment_bytes = store.envs, store.steps * store.row_type.size
         self._data = torch.empty(
             (segments, segment_bytes), dtype=torch.uint8, device=decoder.device
         )

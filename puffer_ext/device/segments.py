@@ -8,6 +8,7 @@ import torch
 
 from puffer_ext.device.decoder import Decoder
 from puffer_ext.device.resident import CodedCopy, DenseCopy
+from puffer_ext.device.widening import widened
 from puffer_ext.store import SegmentStore, Stats
 from puffer_ext.store.stats import make_stats
 
@@ -59,28 +60,24 @@ class SegmentReader:
                 return self._current_copy().read(ids if stays else decoder.uploader.send(on_host()))
             if (found := store.pack_segments(on_host())) is None:
                 return None
-            return decoder.rows(
-                decoder.upload(found.packed), len(ids) * store.steps, store.row_type.size
-            )
+            size = store.row_type.under(found.narrowing).size
+            rows = decoder.rows(decoder.upload(found.packed), len(ids) * store.steps, size)
+            return widened(rows.view(-1), found.narrowing, decoder.uploader.send)
 
         def expected() -> np.ndarray | None:
             batch = store.read_segments(on_host())
             return batch if store.changes == changes else None
 
         changes = store.changes
-        return decoder.read(store.row_type.size, decode, expected)
+        narrowing = store.narrowing
+        return decoder.read((store.row_type.size, narrowing and narrowing.name), decode, expected)
 
     def _current_copy(self) -> CodedCopy | DenseCopy:
         store, decoder = self._store, self._decoder
         if self._copy is None or self._copied_at != store.changes:
             self._copy, self._copied_at = None, store.changes  # its memory serves the next one
-            shape = store.envs, store.steps, store.row_type.size
             found = store.pack_segments(np.arange(store.envs, dtype=np.int64))
-            copy = (
-                CodedCopy(found.packed, shape, decoder)
-                if found
-                else DenseCopy(store, shape, decoder)
-            )
+            copy = CodedCopy(found, store, decoder) if found else DenseCopy(store, decoder)
             held = store.stats()["held_bytes"] + decoder.uploader.held_bytes
             self._peak = max(self._peak, held + copy.device_bytes + copy.transient_bytes)
             self._copy = copy

@@ -11,8 +11,12 @@ from puffer_ext.codec.narrowing.value_table import CODES, ValueTable
 from puffer_ext.device.uploads import torch_dtype
 
 
-def widened(data: Tensor, narrowing: Narrowing, send: Callable[[np.ndarray], Tensor]) -> Tensor:
+def widened(
+    data: Tensor, narrowing: Narrowing | None, send: Callable[[np.ndarray], Tensor]
+) -> Tensor:
     """Flat bytes for flat bytes. `send` gives an array on their device."""
+    if narrowing is None:
+        return data
     bits = np.dtype(f"i{narrowing.wide.itemsize}")
     if isinstance(narrowing, ValueTable):
         count, run = narrowing.channels

@@ -92,6 +92,11 @@ class Parts:
         self._number, self.current = self._numbered(engine), engine
         self._drop_empty_parts()
 
+    def replace_current(self, engine: Engine) -> None:
+        """Put in its place an engine that has the same rows."""
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes + engine.held_bytes)
+        self.by_number[self._number] = self.current = engine
+
     def _numbered(self, engine: Engine) -> int:
         numbers = {known: number for number, known in self.by_number.items()}
         number = numbers.get(engine, min({*range(1, len(numbers) + 2)} - {*self.by_number}))

@@ -5,8 +5,7 @@ between rollouts, since a batch from two parts is slow to read. It changes withi
 rows do not fit its narrowing, or would take too much memory.
 """
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,13 +15,15 @@ from numpy.typing import DTypeLike
 
 from puffer_ext.auto import policy
 from puffer_ext.auto.chooser import Chooser
+from puffer_ext.auto.narrower import Narrower
 from puffer_ext.codec import Method, clock
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
-from puffer_ext.engines.base import PackedFrames
+from puffer_ext.engines.base import Engine, PackedFrames
 from puffer_ext.engines.encoding import Codec, Encoding
 from puffer_ext.engines.pieces import blocks, rows_a_piece
 from puffer_ext.engines.registry import new_engine
-from puffer_ext.engines.rows import NO_BYTES, require_positive
+from puffer_ext.engines.rows import NO_BYTES, Rows, narrowed, require_positive
 from puffer_ext.engines.segments.steps import SteppedEngine
 from puffer_ext.memory.guard import Guard
 from puffer_ext.memory.slots import Slots
@@ -58,8 +59,8 @@ class SegmentStore(PartedStore):
         self.order = Order([((self.envs, self.steps), (1, self.envs), 0)])
         self._packable, self._guard = packable, Guard()
         self._new_engine = partial(new_engine, self.grid, self.row_type)
-        codecs = policy.segment_codecs(self.method, self.grid, self.row_type, packable)
-        self._chooser = Chooser(self.grid, self.row_type, codecs, self.method.stage)
+        self._narrower = Narrower(self.row_type, self.grid.slots, self.method.name != "none")
+        self._chooser = self._new_chooser(None)
         self._next = self._chooser.first  # the next rollout's encoding
         self._rows_in_rollout = 0
         self._latest = range(0)  # the slots of the last step that was written
@@ -68,15 +69,24 @@ class SegmentStore(PartedStore):
         except MemoryError as error:
             raise self._out_of_memory(error, 0) from None
 
+    def _new_chooser(self, narrowing: Narrowing | None) -> Chooser:
+        row = self.row_type.under(narrowing)
+        codecs = policy.segment_codecs(self.method, self.grid, row, self._packable)
+        return Chooser(self.grid, row, codecs, self.method.stage, narrowing)
+
     @property
     def is_staged(self) -> bool:
         """Whether `pack` has to unpack a second stage, and so gives more than is held."""
         return self._parts.current.stage is not None
 
+    @property
+    def narrowing(self) -> Narrowing | None:
+        return self._parts.current.narrowing
+
     # Writing.
 
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
-        count, chooser, guard = len(slots), self._chooser, self._guard
+        count, guard, narrower = len(slots), self._guard, self._narrower
         if not count:
             return
         began, rows = clock(), self.row_type.rows(values, count)
@@ -84,20 +94,53 @@ class SegmentStore(PartedStore):
         try:
             if is_step and slots[0] < self.envs and self._rows_in_rollout >= self.grid.slots:
                 self._begin_beside_the_last()
-            if chooser.written >= chooser.next_look:
+            if self._chooser.written >= self._chooser.next_look:
                 self._choose(is_between_rollouts=False)
             guard.credit -= count * self.row_type.size
             if guard.credit < 0:
                 self._parts.release()
                 guard.check(self._parts.held_bytes, count * self.row_type.size)
+            if narrower.note_write(count):
+                narrower.glance(rows)
+            is_due = narrower.writes >= narrower.next_look and self._is_early
+            if is_due or self._parts.current.narrowing:
+                rows = self._narrowed(rows, is_due)
             self._parts.write(slots, rows)
         except MemoryError as error:
             raise self._out_of_memory(error, self._parts.held_bytes) from None
         if is_step:
             self._latest = slots  # type: ignore[assignment]
-        chooser.written += count
+        self._chooser.written += count
         self._rows_in_rollout += count
         self._seconds += clock() - began
+
+    @property
+    def _is_early(self) -> bool:
+        """Whether so little of the rollout is written that coding it again is worth the time."""
+        return 2 * self._rows_in_rollout < self.grid.slots
+
+    def _narrowed(self, rows: Rows, is_due: bool) -> Rows:
+        """The rows as the current part takes them afterwards."""
+        current = self._parts.current.narrowing
+        as_current = narrowed(rows, current)  # None if they do not fit
+        if as_current and not is_due:
+            return as_current
+        chosen = self._narrower.choose(rows, current, bool(as_current), self._parts.narrowings)
+        if chosen is not current and not self._narrow_to(chosen):
+            self._narrower.put_off()  # as the rollout's earlier rows do not fit it
+            if as_current is None:
+                self._narrow_to(None)
+        as_chosen = narrowed(rows, self._parts.current.narrowing)
+        assert as_chosen
+        return as_chosen
+
+    def _narrow_to(self, narrowing: Narrowing | None) -> bool:
+        chooser = self._new_chooser(narrowing)
+        if (engine := self._coded_again(self._parts.current.read_wide, chooser.first)) is None:
+            return False
+        self._chooser, self._next = chooser, chooser.first
+        self._parts.replace_current(engine)
+        return True
 
     def best_order(self, slots: np.ndarray) -> np.ndarray:
         """Segment by segment, so that each is coded again only once."""
@@ -133,6 +176,8 @@ class SegmentStore(PartedStore):
 
         Each step would code a segment of deltas all over again, so the new rollout gets a new part.
         """
+        if self._parts.older:  # some segments were left out, and a third part would stay as well
+            self._unite_parts()
         self._end_rollout()
         current = self._parts.current.encoding
         if current.codec is Codec.DELTA or current != self._next:
@@ -145,7 +190,10 @@ class SegmentStore(PartedStore):
 
     def _choose(self, is_between_rollouts: bool) -> None:
         """Should memory run out, the encoding stays as it is."""
-        parts, chooser, current = self._parts, self._chooser, self._parts.current
+        parts, current = self._parts, self._parts.current
+        if self._chooser.first.narrowing is not current.narrowing:  # after a Ctrl-C in `_narrow_to`
+            self._chooser = self._new_chooser(current.narrowing)
+        chooser = self._chooser
         sample = partial(samples.before_step, parts, self._latest, chooser.written // self.envs)
         with suppress(MemoryError):
             if not (encoding := chooser.observe(current.encoding, current.tally, sample)):
@@ -155,22 +203,50 @@ class SegmentStore(PartedStore):
                 return
             # Images that deltas do not shrink may not fit, and so cannot wait for the next rollout.
             is_urgent = current.encoding.codec is Codec.DELTA and encoding.codec in _FOR_IMAGES
-            if is_urgent and 2 * self._rows_in_rollout < self.grid.slots and not parts.older:
-                self._code_again(encoding)
+            if (
+                is_urgent
+                and self._is_early
+                and (new := self._coded_again(current.read_wide, encoding))
+            ):
+                parts.replace_current(new)
 
-    def _code_again(self, encoding: Encoding) -> None:
-        """Put all rows in one new part, a few whole segments at a time."""
-        old, new = self._parts, Parts(self._new_engine(encoding))
-        steps, every = -(-old.filled // self.envs), np.arange(self.envs, dtype=np.int64)
-        for block in blocks(self.envs if steps else 0, rows_a_piece(steps * self.row_type.size)):
+    def _coded_again(
+        self, read: Callable[[np.ndarray], np.ndarray], encoding: Encoding
+    ) -> Engine | None:
+        """A new part with the rows that `read` gives, or None if its narrowing cannot take them."""
+        engine, steps = self._new_engine(encoding), -(-self._parts.filled // self.envs)
+        every = np.arange(self.envs if steps else 0, dtype=np.int64)
+        for block in blocks(len(every), rows_a_piece(steps * self.row_type.size)):
             slots = self.grid.spread(every[block], steps)
-            new.write(slots, (old.read(slots).ravel(), NO_BYTES, PLANAR))
-        new.peak_bytes = max(old.peak_bytes, old.held_bytes + new.held_bytes)
-        self._parts = new
+            wide = read(slots)
+            # Steps that a segment has not reached stay unwritten, so that adding them is quick.
+            has_bytes = wide.max(axis=1, initial=0) > 0
+            rows = narrowed((wide[has_bytes].ravel(), NO_BYTES, PLANAR), encoding.narrowing)
+            if rows is None:
+                return None
+            if has_bytes.any():
+                engine.write(slots[has_bytes], rows)
+        return engine
+
+    def _unite_parts(self) -> None:
+        """Put all rows in one new part. That leaves the old ones as they are, for any twin."""
+        old, encoding = self._parts, self._parts.current.encoding
+        encoding = encoding.under(encoding.narrowing and encoding.narrowing.copy())
+        chooser = self._new_chooser(encoding.narrowing)
+        if (engine := self._coded_again(old.read, encoding)) is None:
+            chooser = self._new_chooser(None)
+            engine = self._coded_again(old.read, chooser.first)
+        assert engine
+        new = Parts(engine)
+        new.filled, new.peak_bytes = (
+            old.filled,
+            max(old.peak_bytes, old.held_bytes + new.held_bytes),
+        )
+        self._parts, self._chooser, self._next = new, chooser, engine.encoding
 
     def _copy_bytes(self) -> None:
-        self._chooser, self._guard = copy.copy(self._chooser), Guard()
-        self._code_again(self._parts.current.encoding)
+        self._narrower, self._guard = self._narrower.copy(), Guard()
+        self._unite_parts()
 
     # Reading.
 
@@ -185,7 +261,7 @@ class SegmentStore(PartedStore):
         Job i fills segment i of the batch. Rows under 64 bytes are padded to that width.
         """
         if self._parts.older:
-            self._lock.write(self._code_again, self._parts.current.encoding)
+            self._lock.write(self._unite_parts)
         is_delta = self._parts.current.encoding.codec is Codec.DELTA
         return self.pack(ids, self.steps) if is_delta else None
 

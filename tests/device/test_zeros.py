@@ -2,11 +2,13 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
 import puffer_ext
 from puffer_ext.arrays import transfer
+from puffer_ext.arrays.segments import segments_tensor
 from tests.core.reference import drifting
 from tests.device.support import DEVICE
 
@@ -47,3 +49,15 @@ def test_a_compressor_or_a_folder_keeps_it_on_the_host(options):
     obs[1] = 3
     assert obs[[0, 1]].device.type == DEVICE.type and obs[[0, 1]].sum() == 3 * 2 * 24 * 24
     assert obs.stats()["device_bytes"] == 0
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("scale", [lambda x: x, lambda x: x / 255, lambda x: x / 127.5 - 1])
+def test_narrowed_segments_are_decoded_and_widened_there(scale, offload, launches):
+    series = scale(torch.from_numpy(drifting(0, 32, (4, 2, 24, 24), 0.02)).float())
+    tensor = segments_tensor(4, 16, (2, 24, 24), np.float32, "delta", DEVICE, offload, "device")
+    for step, batch in enumerate(series[:20]):  # so that the second rollout is under way
+        tensor[:, step % 16] = batch
+    picks, dense = torch.tensor([3, 0], device=DEVICE), torch.cat([series[16:20], series[4:16]])
+    assert torch.equal(tensor[picks].cpu(), dense.transpose(0, 1)[[3, 0]])
+    assert [work.width for work in launches] == [2 * 24 * 24]
