@@ -1,15 +1,25 @@
 """`zeros` when it is written one env at a time, and at random rows."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import puffer_ext
 from benchmarks.kinds import Played, is_captured, missing_row
-from benchmarks.measure import Row, Size, Tables, interleaved, seconds
+from benchmarks.measure import (
+    Row,
+    Size,
+    Tables,
+    interleaved,
+    process_bytes,
+    resident_bytes,
+    seconds,
+)
 
 _ENVS, _LAPS = 4, 8
+_SCATTERED_BYTES = 128
 
 
 def data_sets(size: Size) -> list[str]:
@@ -75,6 +85,40 @@ def _rewritten(name: str) -> Row:
     }
 
 
+def _scattered(count: int) -> Row:
+    """A lap in order, and then as many rewrites at random rows, a batch at a time."""
+    random = np.random.default_rng(0)
+    array, batch = (
+        puffer_ext.zeros(count, _SCATTERED_BYTES, np.uint8),
+        np.zeros((256, _SCATTERED_BYTES), np.uint8),
+    )
+
+    def write(rows: Any) -> float:
+        batch[:, :2] = random.integers(256, size=(len(batch), 2))
+        return seconds(partial(array.__setitem__, rows, batch))
+
+    warm = puffer_ext.zeros(20_000, _SCATTERED_BYTES, np.uint8)  # loads the kernels
+    for _ in range(400):
+        batch[:, :2] = random.integers(256, size=(len(batch), 2))
+        warm[random.integers(len(warm), size=len(batch))] = batch
+    before = resident_bytes()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    start = process_bytes("VmHWM")
+    for first in range(0, count - len(batch) + 1, len(batch)):
+        write(slice(first, first + len(batch)))
+    times = [write(random.integers(count, size=len(batch))) for _ in range(count // len(batch))]
+    stats = array.stats()
+    return {
+        "rows": count,
+        "held, MB": stats["held_bytes"] / 1e6,
+        "peak_bytes, MB": stats["peak_bytes"] / 1e6,
+        "process at the end, MB": (resident_bytes() - before) / 1e6,
+        "process's peak, MB": (process_bytes("VmHWM") - start) / 1e6,
+        "µs a row": 1e6 * sum(times) / count,
+        "slowest write, ms": 1e3 * max(times),
+    }
+
+
 def run(size: Size) -> Tables:
     if size.quick:
         return {}
@@ -82,6 +126,7 @@ def run(size: Size) -> Tables:
         "Steps of 4 envs and 420 bytes": (
             _small_steps("ant", size.rounds) if is_captured("ant") else [missing_row("ant")]
         ),
+        "Scattered rewrites": [_scattered(count) for count in (1_000_000, 10_000_000)],
         "Skewed rewrites": [
             _rewritten(name) if is_captured(name) else missing_row(name)
             for name in ("ant", "humanoid", "minigrid", "car-racing")
