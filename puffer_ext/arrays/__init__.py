@@ -6,6 +6,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+from puffer_ext.arrays.growing import resizable
 from puffer_ext.arrays.layout import Layout
 from puffer_ext.arrays.ndarray import StoredArray
 from puffer_ext.arrays.shared import Shared, empty_store, layouts_of
@@ -46,7 +47,8 @@ def zeros(
             a tensor's do. Then `obs[:size][batch]` decodes only the batch.
 
     Returns:
-        An array that is indexed and assigned to as usual, and has `stats()`.
+        An array that is indexed and assigned to as usual, and has `stats()`. With time first and
+        on the host, `resize((steps, *rest))` changes its length in place.
 
     Raises:
         UsageError: An argument cannot work.
@@ -163,7 +165,7 @@ def _columns(
     axes = *range(1, time_axis + 1), 0, *range(time_axis + 1, len(lead))
     layouts = [layout.turned(axes) for layout in layouts_of(shared.store, time_first)]
     shared.store.order = order_of_columns(shared.store, lead, layouts[0].strides)
-    return [*map(array_of, layouts)]
+    return [resizable(array_of(layout), shared, layout) for layout in layouts]
 
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ Levels = Sequence[Level] | None  # of a store's order
 
 class Shared:
     has_order = True  # unless it was loaded from data that lacks its store's order
+    resizable: tuple[tuple[Any, Layout], ...] = ()  # weak references to such arrays
 
     def __init__(self, store: Store, has_views: bool = False) -> None:
         """`has_views`: whether integers and slices stay compressed until they are used."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Self
 
-from puffer_ext.arrays import on_device, processes
+from puffer_ext.arrays import growing, on_device, processes
 from puffer_ext.arrays import torch_functions as known
 from puffer_ext.arrays.guard import Decoded
 from puffer_ext.arrays.layout import Layout, Shape
@@ -163,6 +163,13 @@ class StoredTensor(Tensor):
     def fill_(self, value: Any) -> Self:
         return self.copy_(value)
 
+    def resize_(self, *shape: Any, refcheck: bool = True) -> Self:  # type: ignore[override]
+        """Along time, as NumPy's `resize` does."""
+        growing.resize(self, self._rows, shape)
+        return self
+
+    resize = resize_
+
     def zero_(self) -> Self:
         return self.copy_(0)
 
@@ -186,7 +193,7 @@ class StoredTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self._rows.is_copied_dense(self._layout):
             return self._decoded()
-        return StoredTensor.of(copy.deepcopy(self._rows, memo), self._layout, self._blank)
+        return restore(copy.deepcopy(self._rows, memo), self._layout, self._blank.stride())
 
     def _sliced(self, index: Any) -> Layout | None:
         if type(index) is Tensor and index.ndim:  # a batch
@@ -357,10 +364,14 @@ class StoredTensor(Tensor):
         """In place, as `unsqueeze_` does."""
         if (moved := self._rearranged(function, args, kwargs)) is None:
             raise _cannot_change_shape()
-        with torch._C.DisableTorchFunctionSubclass():
-            self.data = moved
-        self._layout, self._blank = moved._layout, moved._blank
+        self._take_layout(moved._layout, moved._blank)
         return self
+
+    def _take_layout(self, layout: Layout, blank: Tensor | None = None) -> None:
+        like = StoredTensor.of(self._rows, layout, blank)
+        with torch._C.DisableTorchFunctionSubclass():
+            self.data = like
+        self._layout, self._blank = layout, like._blank
 
     def _cut(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The views that a function such as `split` makes, or None if it cuts within the rows."""
@@ -381,7 +392,8 @@ class StoredTensor(Tensor):
 def restore(rows: TensorRows, layout: tuple[Any, ...], strides: Shape) -> StoredTensor:
     view = Layout(*layout)
     blank = torch.empty_strided(view.shape, strides, dtype=rows.dtype, device="meta")
-    return StoredTensor.of(rows.showing(view), view, blank)
+    rows = rows.showing(view)
+    return growing.resizable(StoredTensor.of(rows, view, blank), rows, view)
 
 
 def restore_sealed(rows: TensorRows, described: tuple[Any, ...]) -> StoredTensor:

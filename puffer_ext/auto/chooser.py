@@ -89,6 +89,11 @@ class Chooser:
     def is_early(self) -> bool:
         return self.written <= EARLY_BATCHES * self._grid.envs
 
+    def grow(self, grid: Grid, codecs: Set[Codec]) -> bool:
+        """False if the larger store has other codecs, and so needs a new chooser."""
+        self._grid = grid
+        return codecs == self._codecs
+
     def allows(self, encoding: Encoding) -> bool:
         return encoding.codec in self._codecs and (self.adapts or encoding.stage == self._stage)
 

@@ -45,18 +45,24 @@ class Narrower:
     def __init__(self, row: RowType, slots: int, is_on: bool) -> None:
         self._row, self._casts = row, casts_for(row.dtype)
         self._length = math.prod(row.shape)
-        is_large = slots * row.size >= _LEAST_TABLE_STORE_BYTES
-        self._tables = has_tables(row.dtype) and self._length >= _LEAST_TABLE_LENGTH and is_large
-        is_on = is_on and row.size >= LINE and bool(self._casts or self._tables)
-        self.writes, self.next_look = 0, 0 if is_on else NEVER
+        self._is_on, self._tables = is_on and row.size >= LINE, False
+        self.writes, self.next_look = 0, 0 if self._is_on and self._casts else NEVER
         self._wait = 0  # the writes between the last two looks, or 0 before the first choice
         self._constants = 0  # the looks that saw only one constant
         self._misfit_at, self._misfit_wait = 0, 0  # the last write that did not fit, and its wait
         self._tables_on_trust = _TABLES_ON_TRUST
         self.proposed: Narrowing | None = None  # found by the last look, and not yet confirmed
-        self._glance_rows = slots // _GLANCES_A_LAP
         self._rows_since_glance = self._glanced_at = 0
         self._kind: tuple[bytes, bool] | None = None  # of the numbers at the last glance
+        self.grow(slots)
+
+    def grow(self, slots: int) -> None:
+        """Only a large store is worth a table."""
+        self._glance_rows = slots // _GLANCES_A_LAP
+        is_large = slots * self._row.size >= _LEAST_TABLE_STORE_BYTES
+        suits = has_tables(self._row.dtype) and self._length >= _LEAST_TABLE_LENGTH
+        if self._is_on and is_large and suits and not self._tables:
+            self._tables, self.next_look, self._wait = True, self.writes, 0
 
     def note_write(self, count: int) -> bool:
         """Count a write of so many rows, and say whether a `glance` is due."""

@@ -27,7 +27,7 @@ class Forecast:
     _all: ClassVar[WeakValueDictionary[int, "Forecast"]] = WeakValueDictionary()
 
     def __init__(self, steps: int, envs: int, folder: Path | None, cures: str) -> None:
-        self._steps, self._envs, self._folder, self._cures = steps, envs, folder, cures
+        self.steps, self._envs, self._folder, self._cures = steps, envs, folder, cures
         self._now = self._full = self._measured = Size(0, 0, 0)
         self._is_news = self.has_warned = False
         Forecast._all[id(self)] = self
@@ -40,16 +40,16 @@ class Forecast:
             self._judge()
         least = max(_LEAST_ROWS // self._envs, _LEAST_STEPS)
         if now.steps - before.steps >= max(
-            least, min(before.steps, self._steps // _MEASUREMENTS_A_LAP)
+            least, min(before.steps, self.steps // _MEASUREMENTS_A_LAP)
         ):
             self._measured = now
             if before.steps:  # the first rows also pay for what does not grow
-                laps = (self._steps - now.steps) / (now.steps - before.steps)
+                laps = (self.steps - now.steps) / (now.steps - before.steps)
                 host, disk = (
                     max(0, new - old) for new, old in zip(now[1:], before[1:], strict=True)
                 )
                 self._full = Size(
-                    self._steps, now.host + int(host * laps), now.disk + int(disk * laps)
+                    self.steps, now.host + int(host * laps), now.disk + int(disk * laps)
                 )
                 self._is_news = True
 
@@ -86,7 +86,7 @@ class Forecast:
         held = sum(now for now, _ in sizes)
         warn_caller(
             f"At their present rate, the compressed observations will take "
-            f"{size_text(held + _to_come(sizes))} {where} by step {self._steps * self._envs:,}. "
+            f"{size_text(held + _to_come(sizes))} {where} by step {self.steps * self._envs:,}. "
             f"They take {size_text(held)} after {self._now.steps * self._envs:,} steps, and only "
             f"{room}. {cures}"
         )

@@ -22,7 +22,7 @@ import numpy as np
 from puffer_ext.atomic import StrPath
 from puffer_ext.errors import UsageError
 from puffer_ext.memory.limits import TooManyFilesError
-from puffer_ext.memory.mappings import naming_folder, naming_limits, scratch_file
+from puffer_ext.memory.mappings import PAGE, naming_folder, naming_limits, scratch_file
 from puffer_ext.memory.slots import Slots, as_array
 
 if sys.platform != "win32":  # which has no fork either
@@ -41,7 +41,7 @@ class Scratch:
         self.inherited_at: int | None = None  # the fork by which this process got it
         self._made_at = Scratch.forks
         self._per_stamp = -(-slots // _MOST_STAMPS)
-        size = 4 * -(-slots // self._per_stamp)
+        size = max(PAGE, 4 * -(-slots // self._per_stamp))
         with naming_folder(self.folder, size):
             self._stamps = np.frombuffer(mmap.mmap(-1, size), np.uint32)
             # Locked so that no stamp lands during a child's read. A dead process's lock is let go.
@@ -57,10 +57,14 @@ class Scratch:
         """Call this before a write. Slots from `filled` on have no bytes to lose."""
         if Scratch.forks != self._made_at:
             written = as_array(slots)
-            places = written[written < filled] // self._per_stamp
+            places = self._places(written[written < filled])
             if (self._stamps[places] != Scratch.forks).any():
                 with self._locked(shared=False):
                     self._stamps[places] = Scratch.forks
+
+    def _places(self, slots: np.ndarray) -> np.ndarray:
+        """Of their stamps. The slots of a store that has grown start again at the first stamp."""
+        return slots // self._per_stamp % len(self._stamps)
 
     @contextmanager
     def reading(self, slots: np.ndarray | None = None) -> Iterator[None]:
@@ -69,7 +73,7 @@ class Scratch:
             yield
             return
         with self._reader, self._locked(shared=True):
-            stamps = self._stamps if slots is None else self._stamps[slots // self._per_stamp]
+            stamps = self._stamps if slots is None else self._stamps[self._places(slots)]
             if stamps.max(initial=0) >= self.inherited_at:
                 raise RuntimeError(
                     f"These observations lie in {self.folder}, and the process that this one was "

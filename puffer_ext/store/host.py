@@ -19,13 +19,14 @@ from puffer_ext.engines.constant import ConstantEngine
 from puffer_ext.engines.encoding import Encoding
 from puffer_ext.engines.pieces import whole
 from puffer_ext.engines.rows import NO_BYTES, Rows, as_matrix
+from puffer_ext.errors import UsageError
 from puffer_ext.memory.forecast import Forecast, Size
 from puffer_ext.memory.guard import MOST_CREDIT, Guard
 from puffer_ext.memory.scratch import Scratch, checked_folder
 from puffer_ext.memory.slots import Slots
 from puffer_ext.store import state
 from puffer_ext.store.backlog import Backlog
-from puffer_ext.store.base import AT_ONCE_BYTES, Store
+from puffer_ext.store.base import AT_ONCE_BYTES, MOST_SLOTS, Store
 from puffer_ext.store.order import Order
 from puffer_ext.store.parted import PartedStore
 from puffer_ext.store.parts import Parts
@@ -211,6 +212,21 @@ class HostStore(PartedStore):
             self._scratch.overwriting(slots, parts.filled)
         parts.write(slots, rows)
         self._seconds += clock() - began
+
+    def grow(self, steps: int) -> None:
+        """Have at least so many steps, in the default order. It refuses while rows are on loan."""
+        if steps * self.columns * self.envs > MOST_SLOTS:
+            raise UsageError(f"{steps:,} steps are too many. The limit is {MOST_SLOTS:,} rows.")
+        self.ledger().reorder(partial(self._change, self._grow, steps))
+
+    def _grow(self, steps: int) -> None:
+        if steps > self.steps:
+            self._flush()
+            grid = self.grid._replace(steps=steps)
+            self._upkeep.grow(grid)
+            self._backlog, self._forecast.steps = Backlog(self.row_type, grid.slots), steps
+            self.steps, self.grid = steps, grid
+            vars(self).pop("order", None)
 
     def twin(self, order: Order) -> Store:
         twin: Any = super().twin(order)

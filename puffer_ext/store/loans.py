@@ -20,6 +20,7 @@ from weakref import ref
 import numpy as np
 from xxhash import xxh3_128_digest as digest_of
 
+from puffer_ext.errors import UsageError
 from puffer_ext.memory.mappings import PAGE
 from puffer_ext.memory.slots import Slots, as_array, compact, runs
 from puffer_ext.memory.window import Window, new_window
@@ -74,7 +75,7 @@ class Loans:
         self._store: Callable[[], Any] = ref(store)
         self._lock, self._order = store._lock, store.order
         self._dtype, self._size = store.dtype, store.row_type.size
-        self._block_rows = max(1, _BLOCK_BYTES // self._size)
+        self._block_rows = max(1, _BLOCK_BYTES // max(1, self._size))
         self.out: dict[int, _Loan] = {}  # by id
         self._dropped: deque[_Loan] = deque()
         self._starts: list[int] = []  # of the blocks, ascending
@@ -100,6 +101,24 @@ class Loans:
     def overwrite(self, slots: Slots, write: Callable[[], T]) -> T:
         """Make a write to the store, and show it in the loans."""
         return self._lock.keep_books(self._overwrite, slots, write)
+
+    def reorder(self, change: Callable[[], None]) -> None:
+        """Make a change to the store's order, which moves each row's place."""
+
+        def reorder() -> None:
+            self._take_back()
+            if self.out:
+                raise UsageError(
+                    "These observations cannot be resized while rows of them are on loan. Drop all "
+                    "that integers, slices and np.asarray gave, or keep a copy() of them."
+                )
+            self._window, self._kept = None, set()
+            try:
+                change()
+            finally:
+                self._order = self._store().order
+
+        self._lock.keep_books(reorder)
 
     def distrust(self) -> None:
         """The stored rows are about to be erased. Those on loan will be stored again."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
-from puffer_ext.engines.base import Engine, ReadOnlyEngine
+from puffer_ext.engines.base import Engine, Grid, ReadOnlyEngine
 from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import Rows
 from puffer_ext.memory.region import SparseRegion
@@ -35,6 +35,16 @@ class Parts:
         self.filled = 0  # one more than the highest slot that has been written
         self._unreleased = 0  # bytes of the rows that were erased since the last `release`
         self.keep_only(first)
+
+    def grow(self, grid: Grid) -> None:
+        """The new slots are part 0's, like all unwritten ones, unless that part is gone."""
+        added, number = range(self._total, grid.slots), 0 if 0 in self.by_number else self._number
+        if self._owners and number:
+            self._owners.put_rows(added, number)
+        self._slots[number] += len(added)
+        self.grid, self._total = grid, grid.slots
+        for engine in self.by_number.values():
+            engine.grid = grid
 
     def keep_only(self, engine: Engine) -> None:
         """Drop all other parts. That engine must have every row that is not zeros."""

@@ -52,16 +52,23 @@ class Upkeep:
         start: Parts | Encoding | None = None,
     ) -> None:
         """`start` is the parts of a loaded store, or the encoding of an empty one."""
-        self._grid, self._row, self._method = grid, row, method
+        self._grid, self._row, self._method, self._folder = grid, row, method, folder
         self._new_engine = partial(new_engine, grid, row, folder=folder)
         self._narrower = Narrower(row, grid.slots, method.name != "none")
         self._choosers: Choosers = {}
         if not isinstance(start, Parts):
             start = Parts(self._new_engine(start or self._chooser_for(None).first))
-        self.parts, self.journal = start, Journal(grid, start.filled)
-        choose_for_all = partial(_choose_for_all, self._choosers)  # a method would make a cycle
-        self.mover = Mover(start, self.journal, self._new_engine, choose_for_all)
+        self.parts = start
+        self._start_journal(start.filled)
         self._chooser_for(start.current.narrowing)
+
+    def _start_journal(self, loaded_slots: int) -> None:
+        journal = Journal(self._grid, loaded_slots)
+        choose_for_all = partial(_choose_for_all, self._choosers)  # a method would make a cycle
+        self.journal, self.mover = (
+            journal,
+            Mover(self.parts, journal, self._new_engine, choose_for_all),
+        )
 
     @property
     def chooser(self) -> Chooser:
@@ -90,6 +97,25 @@ class Upkeep:
         chooser = copy.copy(earlier.chooser)
         chooser.first = chooser.first.under(self.parts.current.narrowing)
         self._choosers[self.parts.current.narrowing] = chooser
+
+    def grow(self, grid: Grid) -> None:
+        """The store has more steps, and so may now be worth coding or a table."""
+        parts, was_moving = self.parts, self.mover.is_busy
+        parts.grow(grid)
+        self._grid, self._new_engine = (
+            grid,
+            partial(new_engine, grid, self._row, folder=self._folder),
+        )
+        self._narrower.grow(grid.slots)
+        for narrowing, chooser in [*self._choosers.items()]:
+            codecs = policy.sampled_codecs(self._method, grid, self._row.under(narrowing))
+            if not chooser.grow(grid, codecs):
+                del self._choosers[narrowing]
+                self._chooser_for(narrowing)
+        self._start_journal(0)
+        self.journal.note(range(parts.filled))  # since its runs wrap at the old size
+        if was_moving and parts.movable:
+            self._drain_if_young()
 
     def review_loaded(self) -> None:
         """Loaded rows are not young, and may have an encoding that this store's method lacks."""
