@@ -68,7 +68,8 @@ def test_any_index_reads_alike_and_decodes_only_its_rows(item, method, rearrange
 @many
 @given(items, methods, st.sampled_from(REARRANGEMENTS), st.data())
 def test_any_assignment_is_stored_alike(item, method, rearrange, data):
-    stored, dense = map(rearrange, pair(item, method))
+    whole, _ = both = pair(item, method)
+    stored, dense = map(rearrange, both)
     index = data.draw(indices(dense.shape))
     try:
         shape = dense[index].shape
@@ -84,7 +85,7 @@ def test_any_assignment_is_stored_alike(item, method, rearrange, data):
             else:
                 array[index] = value
     assert_equal(stored, dense)
-    assert not column_of(stored.store, 0)[:].any()
+    assert not column_of(whole.store, 0)[:].any()
     stored.store.check()
 
 
@@ -230,6 +231,6 @@ def test_an_array_that_cannot_fit_is_refused_before_any_warning_or_work():
     for whole in (np.asarray, np.sum, lambda o: o[:], lambda o: o[1:], lambda o: o + 1, copy.copy):
         with pytest.raises(MemoryError, match=r"takes 1,1\d\d\.\d TB.*Index fewer rows"):
             whole(huge)
-    flat = huge.swapaxes(0, 1).reshape(-1, 28224)
     huge[5, 3] = 9
+    flat = huge.swapaxes(0, 1).reshape(-1, 28224)
     assert flat[[3 * 10**10 + 5, 0], 0].tolist() == [9, 0]

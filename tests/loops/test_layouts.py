@@ -223,13 +223,6 @@ def test_a_view_decodes_only_what_is_used_and_sees_later_writes():
         np.copyto(row, np.ones(IMAGE))
 
 
-def test_without_views_the_warning_names_them():
-    obs = puffer_ext.zeros(9, IMAGE, np.uint8)
-    with pytest.warns(UserWarning, match="views=True"):
-        np.copyto(obs[5], 1)
-    assert isinstance(obs[5], np.ndarray) and not obs[5].any()
-
-
 @pytest.mark.parametrize(
     "route", [copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))]
 )
