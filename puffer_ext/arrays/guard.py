@@ -22,7 +22,7 @@ class Decoded:
     """A copy of some rows, and the ways to read and to write them again."""
 
     def __init__(
-        self, store: Store, read: Callable[[], Tensor], write: Callable[[Tensor], None]
+        self, store: Store, read: Callable[[], Tensor], write: Callable[[Tensor], object]
     ) -> None:
         self._store, self._read, self._write = store, read, write
         self._changes: int | None = store.changes  # when the copy was last right

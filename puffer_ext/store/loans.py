@@ -182,7 +182,9 @@ class Loans:
         overlaps = before > 0 and self._blocks[self._starts[before - 1]].stop > start
         mapping, at = window.mapping_for(low, high, overlaps)
         # Its base is no array, so NumPy makes it the base of all its views, and it outlives them.
-        array = np.ndarray(shape, self._dtype, mapping, at + (first - start) * size, strides)
+        array: np.ndarray = np.ndarray(
+            shape, self._dtype, mapping, at + (first - start) * size, strides
+        )
         loan = _Loan(array, self._dropped.append)
         loan.blocks, loan.is_large = [], (self._lent_rows + rows) * size > _MOST_WAITING_BYTES
         self.out[id(loan)] = loan
@@ -301,7 +303,8 @@ class Loans:
         copies = [bytes(self._view(block)) for block in blocks]
         rows = np.frombuffer(b"".join(copies), np.uint8).reshape(len(slots), self._size)
         if len(slots) > 1 or blocks[0].digest is None:  # else that one row is known to differ
-            stored, slots = np.reshape(self._stored(slots), rows.shape), as_array(slots)
+            stored = np.frombuffer(self._stored(slots), np.uint8).reshape(rows.shape)
+            slots = as_array(slots)
             differing = np.flatnonzero((rows != stored).any(axis=1))
             differing = differing[slots[differing].argsort()]
             slots, rows = compact(slots[differing]), rows[differing]
