@@ -11,6 +11,7 @@ import torch
 from benchmarks import (
     disk,
     episodes,
+    forks,
     forms,
     kinds,
     loops,
@@ -26,6 +27,7 @@ from benchmarks.measure import Size, Tables
 
 SECTIONS = {
     "rollouts": rollouts,
+    "forks": forks,
     "replay": replay,
     "kinds": kinds,
     "loops": loops,

@@ -78,11 +78,14 @@ def _costs(
     places = min(3, max(1, count // (4 * sampled)))
     starts = ((count - sampled) * (2 * n + 1) // (2 * places) for n in range(places))
     samples = [frames[start : start + sampled] for start in starts]
-    kinds = [RAW, *[SHUFFLED] * (series.cell > 1 and has_stage)]
-    kinds += [DELTAS, *[PIXELS] * (image and has_stage)] * (width >= LINE)
+    kinds = [RAW]
+    if has_stage and series.cell > 1:
+        kinds.append(SHUFFLED)
+    if width >= LINE:
+        kinds += [DELTAS, PIXELS] if image and has_stage else [DELTAS]
     for kind in kinds:
         bodies = [[series.body(kind, own[:n]) for own in samples] for n in (1, sampled)]
-        for seals in (False, True)[: 1 + has_stage]:
+        for seals in (False, True) if has_stage else (False,):
             first, whole = (
                 _cost(series, kind, seals, *own) for own in zip(bodies, (1, sampled), strict=True)
             )

@@ -159,7 +159,7 @@ def test_an_index_beside_add_gives_whole_observations():
 
     def read():
         for _ in range(100):
-            rows = buffer.observations[:, 0]
+            rows = buffer.observations[np.arange(ROWS), 0]
             np.testing.assert_array_equal(rows, observation(FRAME, rows[:, 0, 0, 0]))
 
     beside([lambda: add(buffer, next(steps))], read)
