@@ -28,13 +28,13 @@ Sampler = Callable[[int, int], np.ndarray]
 NEVER = 1 << 62
 EARLY_BATCHES = 48  # until then a first choice is being made, and needs no second opinion
 _EVIDENCE_STEPS, _SEGMENT_EVIDENCE_STEPS = 4, 2  # before a measurement counts
-# Waits are in batches. They grow with the store's age up to these, and fit so often into a lap.
+# Waits are in batches, and grow with the store's age up to these limits.
 _LONGEST_LOOK_WAIT, _LONGEST_SURVEY_WAIT, _LEAST_LAP_WAIT = 1024, 1 << 15, 256
 _LOOKS_A_LAP = 4
-_NARROW_LOOK_BYTES = 2048  # divided by a frame's bytes, the looks in a lap of short frames
+_SHORT_FRAME_LOOK_BYTES = 2048  # divided by a frame's bytes, the looks in a lap of short frames
 _SURVEYED_BATCHES, _SURVEYED_ENVS, _SURVEYED_BYTES = 64, 8, 1 << 19
 _CHANGED = 2  # times the bytes that an observation took at the last survey
-_MOST_FOLLOWED = 1.3  # new frames a step, beyond which the frames engine may find more of them
+_MOST_NEW_FRAMES = 1.3  # new frames a step, beyond which the frames engine may find more of them
 _FAILED_SHARE = 0.8  # of an observation's bytes
 
 
@@ -43,8 +43,8 @@ class Cost(NamedTuple):
 
     frames: float  # new ones in each
     record: float  # bytes for each of those
-    slides: int
-    breaks: int
+    slides: int  # observations that continued the stack of the one before
+    breaks: int  # observations that did not
 
     @property
     def size(self) -> float:
@@ -102,26 +102,28 @@ class Chooser:
         age, cost = self.written // self._grid.envs, self._take_cost(counts)
         self._look_in(wait := min(age // 4, self._longest_look_wait(current)))
         may_fail = self.adapts and not current.stage  # a stage shrinks what the tally counts
-        failed = bool(cost and may_fail and cost.size >= _FAILED_SHARE * self._row.size)
-        broken = bool(cost and current.stack != FLAT and 8 * cost.slides < cost.breaks)
+        saves_little = bool(cost and may_fail and cost.size >= _FAILED_SHARE * self._row.size)
+        stopped_sliding = bool(cost and current.stack != FLAT and 8 * cost.slides < cost.breaks)
         changed = cost and not 1 / _CHANGED < self._surveyed_size / (cost.size + LINE) < _CHANGED
         if changed:  # this tally mixes the data before the change and after it, so look again soon
             self._look_in(self._evidence)
         if cost and (changed or age >= self._next_survey):
             self._surveyed_size = cost.size + LINE
 
-        if broken or changed or age >= self._next_stack_look:
+        if stopped_sliding or changed or age >= self._next_stack_look:
             self._next_stack_look = age + min(age // 4, _LONGEST_SURVEY_WAIT)
-            if (stack := self._stack_for(current, cost, broken, sample)) != current.stack:
+            if (stack := self._stack_for(current, cost, stopped_sliding, sample)) != current.stack:
                 self._next_survey = 0  # the codecs must be weighed again on the new stack's frames
                 self._look_in(self._evidence)
                 return current._replace(stack=stack)
         if len(self._codecs) == 1 or (cost and self._is_calm(current, cost)):
             self._proposed = None
             return current._replace(stage=self._stage)
-        if not (age >= self._next_survey or self._proposed or failed or changed):
+        if not (age >= self._next_survey or self._proposed or saves_little or changed):
             return None
-        chosen = self._choose(current, cost, sample, failed) if cost or current.is_dense else None
+        chosen = (
+            self._choose(current, cost, sample, saves_little) if cost or current.is_dense else None
+        )
         if chosen is None or self._proposed:
             self._next_survey = 0
             self._look_in(max(self._evidence, wait // 2))
@@ -142,16 +144,18 @@ class Chooser:
         return current if chosen is None or chosen.is_dense else chosen
 
     def _stack_for(
-        self, current: Encoding, cost: Cost | None, broken: bool, sample: Sampler
+        self, current: Encoding, cost: Cost | None, stopped_sliding: bool, sample: Sampler
     ) -> Stack:
         slides = cost and cost.slides > cost.breaks
         if not self._stacks or self._grid.by_env or current.is_dense or slides:
             return current.stack
         rows = sample(min(3 * self._evidence, self._sample_sizes()[0]), 1)
-        return stack_in(rows, self._row, self._grid.columns) or (FLAT if broken else current.stack)
+        return stack_in(rows, self._row, self._grid.columns) or (
+            FLAT if stopped_sliding else current.stack
+        )
 
     def _choose(
-        self, current: Encoding, cost: Cost | None, sample: Sampler, failed: bool
+        self, current: Encoding, cost: Cost | None, sample: Sampler, saves_little: bool
     ) -> Encoding | None:
         """None if it is too early to tell."""
         grid, row, rows = self._grid, self._row, sample(*self._sample_sizes())
@@ -165,13 +169,13 @@ class Chooser:
             measured = survey(rows, row, stack, grid.columns)
         if (
             measured.distinct == 0
-            and not failed
+            and not saves_little
             and stack == current.stack
             and not current.is_dense
         ):
             self._proposed = None
             return current  # the sample has no new frame, and so says nothing of any codec
-        known = None if self.is_early or failed else Encoding(current.codec, current.stage)
+        known = None if self.is_early or saves_little else Encoding(current.codec, current.stage)
         access = (
             policy.streamed(row.size)
             if grid.by_env
@@ -180,11 +184,13 @@ class Chooser:
         chosen = policy.choose(measured, known, access, self._stage).under(current.narrowing)
         if not chosen.is_dense and not (grid.by_env and chosen.codec is Codec.DELTA):
             chosen = chosen._replace(stack=stack)
-        if failed and chosen == current:
+        if saves_little and chosen == current:
             # The tally covers all envs and the sample only some, so the tally's failure counts.
             chosen = DENSE.under(current.narrowing)
-        # Rows in several encodings are sampled more slowly, so one odd survey must not cause that.
-        is_sure = self.is_early or failed or grid.by_env or chosen in (current, self._proposed)
+        # Mixed encodings are slow to sample, so a change needs two surveys that agree.
+        is_sure = (
+            self.is_early or saves_little or grid.by_env or chosen in (current, self._proposed)
+        )
         self._proposed = None if is_sure else chosen
         return chosen
 
@@ -200,8 +206,8 @@ class Chooser:
         """Whether deltas do so well that nothing else needs measuring."""
         as_image = Codec.PIXELS in self._codecs and is_image(self._row, current.stack)
         calm = policy.is_calm(self._row.size // current.stack.frames, cost.record, as_image)
-        is_followed = cost.frames * self._grid.columns < _MOST_FOLLOWED
-        return calm and is_followed and current.codec is Codec.DELTA
+        has_few_new_frames = cost.frames * self._grid.columns < _MOST_NEW_FRAMES
+        return calm and has_few_new_frames and current.codec is Codec.DELTA
 
     def _sample_sizes(self) -> tuple[int, int]:
         size, least = self._row.size, self._evidence
@@ -219,12 +225,12 @@ class Chooser:
         # If short rows turn to noise, their index soon passes `auto`'s bound, so look more often.
         looks, width = _LOOKS_A_LAP, self._row.size // current.stack.frames
         if not current.is_dense and not self._grid.by_env:
-            looks = max(looks, _NARROW_LOOK_BYTES // max(width, LINE))
+            looks = max(looks, _SHORT_FRAME_LOOK_BYTES // max(width, LINE))
         return min(_LONGEST_LOOK_WAIT, self._grid.batches // looks)
 
     def _survey_wait(self, age: int, chosen: Encoding) -> int:
-        """Rows that are held as they are cost the same when they calm down, so only a survey can
-        tell. It has to do so soon, for a lap to give their memory back.
+        """The size of uncoded rows never shows that a codec would now work. Only a survey does, and
+        it has to come soon for the next lap to give their memory back.
         """
         wait = min(age // 4 if self.is_early else age, _LONGEST_SURVEY_WAIT)
         if chosen.codec in (Codec.DENSE, Codec.FRAMES):

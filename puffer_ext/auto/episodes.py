@@ -18,7 +18,7 @@ from puffer_ext.codec.delta.records import LINE
 from puffer_ext.codec.series import DELTAS, PIXELS, RAW, SHUFFLED, Body, Series
 
 _TIME_WEIGHT, _COMPRESSOR_TIME_WEIGHT, _RUN = 2.5, 0.2, 64
-_GENERAL_BLOCK_BYTES = 96 << 10  # that such a library would hand to its compressor
+_GENERAL_BLOCK_BYTES = 96 << 10  # the block of a general array library's compressor
 _MARGIN = 0.92  # by which another plan must seem smaller, as a sample misleads
 _SAMPLED_BYTES, _LEAST_SAMPLED, _MOST_CHUNK_BYTES = 96 << 10, 4, 1 << 22
 _CHUNK_INDEX_BYTES = 16
@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     kind: int
     seals: bool
     length: int  # frames in a chunk, at most
-    frame_bytes: float  # that it expects
+    frame_bytes: float  # the stored bytes that are expected for a frame
 
 
 class _Cost(NamedTuple):
@@ -38,7 +38,7 @@ class _Cost(NamedTuple):
 
     size: float
     opening: float  # the time that the second stage takes
-    applying: float  # and that the records do
+    applying: float  # the time to apply its records
 
 
 def stage_for(method: Method) -> Stage | None:
@@ -107,7 +107,7 @@ def _cost(series: Series, kind: int, seals: bool, bodies: list[Body], frames: in
 
 
 def _time(first: _Cost, later: _Cost, length: int, depth: int, width: int, rows: int) -> float:
-    """Each chunk that they touch is opened whole, and its records are applied from its start."""
+    """The time to read `rows` rows. Each chunk is opened whole, and applied from its start."""
     frames = rows + depth - 1
     chunks = 1 + (frames - 1) / length
     opening = _CHUNK + first.opening + (length - 1) * later.opening + first.applying

@@ -32,9 +32,9 @@ from puffer_ext.engines.rows import Rows, RowType, in_planes, narrowed
 _LONGEST_WAIT, _LONGEST_CONSTANT_WAIT = 4096, 8  # in writes
 _GLANCES_A_LAP, _LEAST_GLANCE_WAIT = 8, 16  # the latter in writes
 _MOST_NARROWINGS = 4  # that a store's parts may have at once
-_TABLES_ON_TRUST = 2  # that may be taken at first sight. Later ones must be found twice.
+_UNCONFIRMED_TABLES = 2  # that may be taken at first sight. Later ones must be found twice.
 # How many of a write's numbers are tried first, counted for repeats, and tried in the end.
-_GLIMPSED, _COUNTED, _STUDIED = 64, 1 << 12, 1 << 15
+_QUICK_SAMPLE, _REPEAT_SAMPLE, _FULL_SAMPLE = 64, 1 << 12, 1 << 15
 _LEAST_TABLE_LENGTH, _LEAST_TABLE_STORE_BYTES = 256, 1 << 18
 _MOST_SINGLE = 0.7  # in an image, at most this share of a row's values come only once
 
@@ -50,7 +50,7 @@ class Narrower:
         self._wait = 0  # the writes between the last two looks, or 0 before the first choice
         self._constants = 0  # the looks that saw only one constant
         self._misfit_at, self._misfit_wait = 0, 0  # the last write that did not fit, and its wait
-        self._tables_on_trust = _TABLES_ON_TRUST
+        self._unconfirmed_tables = _UNCONFIRMED_TABLES
         self.proposed: Narrowing | None = None  # found by the last look, and not yet confirmed
         self._rows_since_glance = self._glanced_at = 0
         self._kind: tuple[bytes, bool] | None = None  # of the numbers at the last glance
@@ -73,9 +73,12 @@ class Narrower:
         return self.writes >= self._glanced_at + _LEAST_GLANCE_WAIT
 
     def glance(self, rows: Rows) -> None:
-        """Whole and short numbers have bytes that are always blank, and images repeat values."""
+        """Look at once if the numbers' blank bytes or repeats differ from the last glance's.
+
+        Whole and short numbers have bytes that are always blank, and images repeat values.
+        """
         bits = rows[0].view(bits_type(self._row.dtype))
-        some = _spread(bits, _GLIMPSED).copy()
+        some = _spread(bits, _QUICK_SAMPLE).copy()
         places = some.view(np.uint8).reshape(len(some), -1)
         blank = ((places == 0) | (places == 255)).all(axis=0)
         kind = blank.tobytes(), len({*some.tolist()}) < len(some)
@@ -116,19 +119,17 @@ class Narrower:
         if isinstance(found, ValueTable) and found not in held:
             # An image soon shows all its values. If new ones keep coming, the table would overflow.
             is_settled = found is proposed and 8 * found.is_known.sum() <= 9 * known
-            is_sure = is_settled or (must_decide and self._tables_on_trust > 0)
+            is_sure = is_settled or (must_decide and self._unconfirmed_tables > 0)
             if is_sure:
-                self._tables_on_trust -= 1
+                self._unconfirmed_tables -= 1
         else:
             is_sure = found is not None and (found is proposed or must_decide)
         self.proposed = None if is_sure else found
         chosen = found if is_sure else current if fits else None
         if not fits:
             self._after_misfit()
-        elif not (
-            self.proposed and proposed is None and self._wait
-        ):  # a new find is checked sooner
-            self.put_off()
+        elif not (self.proposed and proposed is None and self._wait):
+            self.put_off()  # but not while a new proposal waits to be confirmed
         is_narrowest = chosen and chosen.narrow.itemsize == 1
         self.next_look = NEVER if is_narrowest else self.writes + self._wait
         return chosen
@@ -144,7 +145,7 @@ class Narrower:
     ) -> Iterator[Narrowing]:
         """The narrowings to fewer than `size` bytes that are worth a try, the narrowest first."""
         has_room, numbers = len(held) < _MOST_NARROWINGS, bits.view(self._row.dtype)
-        samples = _spread(numbers, _GLIMPSED).copy(), _spread(numbers, _STUDIED)
+        samples = _spread(numbers, _QUICK_SAMPLE).copy(), _spread(numbers, _FULL_SAMPLE)
         casts = [cast for cast in self._casts.values() if has_room or cast in held]
         for own_size in (1, 2, 4):
             if own_size < size:
@@ -156,14 +157,14 @@ class Narrower:
                     yield table
 
     def _is_image(self, bits: np.ndarray) -> bool:
-        times = np.unique(_spread(bits[-self._length :], _COUNTED), return_counts=True)[1]
+        times = np.unique(_spread(bits[-self._length :], _REPEAT_SAMPLE), return_counts=True)[1]
         return np.count_nonzero(times == 1) <= _MOST_SINGLE * len(times)
 
     def _new_table(self, bits: np.ndarray) -> ValueTable | None:
         """A table whose channels seem to have scales of their own, or else the fewest that fit."""
-        bits = bits[-self._length * (1 + _STUDIED // self._length) :]
+        bits = bits[-self._length * (1 + _FULL_SAMPLE // self._length) :]
         values = {
-            channels: [distinct(_spread(own.ravel(), _STUDIED)) for own in channels.of(bits)]
+            channels: [distinct(_spread(own.ravel(), _FULL_SAMPLE)) for own in channels.of(bits)]
             for channels in _possible_channels(self._row.shape)
         }
         fitting = [channels for channels, own in values.items() if max(map(len, own)) <= CODES]

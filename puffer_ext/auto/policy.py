@@ -69,7 +69,7 @@ def streamed(size: int) -> Access:
 
 
 def sampled(columns: int, scattered: bool = False) -> Access:
-    """Under scattered writes a close call goes to the smaller encoding, as a new store's might."""
+    """For rows that are sampled. Under scattered writes, memory weighs more against time."""
     return Access(True, columns, 64, 1500, 6 * _COPIED_BYTE, 0.5 if scattered else TIME_WEIGHT)
 
 
@@ -108,7 +108,7 @@ class Measurement(NamedTuple):
 
     width: int  # bytes in a frame
     depth: int  # frames in an observation
-    followed: float  # for each observation, its frames that the one before lacks
+    new_frames: float  # for each observation, its frames that the one before lacks
     distinct: float | None  # for each observation, its frames that no recent one has
     delta_bytes: float  # for each new frame
     pixels: PixelCost | None = None
@@ -137,35 +137,39 @@ def choose(
 
 def _is_smaller_as_pixels(measured: Measurement, was_pixels: bool) -> bool:
     """Under a compressor, which sees a whole chunk of deltas but each pixel record alone."""
-    width, _, followed, distinct, delta_bytes, pixels, _ = measured
-    if pixels is None or distinct is None or (followed <= 1 and is_calm(width, delta_bytes, True)):
+    width, _, new_frames, distinct, delta_bytes, pixels, _ = measured
+    if (
+        pixels is None
+        or distinct is None
+        or (new_frames <= 1 and is_calm(width, delta_bytes, True))
+    ):
         return False
     as_pixels = distinct * (pixels.record_bytes + _PIXEL_FRAME_BYTES)
-    chunked = followed * delta_bytes * _SEALED_CHUNK
+    chunked = new_frames * delta_bytes * _SEALED_CHUNK
     margin = _MARGIN if was_pixels else 1 / _MARGIN
     return not is_calm(width, delta_bytes) or as_pixels * margin < chunked
 
 
 def _options(measured: Measurement, access: Access) -> Iterator[tuple[Encoding, float, float]]:
     """Each encoding with the bytes that it holds for a step, and the time that it adds."""
-    width, depth, followed, distinct, delta_bytes, pixels, packed_bytes = measured
+    width, depth, new_frames, distinct, delta_bytes, pixels, packed_bytes = measured
     columns = access.columns
     yield DENSE, columns * depth * width, 0
 
     # A sample decodes its own frames and, on average, half of those that are coded with them.
-    followed, own = followed * columns, depth + columns - 1
+    new_frames, own = new_frames * columns, depth + columns - 1
     chunk = min(32, 2 + max(2 * width, 4096) // max(1, delta_bytes)) if access.sampled else 0
-    decoded, gathering = (own + chunk / 2, _GATHERED_ITEM) if access.sampled else (followed, 0)
+    decoded, gathering = (own + chunk / 2, _GATHERED_ITEM) if access.sampled else (new_frames, 0)
     record_time = _DELTA + delta_bytes * (_DELTA_BYTE if delta_bytes < width else _COPIED_BYTE)
     index = 6 * columns if access.sampled else 0
-    yield DELTA, followed * delta_bytes + index, (followed + decoded) * record_time + gathering
+    yield DELTA, new_frames * delta_bytes + index, (new_frames + decoded) * record_time + gathering
     if packed_bytes is not None:
-        time = _PACKET + width * (followed * _SEALED_BYTE + decoded * _UNSEALED_BYTE)
-        yield STAGED, followed * packed_bytes + index, time + gathering
+        time = _PACKET + width * (new_frames * _SEALED_BYTE + decoded * _UNSEALED_BYTE)
+        yield STAGED, new_frames * packed_bytes + index, time + gathering
 
     if distinct is None:
         return
-    distinct, finding = distinct * columns, followed * (_FOUND_FRAME + width * _COPIED_BYTE)
+    distinct, finding = distinct * columns, new_frames * (_FOUND_FRAME + width * _COPIED_BYTE)
     yield FRAMES, distinct * (width + 20) + 4 * columns, finding
     if pixels is None:
         return

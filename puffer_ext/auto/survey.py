@@ -33,7 +33,7 @@ def stack_in(sample: np.ndarray, row: RowType, columns: int) -> Stack | None:
     if not (stack := next(filter(None, (find_stack(row.shape, *pair) for pair in pairs)), None)):
         return None
     # Half of an image can line up with its other half by chance, but not at most steps. One write
-    # of a step is enough, since an obs follows nothing where actors take turns.
+    # of a step that slides is enough, since obs never slides where actors take turns.
     frames = sample.reshape(*sample.shape[:2], stack.pixels, stack.frames, -1)
     slides: dict[tuple[int, int], bool] = defaultdict(bool)
     for back, at in enumerate(writes[: _CHECKED_STEPS * columns]):
@@ -53,14 +53,14 @@ def survey(sample: np.ndarray, row: RowType, stack: Stack, columns: int) -> Meas
     counted = max(2, min(len(sample) // (2 * columns), _COUNTED_STEPS) * columns)
     framing, depth = framing_for(row, stack), stack.frames
     frames = to_planes(sample, framing.order).reshape(*sample.shape[:2], depth, -1)
-    width, (followed, distinct, pairs) = frames.shape[-1], _sharing(frames, counted)
+    width, (new_frames, distinct, pairs) = frames.shape[-1], _sharing(frames, counted)
     pairs = pairs[:: 1 + len(pairs) // (1 + min(_CODED_PAIRS, 1 + _CODED_BYTES // width))]
     if not pairs:
-        return Measurement(width, depth, followed, distinct, 0)
+        return Measurement(width, depth, new_frames, distinct, 0)
     delta = fmean(min(width, delta_bytes(np.stack(pair))) for pair in pairs)
-    measured = Measurement(width, depth, followed, distinct, delta)
+    measured = Measurement(width, depth, new_frames, distinct, delta)
     tried = is_image(row, stack) and not policy.is_calm(width, delta, image=True)
-    if tried or (distinct < _MUCH_SHARING * followed and width >= WIDE_FRAME):
+    if tried or (distinct < _MUCH_SHARING * new_frames and width >= WIDE_FRAME):
         measured = measured._replace(pixels=_pixel_cost(pairs, framing.geometry))
     fast = min(delta, measured.pixels.record_bytes if measured.pixels else width)
     return measured._replace(packed_bytes=_packed_bytes([frame for _, frame in pairs], fast))
@@ -77,7 +77,7 @@ def survey_segments(
         return Measurement(row.size, 1, 1, None, delta, None, _packed_bytes(sample[-1], delta))
     # Segments of deltas know no stack: each step is one record of all its frames.
     measured = survey(sample, row, stack, 1)
-    return measured._replace(followed=measured.depth, delta_bytes=delta / measured.depth)
+    return measured._replace(new_frames=measured.depth, delta_bytes=delta / measured.depth)
 
 
 def _packed_bytes(frames: Sequence[np.ndarray] | np.ndarray, fast_bytes: float) -> float | None:
@@ -88,10 +88,10 @@ def _packed_bytes(frames: Sequence[np.ndarray] | np.ndarray, fast_bytes: float) 
 
 
 def _sharing(frames: np.ndarray, counted: int) -> tuple[float, float, list[list[np.ndarray]]]:
-    """`followed`, `distinct`, and each distinct frame after the one that it would be coded from."""
+    """`new_frames`, `distinct`, and each distinct frame after the one it would be coded from."""
     batches, streams, depth, width = frames.shape
     blank = hash(bytes(width))
-    followed, distinct, pairs, known = 0, 0, [], {blank}
+    new_frames, distinct, pairs, known = 0, 0, [], {blank}
     for stream in range(streams):
         before: list[int] = []
         # Python's hash is seeded anew in each process, but only equality counts here.
@@ -102,7 +102,7 @@ def _sharing(frames: np.ndarray, counted: int) -> tuple[float, float, list[list[
             names = hashes[batch * depth : (batch + 1) * depth]
             if batch >= batches - counted and names != before:
                 slid = depth > 1 and names[:-1] == before[1:]
-                followed += 1 if slid else depth - names.count(blank)
+                new_frames += 1 if slid else depth - names.count(blank)
                 distinct += len({*names} - known)
                 if names[-1] not in known:
                     observation = frames[batch, stream]
@@ -110,7 +110,7 @@ def _sharing(frames: np.ndarray, counted: int) -> tuple[float, float, list[list[
                     pairs.append([base, observation[-1]])
             known.update(names)
             before = names
-    return followed / (counted * streams), distinct / (counted * streams), pairs
+    return new_frames / (counted * streams), distinct / (counted * streams), pairs
 
 
 def _pixel_cost(pairs: list[list[np.ndarray]], geometry: Geometry) -> PixelCost:

@@ -116,10 +116,10 @@ class Engine(ABC):
         """Make sure of the room to write those slots, so that running out changes nothing."""
 
     @abstractmethod
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         """Copy a row into each slot, in that order.
 
-        Rows that are written `aside` are old ones. They are compared only with each other.
+        Rows that `are_old` are only being moved, and are compared only with each other.
         """
 
     def forget(self) -> None:
@@ -178,5 +178,5 @@ class ReadOnlyEngine(Engine):
     def reserve(self, slots: Slots) -> None:
         raise NotImplementedError
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         raise NotImplementedError

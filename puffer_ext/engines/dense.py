@@ -39,7 +39,7 @@ class DenseEngine(Engine):
     def reserve(self, slots: Slots) -> None:
         self._rows.prepare(slots)
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         if not isinstance(slots, range):
             self._rows.put_rows(slots, as_matrix(rows, len(slots)))
             return

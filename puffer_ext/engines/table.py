@@ -37,7 +37,7 @@ UNCODED_COLUMNS, COLUMNS = 5, 7
 KIND_BITS = 3
 
 # Columns of the stream table, before one of the engine's own. It has a row for each env, and once
-# rows are written aside, another.
+# old rows are moved, another.
 NEWEST = 0  # the entry that has its newest frame
 ANCHOR = 1  # a raw frame that its records start from
 ANCHOR_WASTE = 2  # bytes that a closer anchor might have saved
@@ -123,7 +123,7 @@ class TableEngine(Engine):
         return self._extents.is_hollow
 
     def _add_streams(self) -> None:
-        """One for each env. The second time, these are for the rows that are written aside."""
+        """One for each env. The second time, these are for old rows that are moved."""
         count, size = len(self.streams) + self.grid.envs, self.depth * self.width
         require_memory(count * size)
         streams, latest = np.zeros((count, STREAM_COLUMNS), np.int32), np.zeros(count * size, BYTE)

@@ -26,7 +26,7 @@ MAIN_LANE, ANCHOR_LANE, STAGING_LANE = range(LANES := 3)
 MOST_EXTENTS = 2**31 - 1
 
 _LEAST_HOLLOW_BYTES = 1 << 20
-_IDLE_SHARE_ON_DISK, _LEAST_IDLE_ON_DISK = 16, 4  # that a file keeps for the next writes
+_IDLE_SHARE_ON_DISK, _LEAST_IDLE_ON_DISK = 16, 4  # a file keeps 1/16 of its used extents, plus 4
 _NEXT, _LIVE = range(2)  # an extent: the one after it in its lane or free list, and its live bytes
 # Counters. The two free lists hold extents that are still resident, and those that are not.
 _EXTENT_BYTES, _TOP, _IDLE, _RELEASED, _RELEASED_COUNT, _IDLE_COUNT = range(6)
@@ -138,7 +138,7 @@ def _forget(log: Log, extent: int, size: int) -> None:
 
 @inline
 def _make_room(log: Log, lane: int) -> None:
-    """Give the lane a new extent if its own is full. A lane counts as one live byte of that."""
+    """Give the lane a new extent if its own is full. One live byte keeps that from being freed."""
     _, extents, counters = log
     if counters[_FILLED + lane] < counters[_EXTENT_BYTES]:
         return
@@ -159,7 +159,7 @@ def _make_room(log: Log, lane: int) -> None:
 
 @inline
 def begin(log: Log, lane: int, spans: np.ndarray, span: int) -> None:
-    """Make it an empty span at the lane's end."""
+    """Start `spans[span]` as an empty span at the lane's end."""
     _make_room(log, lane)
     spans[span, FIRST], spans[span, OFFSET] = log[2][_HEADS + lane], log[2][_FILLED + lane]
     spans[span, SIZE] = 0

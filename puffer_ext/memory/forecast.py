@@ -22,21 +22,21 @@ class Size(NamedTuple):
 
 
 class Forecast:
-    """All that are alive count together, since a Dict's keys and a process's buffers share RAM."""
+    """All live forecasts are added up, since their stores share the RAM."""
 
     _all: ClassVar[WeakValueDictionary[int, "Forecast"]] = WeakValueDictionary()
 
     def __init__(self, steps: int, envs: int, folder: Path | None, cures: str) -> None:
         self.steps, self._envs, self._folder, self._cures = steps, envs, folder, cures
         self._now = self._full = self._measured = Size(0, 0, 0)
-        self._is_news = self.has_warned = False
+        self._has_new_projection = self.has_warned = False
         Forecast._all[id(self)] = self
 
     def update(self, now: Size) -> None:
         """A projection is judged one call later, by when the other keys have theirs too."""
         self._now, before = now, self._measured
-        if self._is_news and not self.has_warned:
-            self._is_news = False
+        if self._has_new_projection and not self.has_warned:
+            self._has_new_projection = False
             self._judge()
         least = max(_LEAST_ROWS // self._envs, _LEAST_STEPS)
         if now.steps - before.steps >= max(
@@ -44,14 +44,16 @@ class Forecast:
         ):
             self._measured = now
             if before.steps:  # the first rows also pay for what does not grow
-                laps = (self.steps - now.steps) / (now.steps - before.steps)
+                intervals_left = (self.steps - now.steps) / (now.steps - before.steps)
                 host, disk = (
                     max(0, new - old) for new, old in zip(now[1:], before[1:], strict=True)
                 )
                 self._full = Size(
-                    self.steps, now.host + int(host * laps), now.disk + int(disk * laps)
+                    self.steps,
+                    now.host + int(host * intervals_left),
+                    now.disk + int(disk * intervals_left),
                 )
-                self._is_news = True
+                self._has_new_projection = True
 
     def _judge(self) -> None:
         alive = (ref() for ref in Forecast._all.valuerefs())  # a copy, as threads may add to it

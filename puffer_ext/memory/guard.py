@@ -7,7 +7,7 @@ from puffer_ext.memory import limits
 from puffer_ext.memory.limits import LastAnswer, size_text
 
 # All stores together may grow by an allowance before the system is asked again. The allowance is a
-# share of the free memory, within these two sizes, and beyond the smaller one it lasts a second.
+# share of the free memory, within these two sizes. After STEP_BYTES, it is renewed every second.
 STEP_BYTES, _MOST_UNASKED_BYTES = 1 << 22, 1 << 26
 _MOST_UNASKED_SECONDS = 1.0
 MOST_CREDIT = _MOST_UNASKED_BYTES // 4

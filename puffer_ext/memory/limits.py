@@ -66,7 +66,7 @@ def _psutil() -> Any:
 
 @cache
 def _knows_swap(ask: Callable[[], object]) -> bool:
-    """In some sandboxes it warns at every call."""
+    """Whether `swap_memory` works without the warning that some sandboxes give at every call."""
     with unforked, warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always")
         ask()
@@ -102,7 +102,7 @@ def _container_room(swap: int) -> int:
 
 
 def _groups() -> Iterator[tuple[Path, bool]]:
-    """The folders of its own cgroups and their parents. Inside a container only the root exists."""
+    """The folders of this process's cgroups and their parents. A container has only the root."""
     lines = []
     with suppress(OSError):
         lines = _OWN_GROUPS.read_text().splitlines()

@@ -58,7 +58,7 @@ class Region:
     def release(self, first_page: int, pages: int) -> bool:
         """Give pages back to the system. What they hold afterwards depends on the system.
 
-        False if a file has to keep them. Else they must get their disk space again before any use.
+        False if a file cannot free the pages. Freed pages of a file must be allocated before reuse.
         """
         advice = getattr(mmap, "MADV_REMOVE" if self.is_file else "MADV_DONTNEED", None)
         with contextlib.suppress(OSError):

@@ -46,7 +46,7 @@ class Scratch:
             self._stamps = np.frombuffer(mmap.mmap(-1, size), np.uint32)
             # Locked so that no stamp lands during a child's read. A dead process's lock is let go.
             self._lock_file = scratch_file(self.folder)
-        self._reader, self._reads = threading.RLock(), 0
+        self._reader, self._lock_depth = threading.RLock(), 0
         Scratch._all.add(self)
 
     def __del__(self) -> None:
@@ -63,7 +63,7 @@ class Scratch:
                     self._stamps[places] = Scratch.forks
 
     def _places(self, slots: np.ndarray) -> np.ndarray:
-        """Of their stamps. The slots of a store that has grown start again at the first stamp."""
+        """The index of each slot's stamp. Slots that `grow` added wrap around."""
         return slots // self._per_stamp % len(self._stamps)
 
     @contextmanager
@@ -84,7 +84,7 @@ class Scratch:
     @contextmanager
     def _locked(self, shared: bool) -> Iterator[None]:
         """Where the file system has no locks, no child can be reading, as each is refused."""
-        self._reads += 1
+        self._lock_depth += 1
         try:
             try:
                 fcntl.lockf(self._lock_file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
@@ -98,8 +98,8 @@ class Scratch:
                     ) from error
             yield
         finally:
-            self._reads -= 1
-            if not self._reads:
+            self._lock_depth -= 1
+            if not self._lock_depth:
                 with suppress(OSError):
                     fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
 
@@ -129,7 +129,7 @@ def _count_fork() -> None:
 def _inherit() -> None:
     for scratch in Scratch._all:
         scratch.inherited_at = scratch.inherited_at or Scratch.forks
-        scratch._reader, scratch._reads = threading.RLock(), 0
+        scratch._reader, scratch._lock_depth = threading.RLock(), 0
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,6 +4,7 @@ Each byte has one place, so two parts that overlap share their memory as two vie
 """
 
 import ctypes
+import errno
 import mmap
 import os
 import sys
@@ -113,7 +114,7 @@ class FileWindow(Window):
         return memoryview(mapping)[start - first : stop - first]
 
     def put(self, start: int, data: memoryview) -> None:
-        with unforked:  # or it could come between the copy that a child gets and the fork
+        with unforked:  # or this write could land after a child's copy, and before the fork
             self.view(start, start + len(data))[:] = data
 
     def expect(self, start: int, stop: int) -> None:
@@ -159,16 +160,24 @@ class FileWindow(Window):
 
     def _copy_for_child(self) -> None:
         """A forked process would share the file, where it has its own copy of a dense array."""
-        self._child_file = child_file = _sparse_file(self._size)
         own, stop = self._file.fileno(), 0
-        with suppress(OSError):  # which the search raises once there is no more data
+        try:
+            self._child_file = _sparse_file(self._size)
             while True:
                 start = os.lseek(own, stop, os.SEEK_DATA)
                 stop = min(os.lseek(own, start, os.SEEK_HOLE), start + (1 << 20))
-                os.pwrite(child_file.fileno(), os.pread(own, stop - start, start), start)
+                stop = start + os.pwrite(
+                    self._child_file.fileno(), os.pread(own, stop - start, start), start
+                )
+        except (OSError, MemoryError) as error:
+            if getattr(error, "errno", None) != errno.ENXIO:  # which means that no data is left
+                self._child_file = None
 
     def _after_fork(self, in_child: bool) -> None:
         spare, self._child_file = self._child_file, None
+        if in_child and not spare:  # no error can be raised here, and its rows would be wrong
+            os.write(2, b"puffer-ext: no memory to give this forked process the rows on loan.\n")
+            os._exit(1)
         if spare and in_child:
             self._file, spare = spare, self._file
             for mapping, start in [*self._starts.items()]:

@@ -9,7 +9,7 @@ _SMALL_BYTES = 1 << 13
 # The rows that wait may take a hundredth of the dense size, kept within these two sizes, but never
 # more than an eighth of it.
 _LEAST_WAITING_BYTES, _MOST_WAITING_BYTES = 1 << 15, 1 << 17
-_FEW_WRITES = 4  # the small writes that get room at once while they may not wait
+_FEW_WRITES = 4  # room is reserved for so many small writes, where they cannot be buffered
 
 
 class Backlog:

@@ -50,7 +50,7 @@ class Store(ABC):
     changes = 0  # grows with every write, so that a copy can tell that it is stale
     loans: Loans | None = None
     _followers: WeakSet[Follower] | None = None  # those that are told before the next write
-    _source_followers: WeakSet[Follower] | None = None  # while it shares another store's bytes
+    _source_followers: WeakSet[Follower] | None = None  # while this twin shares bytes
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class Store(ABC):
             loans.overwrite(slots, partial(self.write_stored, slots, *values))
 
     def _write_unless_lent(self, slots: Slots, values: tuple[Any, ...]) -> Loans | None:
-        """Returns the loans instead, if there are any. Only under the lock is that sure."""
+        """Write, or return the ledger if rows are on loan. Call this under the lock."""
         if self.loans and self.loans.out:
             return self.loans
         if self._followers is not None:
@@ -156,7 +156,7 @@ class Store(ABC):
         return np.empty((count, *self.shape), self.dtype)
 
     def _cast(self, value: Any) -> Any:
-        """As `_new_rows` can be assigned it."""
+        """Convert `value`, so that it can be assigned into the array from `_new_rows`."""
         return value
 
     def write_steps(self, start: int, *columns: np.ndarray) -> None:
@@ -210,7 +210,7 @@ class Store(ABC):
         """`read` with no look at the loans."""
 
     def read_bytes(self, slots: np.ndarray) -> np.ndarray:
-        """The same as bytes of any shape, for the ledger, which keeps all writers out."""
+        """`read_stored` as raw bytes. Only for the ledger, which keeps all writers out."""
         return self.read_stored(slots).reshape(-1).view(np.uint8)
 
     def ledger(self) -> Loans:
@@ -241,7 +241,7 @@ class Store(ABC):
         return holding([self], make)
 
     def add_follower(self, follower: Follower) -> None:
-        """It is told once, before the next write, if it is still alive. Call this in `holding`."""
+        """Tell a live `follower` once, before the next write. Call this in `holding`."""
         self._all_followers().add(follower)
 
     def _all_followers(self) -> WeakSet[Follower]:

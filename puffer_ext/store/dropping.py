@@ -38,7 +38,8 @@ def _wait_and_do(work: Callable[[], None]) -> Generator[object, Any, None]:
 
 def _raising_when_freed(error: BaseException) -> object:
     """Python frees a finalizer's result once the finalizer is over, and no Python code runs in
-    this one's `__del__`. It can only name a class to raise, so calling that class gives the error.
+    the result's `__del__`. That can only name a class to raise, so we make a class whose call
+    returns the error.
     """
     same_error = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
     arguments = ctypes.c_ulong(get_ident()), ctypes.py_object(same_error)

@@ -36,7 +36,7 @@ from puffer_ext.store.upkeep import Upkeep
 T = TypeVar("T")
 
 _MOST_BATCHES_UNREVIEWED = 1024
-_MOST_FILLS = 8  # each fill is a part, for as long as one of its rows is left
+_MOST_PARTS_FOR_FILL = 8  # each fill is a part, for as long as one of its rows is left
 _LEAST_PIECE_BYTES, _PIECE_SHARE = 1 << 14, 128  # a long write's pieces are a share of the whole
 
 
@@ -137,7 +137,7 @@ class HostStore(PartedStore):
         self._backlog.close()
 
     def fill(self, slots: Slots, row: np.ndarray) -> bool:
-        if self.method.name == "none" or len(self._parts.by_number) > _MOST_FILLS:
+        if self.method.name == "none" or len(self._parts.by_number) > _MOST_PARTS_FOR_FILL:
             return False
         value = as_matrix(self.row_type.rows([row], 1), 1)[0].copy()
         engine = ConstantEngine(self.grid, self.row_type, value)
@@ -234,7 +234,7 @@ class HostStore(PartedStore):
         return twin
 
     def _copy_bytes(self) -> None:
-        if self._scratch:  # which may be larger than RAM, so its rows are coded again in pieces
+        if self._scratch:  # a store on disk may exceed RAM, so its rows are copied in pieces
             fresh = self._empty_like()
             with self._unchanged(None):
                 fresh.copy_rows(partial(self._read, run=1), self._parts.filled)
@@ -308,7 +308,8 @@ class HostStore(PartedStore):
     @classmethod
     def from_state(cls, meta: Json, arrays: Arrays, folder: StrPath | None = None) -> "HostStore":
         """The inverse of `export`, for every version. Nothing in the arguments is trusted."""
-        folder = None if folder is None else checked_folder(folder)  # or it would pass for damage
+        # The folder is checked first, or its error would be reported as damaged data.
+        folder = None if folder is None else checked_folder(folder)
         with state.reading(meta):
             dtype = dtype_from(meta["dtype"])
             sizes = meta["rows"], meta["envs"], meta["shape"], dtype

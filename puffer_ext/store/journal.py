@@ -64,11 +64,11 @@ class Journal:
         self._unpaged = array(self._type, [0, filled] if filled else [])  # the latest closed runs
         self._closed_slots = filled
         self.next = self._count = 0  # the open run: the slot after it, and its length
-        self._is_partial = False  # whether slots of a dense part have been left out
+        self.is_partial = False  # whether slots of a dense part have been left out
         self._marks: SparseRegion | None = None
         self.jumps = 0  # writes that did not follow the one before, since the last lap in order
-        # Slots that were written out of order or twice in a row, and those of the latter kind
-        # alone. The mover resets both.
+        # `rewrites` counts the slots that were written twice in a row. `possible_holes` counts
+        # those, and the slots that were written out of order. The mover resets both.
         self.possible_holes = self.rewrites = 0
 
     @property
@@ -115,7 +115,7 @@ class Journal:
         self.next, self._count = (self.next + count) % self._total, self._count + count
         if self._count >= self._total and (self._closed_slots or self.jumps):
             self._pages, self._unpaged, self._closed_slots = [], array(self._type), 0
-            self.jumps, self._is_partial = 0, False
+            self.jumps, self.is_partial = 0, False
 
     def _jump_to(self, slot: int) -> None:
         if self._count:
@@ -150,23 +150,23 @@ class Journal:
 
     def _runs_of(self, slots: np.ndarray) -> np.ndarray:
         follows = np.diff(slots) % self._total == 1
-        starts = np.flatnonzero(np.append(len(slots) > 0, ~follows))
+        starts = np.flatnonzero(np.append(True, ~follows)[: len(slots)])
         runs = np.column_stack([slots[starts], np.diff(starts, append=len(slots))])
         return runs.astype(self._type)
 
     def forget(self) -> None:
         """Keep only the last runs. Call this only while no part is coded."""
         if len(self._unpaged) > 4 * _KEPT_RUNS or (self._pages and len(self._unpaged) > _KEPT_RUNS):
-            self._is_partial = True
+            self.is_partial = True
             self._pages, self._unpaged = [], self._unpaged[-2 * _KEPT_RUNS :]
             self._count_closed_slots()
 
     def list_all(self, filled: int) -> None:
         """List the slots that were left out, before their rows go to a coded part."""
-        if self._is_partial:
+        if self.is_partial:
             self._pages = _paged(np.array([[0, filled]], self._type)) + self._pages
             self._count_closed_slots()
-            self._is_partial = False
+            self.is_partial = False
 
     def _count_closed_slots(self) -> None:
         self._closed_slots = sum(page.slots for page in self._pages) + sum(self._unpaged[1::2])
@@ -196,12 +196,12 @@ class Journal:
         """
         self._turn_page()
         pages, end, overwritten = self._pages, len(self._pages), 0
-        kept = _paged(np.array([self.open_run], self._type))  # all that it has been through
+        kept = _paged(np.array([self.open_run], self._type))  # the compacted pages, and this run
         for live, dropped in self._last_writes(kept[0]):
             overwritten += dropped
             yield (len(live) + dropped) * _SLOT_WORK
         if wanted:
-            self._is_partial = True
+            self.is_partial = True
         full, rest = list[Page](), np.empty((0, 2), self._type)  # to replace pages[first:end]
         for first in reversed(range(end)):
             for live, dropped in self._last_writes(pages[first]):

@@ -59,10 +59,10 @@ class _Block:
 class _Loan(ref):  # type: ignore[type-arg]
     """A weak reference to the array that was lent."""
 
-    __slots__ = "blocks", "is_counted", "is_large"
+    __slots__ = "are_pages_kept", "blocks", "is_large"
     blocks: list[_Block]
     is_large: bool  # whether it is taken back as soon as it is dropped
-    is_counted: bool  # whether its pages are among the kept ones already
+    are_pages_kept: bool  # whether its pages are among the kept ones already
 
 
 class Loans:
@@ -88,19 +88,19 @@ class Loans:
 
     def lend_run(self, first: int, slots: range, shape: Shape) -> np.ndarray:
         """Those slots, which have consecutive places from `first` on, as one plain array."""
-        return self._lock.keep_books(self._lend_run, first, slots, shape)
+        return self._lock.update_loans(self._lend_run, first, slots, shape)
 
     def lend(self, first: int, lead: Shape, strides: Shape, item: Shape) -> np.ndarray:
         """The same for the rows at any strides of places."""
-        return self._lock.keep_books(self._lend, first, lead, strides, item)
+        return self._lock.update_loans(self._lend, first, lead, strides, item)
 
     def settle(self, slots: Slots | None) -> None:
         """Store what has been written to the loans of those slots, or of all."""
-        self._lock.keep_books(self._settle, slots)
+        self._lock.update_loans(self._settle, slots)
 
     def overwrite(self, slots: Slots, write: Callable[[], T]) -> T:
         """Make a write to the store, and show it in the loans."""
-        return self._lock.keep_books(self._overwrite, slots, write)
+        return self._lock.update_loans(self._overwrite, slots, write)
 
     def reorder(self, change: Callable[[], None]) -> None:
         """Make a change to the store's order, which moves each row's place."""
@@ -118,7 +118,7 @@ class Loans:
             finally:
                 self._order = self._store().order
 
-        self._lock.keep_books(reorder)
+        self._lock.update_loans(reorder)
 
     def distrust(self) -> None:
         """The stored rows are about to be erased. Those on loan will be stored again."""
@@ -181,7 +181,7 @@ class Loans:
         before = bisect_left(self._starts, stop)
         overlaps = before > 0 and self._blocks[self._starts[before - 1]].stop > start
         mapping, at = window.mapping_for(low, high, overlaps)
-        # Its base is no array, so NumPy makes it the base of all its views, and it outlives them.
+        # This array's base is no array, so all its views refer to it, and keep it alive.
         array: np.ndarray = np.ndarray(
             shape, self._dtype, mapping, at + (first - start) * size, strides
         )
@@ -193,7 +193,7 @@ class Loans:
         is_warm = low // _KEPT_UNIT in self._kept and (high - 1) // _KEPT_UNIT in self._kept
         if not (is_warm or overlaps) and rows == stop - start:
             window.expect(low, high)
-        loan.is_counted = is_warm and high - low <= _KEPT_UNIT
+        loan.are_pages_kept = is_warm and high - low <= _KEPT_UNIT
         return array, loan, overlaps
 
     def _hold(self, loan: _Loan, spans: list[Span]) -> None:
@@ -219,7 +219,7 @@ class Loans:
         loan.blocks.append(block)
         insort(self._starts, start)
         self._lent_rows += stop - start
-        if not (loan.is_large or loan.is_counted):  # it may be dropped, and then wait for long
+        if not (loan.is_large or loan.are_pages_kept):  # it may be dropped, and then wait for long
             self._keep(block)
 
     def _blocks_between(self, start: int, stop: int) -> list[_Block]:
@@ -244,7 +244,7 @@ class Loans:
                 first, rows = after, 0
 
     def _slots(self, spans: list[Span]) -> Slots:
-        """Of spans that ascend."""
+        """The slots of those ascending spans of places."""
         start, stop = spans[0][0], spans[-1][1]
         if len(spans) == 1 or stop - start == sum(high - low for low, high in spans):
             return self._order.slots_between(start, stop)

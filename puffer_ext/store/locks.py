@@ -39,7 +39,7 @@ class ReadWriteLock:
 
     @property
     def is_reading(self) -> bool:
-        """Whether this thread is."""
+        """Whether this thread holds the lock for a read."""
         own = self._readers.get(get_ident())
         return own is not None and own.locked()
 
@@ -81,7 +81,7 @@ class ReadWriteLock:
         with self._gate:
             return work(*arguments)
 
-    def keep_books(self, work: Callable[..., T], *arguments: Any) -> T:
+    def update_loans(self, work: Callable[..., T], *arguments: Any) -> T:
         """`alone`, for work on the loans, which a signal handler must not begin a second time."""
         if self._readers and self.is_reading:
             raise RuntimeError(_INTERRUPTED)
@@ -101,7 +101,7 @@ class ReadWriteLock:
             return
         try:
             if gate.acquire(blocking=False) and not self._readers:
-                self.keep_books(work)
+                self.update_loans(work)
         finally:
             try:  # noqa: SIM105 (Ctrl-C could land in a context manager)
                 gate.release()

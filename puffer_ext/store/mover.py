@@ -27,7 +27,7 @@ from puffer_ext.memory.slots import Slots, as_array, compact
 from puffer_ext.store.journal import Journal, Runs
 from puffer_ext.store.parts import Parts
 
-Job = Generator[int, None, None]  # it yields the bytes that it has gone through
+Job = Generator[int, None, None]  # each step yields the bytes that it has gone through
 
 # One write moves so many bytes, or so many times its own if that is more.
 _MOVED_BYTES, _MOVED_TIMES = 1 << 21, 4
@@ -59,7 +59,7 @@ class Mover:
         self.due = 1
         self._holes = 0  # those that have been counted since holes were last closed
         self._live_rows = 0  # at the last count
-        self._narrowed_slots: int | None = None  # how far `_narrow_older` has come, if it is on
+        self._narrowed_slots: int | None = None  # `_narrow_older`'s next slot, or None if idle
         self._row_bytes = 0.0  # what a row takes when there are no holes
 
     @property
@@ -107,7 +107,7 @@ class Mover:
 
         Should memory or the disk run out, the rows stay where they are.
         """
-        self._parts.bytes_beside = self._journal.held_bytes
+        self._parts.bytes_outside_parts = self._journal.held_bytes
         job, done = self._job or self._plan(), 0
         self._job = None
         with suppress(StopIteration, MemoryError, OSError):
@@ -124,20 +124,20 @@ class Mover:
 
     def _plan(self) -> Job | None:
         parts, journal, current = self._parts, self._journal, self._parts.current
-        if self._narrowed_slots is not None:  # a change of codec stops the job, but not for good
+        if self._narrowed_slots is not None:  # resume it, after `stop` or a lack of memory
             return self._narrow_older(self._narrowed_slots)
         if not any(part.leaves_holes for part in parts.by_number.values()):
             journal.forget()
             return None
         parts.release()
         has_dense_part = not all(part.leaves_holes for part in (current, *parts.movable))
-        is_tight = parts.held_bytes > NEARLY_DENSE * self._dense_bytes
+        is_nearly_dense = parts.held_bytes > NEARLY_DENSE * self._dense_bytes
         # Scattered writes never empty a dense part's pages, and soon fill those of a new one.
         if (
             self.is_scattered
             and parts.movable
             and has_dense_part
-            and (current.leaves_holes or is_tight)
+            and (current.leaves_holes or is_nearly_dense)
         ):
             return self._sweep(are_old=True)
         if current.leaves_holes and has_dense_part:
@@ -204,7 +204,7 @@ class Mover:
         with journal.watching():
             runs, _ = yield from journal.compact(self._wanted() if in_place else None)
             if are_old and not in_place:
-                parts.current.forget()  # or each row would be found where it is, and stay there
+                parts.current.forget()  # or each row would match its old copy, and not move
             for block in blocks(len(runs), self._piece_rows):
                 slots = runs.slots(block.start, block.stop)
                 if in_place:
@@ -237,10 +237,10 @@ class Mover:
                 return
             # Coded rows lie in the order of their writes, so a sweep only leaves holes among them.
             # Close those now and then, or the two parts together would pass the dense size.
-            is_tight = (
+            exceeds_dense = (
                 are_old and not parts.current.leaves_holes and parts.held_bytes > self._dense_bytes
             )
-            if is_tight and block.start >= next_recode:
+            if exceeds_dense and block.start >= next_recode:
                 yield from self._recode(are_old)
                 next_recode = block.start + (parts.filled - block.start) // 8
             yield self._move(range(block.start, block.stop), are_old)
@@ -273,7 +273,7 @@ class Mover:
     def _finish(self, in_place: bool) -> None:
         parts = self._parts
         parts.release()
-        if not (in_place or parts.unmovable):  # so the older parts have only unwritten slots
+        if not (in_place or parts.unmovable):  # every row is in the current part now
             self._parts.keep_only(self._parts.current)
 
     def _move(self, slots: Slots, are_old: bool) -> int:

@@ -11,7 +11,8 @@ class Notices:
     _decoded = 0  # bytes, of whole arrays
 
     def decoding_everything(self, shape: tuple[int, ...], size: int, adds_up: bool) -> None:
-        self._decoded += size * adds_up
+        if adds_up:
+            self._decoded += size
         if max(size, self._decoded) > LARGE_BYTES:
             self._once(
                 "large",

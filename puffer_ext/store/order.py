@@ -57,7 +57,7 @@ class Order:
         return place % self._run_length + count <= self._run_length
 
     def slots_between(self, start: int, stop: int) -> Slots:
-        """Those of consecutive places."""
+        """The slots of the places from `start` to `stop`."""
         if self.is_run(start, stop - start):
             first = self.slots(start)
             return range(first, first + stop - start)
@@ -76,7 +76,7 @@ def merged_axes(sizes: Shape, strides: Shape) -> list[tuple[int, int]]:
 
 
 def _axes(sizes: Shape, strides: Shape) -> list[tuple[int, int, int]]:
-    """Each one's stride and size, and the places that one step along it passes."""
+    """Each axis's stride and size, and the places that one step along it passes."""
     axes, passed = [], 1
     for size, stride in merged_axes(sizes, strides):
         axes.append((stride, size, passed))

@@ -31,7 +31,9 @@ class Parts:
         if narrowing := first.narrowing:
             self.size = first.size // narrowing.narrow.itemsize * narrowing.wide.itemsize
         self.peak_bytes = 0
-        self.bytes_beside = 0  # what the store holds outside its parts, which counts in the peak
+        self.bytes_outside_parts = (
+            0  # what the store holds outside its parts, which counts in the peak
+        )
         self.filled = 0  # one more than the highest slot that has been written
         self._unreleased = 0  # bytes of the rows that were erased since the last `release`
         self.keep_only(first)
@@ -86,7 +88,7 @@ class Parts:
 
     def release(self) -> None:
         """Give free memory back to the system."""
-        self.peak_bytes = max(self.peak_bytes, self.held_bytes + self.bytes_beside)
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes + self.bytes_outside_parts)
         self._unreleased = 0
         for engine in self.by_number.values():
             engine.release(draining=engine is not self.current)
@@ -99,15 +101,15 @@ class Parts:
 
     def switch(self, engine: Engine) -> None:
         """Make a part, new or not, the one that rows go to."""
-        self._number, self.current = self._numbered(engine), engine
+        self._number, self.current = self._register(engine), engine
         self._drop_empty_parts()
 
     def replace_current(self, engine: Engine) -> None:
-        """Put in its place an engine that has the same rows."""
+        """Replace the current part with an engine that has the same rows."""
         self.peak_bytes = max(self.peak_bytes, self.held_bytes + engine.held_bytes)
         self.by_number[self._number] = self.current = engine
 
-    def _numbered(self, engine: Engine) -> int:
+    def _register(self, engine: Engine) -> int:
         numbers = {known: number for number, known in self.by_number.items()}
         number = numbers.get(engine, min({*range(1, len(numbers) + 2)} - {*self.by_number}))
         self._owners = self._owners or SparseRegion(np.uint8)
@@ -118,7 +120,7 @@ class Parts:
     def give(self, engine: Engine, slots: Slots) -> None:
         """Hand those slots to an engine that already has their rows, as a constant one does."""
         self.filled = max(self.filled, end_of(slots))
-        self.take_over(slots, self._numbered(engine))
+        self.take_over(slots, self._register(engine))
 
     def freeze(self, engine: Engine) -> None:
         """Never change that part's bytes again, as a forked process may read them."""

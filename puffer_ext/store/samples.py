@@ -10,7 +10,7 @@ from puffer_ext.memory.slots import last_of_each
 from puffer_ext.store.journal import Journal, Runs
 from puffer_ext.store.parts import Parts
 
-_FAR = 7919  # a prime, so that each turn starts somewhere else
+_TURN_STRIDE = 7919  # a prime, so that each turn starts somewhere else
 _ROWS_FROM_ANYWHERE = 12
 
 
@@ -19,7 +19,7 @@ def latest(parts: Parts, journal: Journal, turn: int, batches: int, envs: int) -
     grid, length = parts.grid, journal.open_run[1]
     in_run = min(batches, length // grid.envs)
     if in_run == batches or length == journal.length >= grid.envs:
-        last = journal.next - grid.envs + _apart(envs, grid.envs, turn)
+        last = journal.next - grid.envs + _evenly_spaced(envs, grid.envs, turn)
         back = np.arange(1 - in_run, 1, dtype=np.int64) * grid.envs
         return _read(parts, np.add.outer(back, last) % grid.slots)
     runs = journal.latest(_window(parts, batches))
@@ -32,7 +32,7 @@ def before_step(parts: Parts, step: range, turn: int, batches: int, envs: int) -
     if not step:
         return np.empty((0, 1, parts.current.size), np.uint8)
     back = np.arange(1 - min(batches, step.start // total + 1), 1, dtype=np.int64) * total
-    return _read(parts, np.add.outer(back, step.start + _apart(envs, len(step), turn)))
+    return _read(parts, np.add.outer(back, step.start + _evenly_spaced(envs, len(step), turn)))
 
 
 def of_all_ages(parts: Parts, runs: Runs, turn: int, batches: int, envs: int) -> np.ndarray:
@@ -50,7 +50,7 @@ def neighbours(parts: Parts, turn: int, batches: int, envs: int) -> np.ndarray:
     """Rows in the order of their slots, as `Mover._sweep` would code them, with no blank ones."""
     step = parts.grid.envs
     batches = max(1, min(batches, parts.filled // step))
-    starts = _apart(envs, parts.filled - (batches - 1) * step, turn * _FAR)
+    starts = _evenly_spaced(envs, parts.filled - (batches - 1) * step, turn * _TURN_STRIDE)
     sample = _read(parts, np.add.outer(np.arange(batches, dtype=np.int64) * step, starts))
     series = [rows[rows.any(axis=1)] for rows in sample.swapaxes(0, 1)]
     least = max(map(len, series)) // 2
@@ -59,7 +59,7 @@ def neighbours(parts: Parts, turn: int, batches: int, envs: int) -> np.ndarray:
 
 def anywhere(parts: Parts, turn: int) -> np.ndarray:
     """A few rows from all over the store, as (count, size) bytes that are not narrowed."""
-    return parts.read(_apart(_ROWS_FROM_ANYWHERE, parts.filled, turn * _FAR))
+    return parts.read(_evenly_spaced(_ROWS_FROM_ANYWHERE, parts.filled, turn * _TURN_STRIDE))
 
 
 def _window(parts: Parts, batches: int) -> int:
@@ -75,11 +75,11 @@ def _before(parts: Parts, runs: Runs, stop: int, turn: int, batches: int, envs: 
     known, counts = np.unique(owners, return_counts=True)
     batches = min(batches, int(counts.max()))
     known = known[counts >= batches]
-    picked = known[_apart(envs, len(known), turn)]
+    picked = known[_evenly_spaced(envs, len(known), turn)]
     return np.column_stack([slots[owners == env][-batches:] for env in picked])
 
 
-def _apart(count: int, among: int, turn: int) -> np.ndarray:
+def _evenly_spaced(count: int, among: int, turn: int) -> np.ndarray:
     count = min(count, among)
     return (turn % among + np.arange(count, dtype=np.int64) * among // count) % among
 

@@ -1,8 +1,9 @@
 """The store behind PuffeRL's (segments, horizon, *obs) array.
 
 A rollout overwrites every row, so no row is ever moved for the sake of a hole. The encoding changes
-between rollouts, since a batch from two parts is slow to read. It changes within one only if the
-rows do not fit its narrowing, or would take too much memory.
+between rollouts, since a batch from two parts is slow to read. Within a rollout, all rows so far
+are coded again if a write does not fit the narrowing. In its first half, they also are for a
+narrower narrowing, and for images that deltas do not shrink.
 """
 
 from collections.abc import Callable, Sequence
@@ -93,7 +94,7 @@ class SegmentStore(PartedStore):
         is_step = type(slots) is range and slots.start % self.envs + count <= self.envs
         try:
             if is_step and slots[0] < self.envs and self._rows_in_rollout >= self.grid.slots:
-                self._begin_beside_the_last()
+                self._begin_without_clear()
             if self._chooser.written >= self._chooser.next_look:
                 self._choose(is_between_rollouts=False)
             guard.credit -= count * self.row_type.size
@@ -126,8 +127,14 @@ class SegmentStore(PartedStore):
         if as_current and not is_due:
             return as_current
         chosen = self._narrower.choose(rows, current, bool(as_current), self._parts.narrowings)
-        if chosen is not current and not self._narrow_to(chosen):
-            self._narrower.put_off()  # as the rollout's earlier rows do not fit it
+        try:
+            is_done = chosen is current or self._narrow_to(chosen)
+        except MemoryError:
+            if as_current is None:
+                raise
+            is_done = False  # the new part would only have saved memory
+        if not is_done:
+            self._narrower.put_off()  # the rollout's earlier rows do not fit, so look again later
             if as_current is None:
                 self._narrow_to(None)
         as_chosen = narrowed(rows, self._parts.current.narrowing)
@@ -171,7 +178,7 @@ class SegmentStore(PartedStore):
         self._guard.take_as_usual(held)
         self._seconds += clock() - began
 
-    def _begin_beside_the_last(self) -> None:
+    def _begin_without_clear(self) -> None:
         """A rollout has begun without `clear`, so the last one must stay until it is overwritten.
 
         Each step would code a segment of deltas all over again, so the new rollout gets a new part.
@@ -201,7 +208,7 @@ class SegmentStore(PartedStore):
             self._next = encoding
             if is_between_rollouts or current.adopt(encoding):
                 return
-            # Images that deltas do not shrink may not fit, and so cannot wait for the next rollout.
+            # Images that deltas do not shrink could exhaust the memory before the next rollout.
             is_urgent = current.encoding.codec is Codec.DELTA and encoding.codec in _FOR_IMAGES
             if (
                 is_urgent
@@ -236,6 +243,7 @@ class SegmentStore(PartedStore):
         if (engine := self._coded_again(old.read, encoding)) is None:
             chooser = self._new_chooser(None)
             engine = self._coded_again(old.read, chooser.first)
+            self._narrower.put_off()  # later rollouts may fit a narrowing again
         assert engine
         new = Parts(engine)
         new.filled, new.peak_bytes = (

@@ -79,7 +79,10 @@ def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path |
     if meta["version"] == 1:
         meta, arrays = state_v1.upgraded(meta, arrays, row.size, grid.envs)
     described = meta["parts"]
-    require(type(described) is list and 0 < len(described) <= MOST_PARTS, "it has no parts")
+    require(
+        type(described) is list and 0 < len(described) <= MOST_PARTS,
+        "it has too few or too many parts",
+    )
     if len(described) > 1:
         owners = whole(checked_array(arrays, "owners", np.uint8, None))
         require(owners.max(initial=0) < len(described), "a row is in no part")

@@ -34,7 +34,9 @@ def export(narrowings: list[Narrowing]) -> tuple[list[Json], Exported]:
 
 
 def restore(described: Any, arrays: Arrays, row: RowType) -> dict[int, Narrowing]:
-    require(type(described) is list and len(described) <= _MOST_NARROWINGS, "it has no narrowings")
+    require(
+        type(described) is list and len(described) <= _MOST_NARROWINGS, "it has too many narrowings"
+    )
     return {number: _restored(own, number, arrays, row) for number, own in enumerate(described)}
 
 

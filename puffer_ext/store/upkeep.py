@@ -6,7 +6,8 @@ make another part the current one. Neither takes a lock, as the store holds its 
 | What changes | When |
 |---|---|
 | the codec, stage or stack | the chooser's look is due, and it names another |
-| the narrowing | a write does not fit it, or the narrower's look is due and finds a narrower one |
+| the narrowing | a write does not fit it, or the narrower's look is due and finds a narrower one, |
+| | or scattered rows in several narrowings take nearly their dense size |
 | where rows lie | a young store has changed its encoding, a crowded one has been narrowed, or |
 | | writes out of order have left holes |
 """
@@ -91,6 +92,11 @@ class Upkeep:
     def _dense_bytes(self) -> int:
         return self._grid.slots * self._row.size
 
+    @property
+    def _written_rows(self) -> int:
+        """At least the number of slots that have a row."""
+        return self.parts.filled if self.journal.is_partial else self.journal.length
+
     def follow(self, earlier: "Upkeep") -> None:
         """Go on with the schedule of the last rollout's store, and not from the first look."""
         self._narrower = earlier._narrower.copy()
@@ -100,7 +106,7 @@ class Upkeep:
 
     def grow(self, grid: Grid) -> None:
         """The store has more steps, and so may now be worth coding or a table."""
-        parts, was_moving = self.parts, self.mover.is_busy
+        parts, was_moving, was_narrowing = self.parts, self.mover.is_busy, self.mover.is_narrowing
         parts.grow(grid)
         self._grid, self._new_engine = (
             grid,
@@ -113,12 +119,14 @@ class Upkeep:
                 del self._choosers[narrowing]
                 self._chooser_for(narrowing)
         self._start_journal(0)
-        self.journal.note(range(parts.filled))  # since its runs wrap at the old size
-        if was_moving and parts.movable:
+        self.journal.note(range(parts.filled))  # anew, as the old runs wrap at the old size
+        if was_narrowing:
+            self.mover.narrow_older_rows()
+        elif was_moving and parts.movable:
             self._drain_if_young()
 
     def review_loaded(self) -> None:
-        """Loaded rows are not young, and may have an encoding that this store's method lacks."""
+        """Count the loaded rows as written, and leave an encoding that the method lacks."""
         chooser, loaded = self.chooser, self.parts.current.encoding
         chooser.written = min(self.parts.filled, (self._young_batches + 1) * self._grid.envs)
         if not chooser.allows(loaded):
@@ -149,8 +157,8 @@ class Upkeep:
         evidence = self._evidence(slots, rows) if as_current else rows
         chosen = narrower.choose(evidence, current, as_current is not None, parts.narrowings)
         if chosen is current:
-            # Older rows move only once a look has confirmed the narrowing. Else one write that
-            # did not fit would widen them all.
+            # A young store moves its rows to a new narrowing only once a look has confirmed that.
+            # Else one write that did not fit would widen them all.
             if parts.movable and not (narrower.proposed or self.mover.is_busy):
                 self._drain_if_young()
             assert as_current
@@ -161,6 +169,7 @@ class Upkeep:
         except (MemoryError, OSError):
             if as_current is None:
                 raise
+            narrower.put_off()
             return as_current  # the new part would only have saved memory
         if must_move_rows:
             self.mover.narrow_older_rows()
@@ -216,7 +225,7 @@ class Upkeep:
             if self.journal.possible_holes >= mover.due:
                 moved = mover.work(len(slots) * self._row.size)
                 if mover.is_scattered and not mover.is_narrowing and self._is_nearly_dense():
-                    self._turn_dense(slots)
+                    self._widen_or_turn_dense(slots)
         return moved
 
     def _choice(self) -> Encoding | None:
@@ -232,15 +241,15 @@ class Upkeep:
             return None
         encoding = chooser.observe(current.encoding, current.tally, sample)
         if encoding and encoding.is_dense and is_scattered and not chooser.is_early:
-            return None  # `_turn_dense` decides that
+            return None  # `_widen_or_turn_dense` decides that
         return encoding
 
     def _is_nearly_dense(self) -> bool:
         size = max(engine.size for engine in self.parts.by_number.values())
-        streams = self._grid.envs * (4 * size + PAGE) + 4 * PAGE
-        return self.held_bytes > NEARLY_DENSE * self.journal.length * size + streams
+        overhead = self._grid.envs * (4 * size + PAGE) + 4 * PAGE
+        return self.held_bytes > NEARLY_DENSE * self._written_rows * size + overhead
 
-    def _turn_dense(self, slots: Slots) -> None:
+    def _widen_or_turn_dense(self, slots: Slots) -> None:
         """Scattered writes to a dense part soon touch every page. So a scattered store turns dense
         when all its rows together save little, and never for the sake of its latest rows.
         """
@@ -265,7 +274,7 @@ class Upkeep:
 
     def _drain_if_young(self) -> None:
         """Move a young store's rows to the current part, or their old one would stay for a lap."""
-        parts, written = self.parts, self.journal.length
+        parts, written = self.parts, self._written_rows
         fits = parts.held_bytes + written * parts.current.size <= self._dense_bytes
         if written <= self._young_batches * self._grid.envs and fits:
             self.mover.drain()
@@ -280,7 +289,7 @@ class Upkeep:
         way to a new one, and is gone a lap later.
         """
         parts = self.parts
-        parts.bytes_beside = self.journal.held_bytes
+        parts.bytes_outside_parts = self.journal.held_bytes
         parts.release()
         is_settled = parts.filled == self._grid.slots and not (parts.older or self.mover.is_busy)
         if is_settled and parts.current.is_hollow:

@@ -114,7 +114,9 @@ def test_a_full_device_leaves_the_old_transition_whole(space, settings, given, m
     def contents(buffer):
         names = ("observations",) if settings else ("observations", "next_observations")
         found = [getattr(buffer, name) for name in names]
-        parts = [part for own in found for part in (own.values() if isinstance(own, dict) else [own])]
+        parts = [
+            part for own in found for part in (own.values() if isinstance(own, dict) else [own])
+        ]
         return [np.asarray(part).tobytes() for part in parts]
 
     refusals = 0

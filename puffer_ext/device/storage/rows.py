@@ -62,7 +62,7 @@ class DeviceEngine(Engine):
         step = math.ceil(MOVED_AT_ONCE_BYTES / max(1, self.size))
         return list(blocks(count, step))
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         matrix = as_matrix(rows, len(slots))
         for run, places in runs(slots):
             for piece in self.pieces(len(run)):

@@ -56,17 +56,17 @@ class ChunksEngine(TableEngine):
     def held_bytes(self) -> int:
         return super().held_bytes + self._pages.held_bytes
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         stage, envs = self.encoding.stage, self.grid.envs
-        if aside and len(self.streams) == envs:
+        if are_old and len(self.streams) == envs:
             self._add_streams()
         first, second, order = to_code(rows, self.size, self.order)
         self._claim(slots)
         closed = np.empty(len(slots) * self.depth, np.int64) if stage else NO_IDS
         count = writer.add.unchecked(
             self._tables,
-            _settings(self.width, stage is not None, aside * envs),
-            new_tally() if aside else self.tally,
+            _settings(self.width, stage is not None, envs if are_old else 0),
+            new_tally() if are_old else self.tally,
             as_array(slots),
             first,
             second,

@@ -77,23 +77,23 @@ class FramesEngine(TableEngine):
         vars(self).pop("_streams", None)
         super()._add_streams()
 
-    def _writing(self, aside: bool) -> writer.Streams:
+    def _writing(self, are_old: bool) -> writer.Streams:
         envs = self.grid.envs
-        own = slice(envs, 2 * envs) if aside else slice(envs)
+        own = slice(envs, 2 * envs) if are_old else slice(envs)
         return writer.Streams(
             self.streams[own],
             self.latest.reshape(-1, self.size)[own].ravel(),
             self._seen,
-            new_tally() if aside else self.tally,
+            new_tally() if are_old else self.tally,
             np.zeros((self.depth, 2), np.int32),
             self._window,
             self.grid.by_env or bool(self.stage),
         )
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
-        if aside and len(self.streams) == self.grid.envs:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
+        if are_old and len(self.streams) == self.grid.envs:
             self._add_streams()
-        streams = self._writing(True) if aside else self._streams
+        streams = self._writing(True) if are_old else self._streams
         first, second, order = to_code(rows, self.size, self.framing.order)
         self._claim(slots)
         add = (writer.add_coded if self._canvas else writer.add_uncoded).unchecked

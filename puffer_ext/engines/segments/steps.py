@@ -26,7 +26,7 @@ class SteppedEngine(Engine):
         """Make every slot zeros, and keep the memory for the next rollout."""
         self.steps.array[:] = 0
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         envs, count = self.grid.envs, len(slots)
         if isinstance(slots, range) and count and not len(rows[1]):
             step, first = divmod(slots.start, envs)
