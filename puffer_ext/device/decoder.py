@@ -10,8 +10,7 @@ import torch
 from puffer_ext.codec import Packed, clock
 from puffer_ext.device.launch import KernelError, triton_is_foreign
 from puffer_ext.device.uploads import Uploader, resolved
-from puffer_ext.device.work import Work, decode_into, decode_pixels, most_records
-from puffer_ext.engines.frames.packing import PackedPixels
+from puffer_ext.device.work import Work, decode_into, most_records
 from puffer_ext.errors import UsageError
 
 CHECKED_BATCHES = 3
@@ -88,10 +87,6 @@ class Decoder:
     def upload(self, packed: Packed) -> Work:
         data, jobs = self.uploader.send_together(packed.data, packed.jobs)
         return Work(data, jobs, packed.width, most_records(packed.jobs))
-
-    def frames(self, packed: PackedPixels) -> torch.Tensor:
-        self._launches += 1
-        return decode_pixels(packed, self.uploader)
 
     def rows(self, work: Work, count: int, size: int, zeroed: bool = False) -> torch.Tensor:
         """(count, size) bytes. Unless they are `zeroed` first, the jobs must fill every row."""

@@ -12,7 +12,6 @@ import torch
 _MODULES = {
     "index_records": "deltas",
     "decode_blocks": "deltas",
-    "decode_pixels": "pixels",
     "encode_tiles": "tiles",
     "decode_tiles": "tiles",
 }

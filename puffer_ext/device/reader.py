@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from puffer_ext.codec import Packed
 from puffer_ext.codec.delta.chunks import JOB_COLUMNS
 from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import Interleaving
@@ -16,7 +15,6 @@ from puffer_ext.device.storage.store import TensorStore
 from puffer_ext.device.uploads import torch_dtype
 from puffer_ext.device.widening import widened
 from puffer_ext.device.work import Work
-from puffer_ext.engines.frames.packing import LISTED, PackedPixels
 from puffer_ext.store import HostStore, Stats
 from puffer_ext.store.base import Store
 from puffer_ext.store.stats import make_stats
@@ -25,8 +23,6 @@ from puffer_ext.store.stats import make_stats
 MOST_RESIDENT_BYTES = 1 << 29
 # On an H200, the host decodes and sends a smaller batch in less time than it takes to pack it.
 SMALL_BATCH_BYTES = 3 << 20
-# Estimates in nanoseconds. The host's were measured, and the device's were not.
-_HOST_BYTE, _HOST_LINE, _LAUNCH, _DEVICE_LINE = 0.2, 12, 30_000, 1000
 _HOST_ALIGNMENT, _DEVICE_ALIGNMENT = 64, 256
 
 
@@ -108,10 +104,7 @@ class TensorReader:
         size = store.row_type.under(narrowing).size
 
         def decode() -> torch.Tensor:
-            if isinstance(work, Work):
-                frames = decoder.rows(work, slots.size * depth, size // depth)
-            else:
-                frames = decoder.frames(work)
+            frames = decoder.rows(work, slots.size * depth, size // depth)
             if order.pixels > 1:
                 frames = frames.view(-1, order.channels, order.pixels, order.cell).swapaxes(1, 2)
             data = frames.flatten()
@@ -121,25 +114,20 @@ class TensorReader:
             expected = store.read(slots)
             return expected if store.changes == changes else None
 
-        kind = isinstance(work, Work), size, depth, order, narrowing and narrowing.name
+        kind = size, depth, order, narrowing and narrowing.name
         if (batch := decoder.read(kind, decode, on_host)) is None:
             self._copies.clear()
         return batch
 
     def _work(
         self, decoder: Decoder, store: HostStore, slots: np.ndarray
-    ) -> tuple[Work | PackedPixels, int, Interleaving, Narrowing | None] | None:
+    ) -> tuple[Work, int, Interleaving, Narrowing | None] | None:
         """None if the host has to decode the batch, or is faster at it."""
         if self._resident and (copy := self._current_copy(decoder, store)):
             return copy.work(slots), copy.depth, copy.order, copy.narrowing
         forced, size = self.decode == "device", slots.size * store.row_type.size
         found = store.pack(slots) if forced or size >= SMALL_BATCH_BYTES else None
-        if found is None:
-            return None
-        if isinstance(found.packed, Packed):
-            return decoder.upload(found.packed), *found[1:]
-        is_faster = forced or _is_faster_on_device(found.packed, size)
-        return (found.packed, *found[1:]) if is_faster else None
+        return None if found is None else (decoder.upload(found.packed), *found[1:])
 
     def _current_copy(self, decoder: Decoder, store: HostStore) -> FramesCopy | None:
         if store in self._copies and self._copies[store].changes != store.changes:
@@ -152,11 +140,3 @@ class TensorReader:
             ):
                 self._copies[store] = FramesCopy(changes, whole, decoder)
         return self._copies.get(store)
-
-
-def _is_faster_on_device(packed: PackedPixels, batch_bytes: int) -> bool:
-    """The host makes all lines in turn, and the device only those of each level's busiest frame."""
-    lines = packed.jobs[:, LISTED].clip(0)
-    busiest = np.maximum.reduceat(lines, packed.levels[:-1]) if len(lines) > 1 else lines
-    on_device = _LAUNCH * len(busiest) + _DEVICE_LINE * busiest.sum()
-    return on_device < _HOST_BYTE * (batch_bytes - SMALL_BATCH_BYTES) + _HOST_LINE * lines.sum()

@@ -2,17 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import torch
 
 from puffer_ext.codec.delta.chunks import COUNT, SKIP
 from puffer_ext.codec.delta.records import LINE
-from puffer_ext.codec.pixel.canvas import canvas_for
 from puffer_ext.device.launch import is_interpreted, launch, power_of_two
-from puffer_ext.device.uploads import Uploader
-from puffer_ext.engines.frames.packing import PackedPixels
 
 _BLOCK_LINES = 8
 _MOST_SPAN = 32
@@ -57,17 +53,3 @@ def decode_into(out: torch.Tensor, work: Work) -> None:
     tables, sizes = (work.data, work.jobs, index), (count, work.most_records)
     launch("index_records", count, indexing, *tables, *sizes)
     launch("decode_blocks", count * blocks, decoding, *tables, out, *sizes, work.job_rows)
-
-
-def decode_pixels(packed: PackedPixels, uploader: Uploader) -> torch.Tensor:
-    """The batch's frames, as rows of bytes."""
-    data, jobs, picks = uploader.send_together(packed.data, packed.jobs, packed.picks)
-    canvas = canvas_for(packed.geometry)
-    tasks, block = (64, 4096) if is_interpreted() else (1, 512)
-    options = {"WIDTH": canvas.width, "ABOVE": canvas.above, "PLANE": canvas.plane}
-    options |= {"TASKS": tasks, "BLOCK": block, "num_warps": 1}
-    frames = data.new_empty((len(jobs), canvas.width))
-    frames[0] = 0
-    for first, stop in pairwise(packed.levels):
-        launch("decode_pixels", stop - first, options, data, jobs, frames, first, stop)
-    return frames[picks]

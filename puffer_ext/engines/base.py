@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from puffer_ext.engines.rows import Rows, RowType
 from puffer_ext.engines.tally import new_tally
 from puffer_ext.memory.scratch import Scratch
 from puffer_ext.memory.slots import Slots
-
-if TYPE_CHECKING:
-    from puffer_ext.engines.frames.packing import PackedPixels
 
 
 class Grid(NamedTuple):
@@ -48,7 +45,7 @@ class Grid(NamedTuple):
 class PackedFrames(NamedTuple):
     """Observations for another decoder."""
 
-    packed: "Packed | PackedPixels"
+    packed: Packed
     depth: int  # frames in each
     order: Interleaving  # how the observation interleaves their bytes
     narrowing: Narrowing | None = None  # which is still to be undone

@@ -14,13 +14,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from puffer_ext.codec.pixel.canvas import Geometry
 from puffer_ext.device import launch, work
 from puffer_ext.device.storage.log import TileLog
-from puffer_ext.device.uploads import Uploader
 from puffer_ext.engines.base import Grid
 from puffer_ext.engines.encoding import DELTA
-from puffer_ext.engines.frames.packing import PackedPixels
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import Stack
 
@@ -51,7 +48,7 @@ class Compiling:
             assert (
                 cubin.startswith(b"\x7fELF") and f".target sm_{architecture}" in binary.asm["ptx"]
             )
-            if binary.name in ("decode_blocks", "decode_tiles", "decode_pixels"):
+            if binary.name in ("decode_blocks", "decode_tiles"):
                 # A misaligned access would end the process on a GPU, and the interpreter has none.
                 stores = access_sizes("st", binary.asm["ptx"])
                 assert stores and all(kwargs["WIDTH"] % size == 0 for size in stores), stores
@@ -64,10 +61,6 @@ def launch_all(width, count):
     cpu, data = torch.device("cpu"), torch.zeros(64, dtype=torch.uint8)
     jobs = torch.zeros(count, 6, dtype=torch.int64)
     work.decode_into(data, work.Work(data, jobs, width, count, count - 1))
-
-    jobs, picks = np.zeros((count + 1, 3), np.int64), np.zeros(1, np.int64)
-    packed = PackedPixels(data.numpy(), jobs, [1, count + 1], picks, Geometry(width, 1, 84))
-    work.decode_pixels(packed, Uploader(cpu))
 
     stack = {68: Stack(1), 7056: Stack(4, 7056)}.get(width, Stack(3))
     row = RowType((width * stack.frames,), np.uint8)

@@ -213,18 +213,18 @@ def test_auto_decodes_small_batches_on_the_host(monkeypatch, launches):
 
 
 @pytest.mark.parametrize("order", ["channel-first", "stack, channel-last"])
-def test_the_device_decodes_pixel_records(order):
+def test_the_host_decodes_pixel_records(order, launches):
     frames = scrolling(0, 40, (3, 19, 21))[[*range(36), 33, 35, 2]]
     frames[20] = np.random.default_rng(0).integers(0, 256, frames[20].shape)
     frames[30:, :, :, :12] = frames[29, :, :, :12]  # lines that are not listed
     series = ORDERS[order](frames)
     store, tensors = replay(series, rows=40), TensorReader("device")
     slots = np.array([[0, 40, 42, 62, 72, 79], [1, 41, 43, 63, 75, 78]])
-    assert type(store.pack(slots).packed).__name__ == "PackedPixels"
     for got, expected in zip(
         tensors.read_pair(store, slots, DEVICE), store.read(slots), strict=True
     ):
         assert_same(got, expected)
+    assert not launches
 
 
 @pytest.mark.parametrize("decode", ["device", "auto"])

@@ -9,14 +9,13 @@ from puffer_ext.codec.pixel.canvas import canvas_for, space_for
 from puffer_ext.codec.planes import from_planes
 from puffer_ext.codec.runtime.teams import THREADS, team_for
 from puffer_ext.engines import table
-from puffer_ext.engines.base import Grid, PackedFrames
+from puffer_ext.engines.base import Grid
 from puffer_ext.engines.checks import Arrays, Exported, Json
 from puffer_ext.engines.encoding import Codec, Encoding
 from puffer_ext.engines.frames import reader, seen, state, writer
 from puffer_ext.engines.frames import tables as t
 from puffer_ext.engines.frames.chains import Coder
 from puffer_ext.engines.frames.packets import Packets, split_by_sizes
-from puffer_ext.engines.frames.packing import pack_pixels
 from puffer_ext.engines.framing import Framing, framing_for
 from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.pieces import blocks
@@ -179,12 +178,6 @@ class FramesEngine(TableEngine):
             team = team_for(places.size * self.size)
             coder = self._coder(team.item(THREADS), needed)
             reader.read_coded(team, self._tables, coder, walk, slots, out)
-
-    def pack(self, slots: np.ndarray, run: int = 1) -> PackedFrames | None:
-        if self._canvas is None or self.stage:
-            return None
-        packed = pack_pixels(self, self.grid.spread(slots, run), self.framing.geometry)
-        return packed and PackedFrames(packed, self.depth, self.framing.order)
 
     def check(self) -> None:
         entries, streams = self.entries, self.streams
