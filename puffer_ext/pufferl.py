@@ -21,13 +21,11 @@ from puffer_ext.trainer.run import train
 from puffer_ext.trainer.sweep.command import sweep
 from puffer_ext.trainer.upstream.library import stock
 
-NeptuneLogger = stock.NeptuneLogger
 NoLogger = stock.NoLogger
 compute_puff_advantage = stock.compute_puff_advantage
 downsample = stock.downsample
 
 __all__ = [
-    "NeptuneLogger",
     "NoLogger",
     "PuffeRL",
     "WandbLogger",

@@ -28,6 +28,8 @@ STATE_NAME = "trainer_state.pt"
 METRICS_NAME = "metrics.jsonl"
 # How a run trained that an earlier release stored.
 BEFORE_THEY_WERE_SETTINGS = {"train.rewards": "clamp", "train.truncations": "ignore"}
+# Settings that an earlier release stored, and that no longer exist.
+RETIRED_SETTINGS = ("neptune", "neptune_name", "neptune_project")
 # The first of these that an env reports is what runs are scored by.
 SCORE_NAMES = ("score", "episode_return")
 

@@ -1,4 +1,4 @@
-"""PufferLib's online loggers, made to work with today's clients, and TensorBoard's files."""
+"""PufferLib's wandb logger, made to work with today's client, and TensorBoard's files."""
 
 import secrets
 from collections.abc import Iterator, Mapping
@@ -69,14 +69,9 @@ class TensorBoard:
 @contextmanager
 def online_logger(args: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
     """Yield the logger that `args` asks for, or None. If the block fails, its run is ended."""
-    if args.get("neptune"):
-        with _neptune_errors():
-            logger = stock.NeptuneLogger(masked(logger_args(args)), run_id)
-        try:
-            yield logger
-        finally:
-            logger.neptune.stop()
-    elif args.get("wandb"):
+    if args.get("neptune"):  # as PufferLib's own `load_config` may say
+        raise UsageError("Neptune's service has closed. Use --wandb, or the run's metrics.jsonl.")
+    if args.get("wandb"):
         with _wandb_errors("start a run"):
             logger = WandbLogger(args, run_id)
             if args.get("run_name"):
@@ -93,12 +88,8 @@ def online_logger(args: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
 def download_model(args: Mapping[str, Any]) -> Path:
     """Fetch the weights of the online run `args["load_id"]`, and leave that run closed."""
     run_id = args["load_id"]
-    if args["neptune"]:
-        with _neptune_errors():
-            logger = stock.NeptuneLogger(logger_args(args), run_id, mode="read-only")
-            return Path(logger.download())
     if not args["wandb"]:
-        raise UsageError("--load-id needs --wandb or --neptune. For a file, use --load-model-path.")
+        raise UsageError("--load-id needs --wandb. For a file, use --load-model-path.")
     # Whatever the logger is given becomes part of that run's config.
     address = {key: args[key] for key in ("wandb_project", "wandb_group")} | {"tag": None}
     with _wandb_errors(f"fetch the model of run {run_id!r}"):
@@ -119,17 +110,6 @@ def _wandb_errors(action: str) -> Iterator[None]:
         raise UsageError(
             f"wandb could not {action}: {error}\nCheck `wandb login` and --wandb-project. "
             "WANDB_MODE=offline logs without a connection, but cannot fetch a model."
-        ) from error
-
-
-@contextmanager
-def _neptune_errors() -> Iterator[None]:
-    try:
-        yield
-    except _client("neptune.exceptions").NeptuneException as error:
-        raise UsageError(
-            f"--neptune failed with {type(error).__name__}. Neptune's service closed in March "
-            "2026: use --wandb, or read the run's metrics.jsonl."
         ) from error
 
 

@@ -46,6 +46,7 @@ def big_machine(monkeypatch):
 def test_on_a_big_machine_every_default_is_upstreams(env, big_machine, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["puffer"])
     theirs, ours = flat(stock.load_config(env)), flat(load_config(env))
+    del theirs["neptune_name"], theirs["neptune_project"]
     assert {name: ours[name] for name in theirs} == theirs
 
 
@@ -253,8 +254,7 @@ def test_help_fits_a_screen_and_shows_the_commands_own_flags(name, own, foreign,
 def test_help_all_has_every_setting(help_of):
     text = help_of("train", "puffer_breakout", "--help-all")
     flags = {"--" + name.replace("/", ".").replace("_", "-") for name in flat(breakout())}
-    assert flags - set(text.split()) == {"--train.env"}
-    assert "service closed" in text
+    assert flags - set(text.split()) == {"--train.env", "--neptune"}
 
 
 def test_a_switch_does_not_swallow_the_envs_name():

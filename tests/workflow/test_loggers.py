@@ -3,7 +3,6 @@
 import fcntl
 import json
 import struct
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 from wandb.proto.wandb_internal_pb2 import Record
 
 from puffer_ext import pufferl
+from puffer_ext.errors import UsageError
 from puffer_ext.runs.liveness import LOCK_NAME, is_running
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.loggers import TensorBoard
@@ -127,17 +127,16 @@ def test_load_id_starts_a_new_run(command, monkeypatch):
     assert all(torch.equal(old[name], new[name]) for name in old)
 
 
-def test_neptune_logs_where_a_server_is_left_and_else_says_that_it_closed(command, monkeypatch):
-    import neptune
-
-    monkeypatch.delenv("NEPTUNE_API_TOKEN", raising=False)
+def test_neptune_is_refused_and_a_run_that_used_it_still_repeats(command):
     status, _, errors = command("train", "toy", *toy_flags("Counter", "--neptune"))
-    assert status == 2 and "service closed" in errors
-    start = partial(neptune.init_run, git_ref=False, source_files=[])
-    monkeypatch.setattr(neptune, "init_run", lambda **given: start(**given | {"mode": "offline"}))
-    assert command("train", "toy", *toy_flags("Counter", "--neptune"))[0] == 0
-    logged = "".join(path.read_text() for path in Path(".neptune").rglob("data-*.log"))
-    assert "episode_return" in logged
+    assert status == 2 and "Unknown flag --neptune" in errors
+    with pytest.raises(UsageError, match="service has closed"):
+        pufferl.train("tally", toy_args() | {"neptune": True})
+    Path("config.ini").write_text(
+        "# puffer-ext run config, version 1\n[base]\nneptune = True\nneptune_name = me\ntag = kept"
+    )
+    args = pufferl.load_config("puffer_breakout", ["--config", "config.ini"])
+    assert (args["neptune"], args["tag"]) == (False, "kept")
 
 
 def test_a_run_locks_no_file_that_holds_data():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from puffer_ext.errors import UsageError, suggestion
-from puffer_ext.runs.names import CONFIG_MARK, CONFIG_VERSION
+from puffer_ext.runs.names import CONFIG_MARK, CONFIG_VERSION, RETIRED_SETTINGS
 from puffer_ext.trainer.config.values import literal
 from puffer_ext.trainer.upstream.library import PACKAGE_DIR
 
@@ -89,7 +89,8 @@ def read_config(path: Path) -> ConfigFile:
         )
     lacking = re.search(f"^{INCOMPLETE_MARK}(.*)", text, re.MULTILINE)
     unsaved = lacking[1].replace(",", " ").split() if lacking else []
-    return ConfigFile(list(_entries(text, path)), bool(mark), unsaved)
+    entries = [own for own in _entries(text, path) if own.name not in RETIRED_SETTINGS or not mark]
+    return ConfigFile(entries, bool(mark), unsaved)
 
 
 def _read_text(path: Path) -> str:

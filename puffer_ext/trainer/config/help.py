@@ -28,7 +28,7 @@ _COMMANDS = {
         "Search for settings. One that you give is held fixed, unless you give its range too,\n"
         "as in --sweep.train.gamma.min 0.9 --sweep.train.gamma.max 0.999.",
         f"max_runs resume sweep.only sweep.method sweep.metric sweep.goal {_OWN_CODE} "
-        "trainer_class wandb neptune train.device train.total_timesteps train.seed train.data_dir",
+        "trainer_class wandb train.device train.total_timesteps train.seed train.data_dir",
     ),
 }
 # What upstream's own settings are for, where `--help` shows them.

@@ -130,7 +130,8 @@ def _load(
             run.announce(given)
     for unset in [name for name in LEFT_OUT_UNLESS_SET if settings[name] in (None, False)]:
         del settings[unset]
-    return _nest(settings | {"train.env": env_name})
+    # PufferLib's own functions, and their copies in forks, read args["neptune"].
+    return _nest(settings | {"train.env": env_name, "neptune": False})
 
 
 def _one_env(entries: list[Entry]) -> str | None:

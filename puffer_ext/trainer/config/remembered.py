@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from puffer_ext.runs.masking import masked
-from puffer_ext.runs.names import STATE_NAME
+from puffer_ext.runs.names import RETIRED_SETTINGS, STATE_NAME
 from puffer_ext.tables import say
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.checkpoint.plain import plain
@@ -22,25 +22,11 @@ from puffer_ext.trainer.vec.sizes import cores
 _CODE = ("env_factory", "policy_class", "trainer_class", "policy_name", "rnn_name")
 # These belong to one command, and not to the run.
 _FORGOTTEN = {
-    "built_as",
-    "config",
-    "deterministic",
-    "json",
-    "local_rank",
-    "resume",
-    "run_dir",
-    "run_name",
+    *("built_as", "config", "deterministic", "json", "local_rank", "resume", "run_dir", "run_name"),
+    *RETIRED_SETTINGS,
 }
 _FIRST_WEIGHTS = ("load_id", "load_model_path")
-_NOT_FOR_EVAL = (
-    "gif_path",
-    "load_id",
-    "neptune",
-    "record",
-    "tensorboard",
-    "trainer_class",
-    "wandb",
-)
+_NOT_FOR_EVAL = ("gif_path", "load_id", "record", "tensorboard", "trainer_class", "wandb")
 
 
 def remember(
