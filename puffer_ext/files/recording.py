@@ -147,7 +147,7 @@ class Recording:
             every_step: Whether to include the steps that are not true transitions.
 
         Yields:
-            The batches. A Dict env's observations are flat rows.
+            The batches. A Dict env's observations are under their keys.
 
         Raises:
             UsageError: A number is out of range.
@@ -156,14 +156,16 @@ class Recording:
             raise UsageError(
                 f"batch_size must be 1 or more and skip 0 or more, not {batch_size} and {skip}."
             )
-        return self._batches(batch_size, skip, every_step)
+        return map(self._under_keys, self._flat_batches(batch_size, skip, every_step))
 
-    def _batches(self, batch_size: int, skip: int, every_step: bool) -> Iterator[Transitions]:
+    def _flat_batches(
+        self, size: int, skip: int, every_step: bool = False
+    ) -> Iterator[Transitions]:
         for number, (_, info) in enumerate(self._shards):
             rows = info.span.steps * info.span.agents if every_step else info.transitions
             if skip < rows or not skip:  # A shard that claims no rows is checked too.
                 shard = _read_shard(self._shards, None, number)
-                yield from ShardRows(shard, every_step).batches(batch_size, skip)
+                yield from ShardRows(shard, every_step).batches(size, skip)
             skip = max(skip - rows, 0)
 
 

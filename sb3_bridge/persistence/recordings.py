@@ -57,7 +57,7 @@ def import_recording(
     observation_bytes = math.prod(space.shape or ()) * np.dtype(space.dtype).itemsize
     batch_size = max(BATCH_BYTES // max(observation_bytes, 64), 1) * n_envs
     with progress("Importing a recording", kept, " transitions") as bar:
-        for batch in _whole_rows(recording.batches(batch_size, skip=available - kept), n_envs):
+        for batch in _whole_rows(recording._flat_batches(batch_size, available - kept), n_envs):
             _append(buffer, batch, keys)
             bar.update(len(batch.rewards))
     return buffer

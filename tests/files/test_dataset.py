@@ -125,10 +125,10 @@ def test_a_recording_with_no_ends_says_so(tmp_path):
 
 def test_a_dicts_observations_come_under_their_keys():
     recording = Recording(FIXTURES / "v2/dict-recording")
-    flat, rows = joined(recording.batches()), recording._dict_rows
-    assert flat.observations.shape[1:] == recording.observation_space.shape
-    assert as_bits(recording[:].observations) == as_bits(rows.split(flat.observations))
-    for key, part in rows.space.items():
+    batch = next(recording.batches())
+    assert batch.observations.keys() == recording._dict_rows.space.keys()
+    assert as_bits(tuple(batch)) == as_bits(tuple(recording[: len(batch.rewards)]))
+    for key, part in recording._dict_rows.space.items():
         assert recording[0].next_observations[key].shape == part.shape
         assert recording[[]].observations[key].shape == (0, *part.shape)
         assert next(iter(DataLoader(recording, 2))).observations[key].shape == (2, *part.shape)

@@ -31,7 +31,6 @@ from puffer_ext.trainer.config.unstored import with_stand_ins
 from puffer_ext.trainer.config.values import (
     CHOICES,
     KEYWORD_SECTIONS,
-    LEFT_OUT_UNLESS_SET,
     OPTIONS,
     RANGE_KEYS,
     AtMost,
@@ -128,8 +127,6 @@ def _load(
         _note_forks_own([name for name in given if name not in defaults], defaults)
         if run:
             run.announce(given)
-    for unset in [name for name in LEFT_OUT_UNLESS_SET if settings[name] in (None, False)]:
-        del settings[unset]
     # PufferLib's own functions, and their copies in forks, read args["neptune"].
     return _nest(settings | {"train.env": env_name, "neptune": False})
 

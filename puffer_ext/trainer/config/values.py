@@ -53,9 +53,6 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "train.use_rnn": (False, "Keep recurrent state. It follows rnn_name unless you set it."),
 }
 
-# `load_config` returns these only when they are set, as programs may compare or log its result.
-LEFT_OUT_UNLESS_SET = ("code_folders", "deterministic", "run_name", "tensorboard")
-
 # Keyword arguments of the env and the policy, whose signatures decide what is valid.
 KEYWORD_SECTIONS = ("env", "policy", "rnn")
 RUN_SECTIONS = ("vec", *KEYWORD_SECTIONS, "train")
