@@ -1,53 +1,33 @@
-"""A progress bar that appears only when the work turns out to be long."""
+"""tqdm's bar, set up so that it shows only for long work and is safe across a fork."""
 
 import sys
 import threading
+from contextlib import nullcontext
 from functools import cache
-from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
 from puffer_ext.forking import unforked
 
 QUIET_SECONDS = 2.0
+_SLOW_BYTES_A_SECOND = 5_000_000
 
 
-class progress:
-    """A bar on stderr, to use in a `with` block and advance with `update(count)`.
-
-    tqdm is imported only once there is a bar to draw.
-    """
-
-    def __init__(self, label: str, total: int, unit: str) -> None:
-        self._what, self._due, self._done = (label, total, unit), monotonic() + QUIET_SECONDS, 0
-        self._bar: Any = None
-
-    def __enter__(self) -> "progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def update(self, count: int = 1) -> None:
-        self._done += count
-        if self._bar is not None:
-            self._bar.update(count)
-        elif monotonic() > self._due:
-            self._bar = new_bar(*self._what, initial=self._done)
-
-
-def new_bar(label: str, total: int, unit: str, **options: Any) -> Any:
-    """tqdm's own."""
-    to_terminal = sys.stderr is not None and sys.stderr.isatty()
+def progress(label: str, total: int, unit: str) -> Any:
+    """A bar on stderr, to use in a `with` block and advance with `update(count)`."""
+    # Pickling a small array should not pay for importing tqdm or for making a bar.
+    if unit == "B" and total < QUIET_SECONDS * _SLOW_BYTES_A_SECOND:
+        return nullcontext(SimpleNamespace(update=lambda count: None))
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
     return _bar_class()(
         desc=label,
         total=total,
         unit=unit,
         unit_scale=total > 999,
-        mininterval=0.1 if to_terminal else 5 * QUIET_SECONDS,  # A log file keeps every redraw.
+        delay=QUIET_SECONDS,
+        mininterval=0.1 if is_terminal else 5 * QUIET_SECONDS,  # A log file keeps every redraw.
         miniters=0,
         disable=sys.stderr is None,
-        **options,
     )
 
 
@@ -55,10 +35,6 @@ def new_bar(label: str, total: int, unit: str, **options: Any) -> Any:
 def _bar_class() -> Any:
     with unforked:
         from tqdm import tqdm
-
-    class Bar(tqdm):
-        monitor_interval = 0  # No background thread: the process may fork env workers later.
-
-    # tqdm's own lock is shared with forked processes, and a killed one would hold it for ever.
-    Bar.set_lock(threading.RLock())
-    return Bar
+    # No background thread, as the process may fork env workers later. And a lock of its own, as
+    # tqdm's is shared with forked processes, where a killed one would hold it for ever.
+    return type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from puffer_ext.errors import UsageError
-from puffer_ext.files import progress
+from puffer_ext.files.progress import progress
 from puffer_ext.files.vecenv import record
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.config.loading import load_settings
@@ -116,7 +116,7 @@ def _play(vecenv: Any, policy: Any, args: dict[str, Any]) -> tuple[Viewer, Score
     viewer = Viewer(env, args)
     tally: LogTally | EpisodeTally = logs if hasattr(env, "c_envs") else episodes
     steps, is_silent = 0, not games
-    bar = progress.new_bar("Evaluating", tally.needed, " episodes", delay=progress.QUIET_SECONDS)
+    bar = progress("Evaluating", tally.needed, " episodes")
     try:
         while steps < args["max_steps"]:
             if not tally.complete or steps < args["save_frames"]:
