@@ -1,7 +1,5 @@
 """What `puffer-ext runs` says of each run, and the settings in which they differ."""
 
-import ast
-import configparser
 import io
 import json
 import math
@@ -13,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from puffer_ext.runs import archives, names
+from puffer_ext.runs import archives, ini, names
 from puffer_ext.runs.liveness import is_running
 from puffer_ext.runs.masking import masked
 
@@ -88,16 +86,9 @@ def _check_model(path: Path, run: Run, settings: dict[str, Any], is_live: bool) 
 
 
 def _add_config(path: Path, run: Run, settings: dict[str, Any], is_live: bool) -> None:
-    parser = configparser.ConfigParser(interpolation=None)
-    parser.optionxform = str  # type: ignore[method-assign, assignment]
-    parser.read_string(path.read_text("utf-8-sig"), path.name)
-    for section in parser.sections():
-        for key, text in parser[section].items():
-            name = key if section == "base" else f"{section}.{key}"
-            settings[name] = text
-            with suppress(ValueError, SyntaxError):
-                text = names.decoded(text) or text
-                settings[name] = json.loads(json.dumps(ast.literal_eval(text), default=str))
+    for name, text, _ in ini.entries_of(ini.read_text(path), Path(path.name)):
+        value = ini.literal(names.decoded(text) or text)
+        settings[name] = json.loads(json.dumps(value, default=str))
     settings.setdefault("train.use_rnn", settings.get("rnn_name") is not None)
     run.env = str(settings.get("env_name", "")) or None
 

@@ -1,3 +1,4 @@
+import configparser
 import sys
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import torch
 
 from puffer_ext.errors import UsageError
 from puffer_ext.pufferl import load_config
+from puffer_ext.runs.ini import literal
+from puffer_ext.trainer.config import files
 from puffer_ext.trainer.config import loading as config
 from puffer_ext.trainer.config.files import upstream_envs
 from puffer_ext.trainer.upstream.library import pufferlib, stock
@@ -293,3 +296,16 @@ def test_a_given_value_is_swept_only_if_its_range_is_given_too():
     assert "gamma" not in breakout("--train.gamma", "0.9")["sweep"]["train"]
     both = breakout("--train.gamma", "0.9", "--sweep.train.gamma.min", "0.5")
     assert both["sweep"]["train"]["gamma"]["min"] == 0.5
+
+
+def test_pufferlibs_files_read_as_configparser_reads_them():
+    Path("wrapped.ini").write_text("[base]\nenv_name = one\n    two\n[env]\nSize: 3")
+    assert files._read_upstream(Path("wrapped.ini")) == {"env_name": "one two", "env.size": 3}
+    for path in {*upstream_envs().values()}:
+        parser = configparser.ConfigParser()
+        parser.read(path)
+        assert files._read_upstream(path) == {
+            f"{section}.{key}".removeprefix("base."): literal(text)
+            for section in parser.sections()
+            for key, text in parser[section].items()
+        }

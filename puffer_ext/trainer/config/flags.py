@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from puffer_ext.trainer.config.files import Entry
+from puffer_ext.runs.ini import Entry
 from puffer_ext.trainer.config.values import BOOLEANS, OPTIONS
 
 HELP_FLAGS = ("-h", "--help", "--help-all")

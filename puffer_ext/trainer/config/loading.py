@@ -10,13 +10,13 @@ import gymnasium
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError, suggestion
+from puffer_ext.runs.ini import Entry
 from puffer_ext.runs.masking import masked
 from puffer_ext.runs.names import STATE_NAME
 from puffer_ext.tables import say
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.files import (
-    Entry,
     find_config,
     read_config,
     upstream_envs,

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.ini import Entry
 from puffer_ext.runs.masking import masked
-from puffer_ext.trainer.config.files import Entry
 from puffer_ext.trainer.config.flags import flag
 from puffer_ext.trainer.config.values import (
     KEYWORD_SECTIONS,

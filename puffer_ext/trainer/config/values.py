@@ -3,7 +3,6 @@
 A setting is named by its dotted path, as in "train.seed"; those of `[base]` have no prefix.
 """
 
-import ast
 import math
 import re
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 from puffer_ext.codec import parse_method
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.ini import literal
 from puffer_ext.runs.masking import SECRET
 from puffer_ext.runs.names import decoded
 
@@ -87,14 +87,6 @@ _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 
 class AtMost(int):
     """A default size that may shrink to fit. A number that the user puts in its place may not."""
-
-
-def literal(text: str) -> Any:
-    """Read a value as upstream does: a Python literal, or else the text itself."""
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return text
 
 
 def listed_names(names: str | Sequence[str] | None) -> list[str]:

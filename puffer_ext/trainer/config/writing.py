@@ -7,23 +7,13 @@ from collections import defaultdict
 from typing import Any
 
 from puffer_ext.atomic import atomic_write
+from puffer_ext.runs.ini import literal, reads_back
 from puffer_ext.runs.names import CONFIG_MARK, CONFIG_NAME, CONFIG_VERSION, encoded, is_our_config
 from puffer_ext.tables import printable
 from puffer_ext.trainer.config import gymnasium_ids
-from puffer_ext.trainer.config.files import (
-    INCOMPLETE_MARK,
-    reads_back,
-    upstream_envs,
-    upstream_settings,
-)
+from puffer_ext.trainer.config.files import INCOMPLETE_MARK, upstream_envs, upstream_settings
 from puffer_ext.trainer.config.remembered import named_code
-from puffer_ext.trainer.config.values import (
-    KEYWORD_SECTIONS,
-    OPTIONS,
-    RUN_SECTIONS,
-    Settings,
-    literal,
-)
+from puffer_ext.trainer.config.values import KEYWORD_SECTIONS, OPTIONS, RUN_SECTIONS, Settings
 from puffer_ext.trainer.processes import launch_command
 from puffer_ext.trainer.vec.sizes import cores
 
