@@ -5,7 +5,6 @@ configparser will not do: it joins an indented key to the value above it, cuts a
 """
 
 import ast
-import codecs
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -43,12 +42,11 @@ def read_text(path: Path) -> str:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is over 1 MiB, which is too large to be an .ini config.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
+        raise UsageError(f"{path} is not UTF-8 text. Save the config as UTF-8.") from None
+    if "\0" in text:  # as in UTF-16 with no byte order mark
         raise UsageError(f"{path} is not a text file. Save the config as UTF-8.")
     return re.sub("[\ufeff\u200b\x1a]", "", text)
 

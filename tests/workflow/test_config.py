@@ -121,8 +121,6 @@ def test_defaults_then_file_then_flags():
 
 SAVED_FORMS = {
     "bom": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "cp1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "case": CLEAN.replace("[train]", "[ Train ]").replace("frames", "FRAMES").replace("ad", "Ad"),
@@ -179,6 +177,8 @@ def test_a_list_may_span_lines():
         ("[env]\nsizes = [1,\n", "never closed"),
         ("[sweep.train.gama]\nmin = 0", "Did you mean 'train.gamma'"),
         ("[base]\nenv_name = puffer_pong", "is for puffer_pong, not 'puffer_breakout'"),
+        ("[train]\ndata_dir = опыты".encode("cp1251"), "Save the config as UTF-8"),
+        *((CLEAN.encode(name), "as UTF-8") for name in ("cp1252", "utf-16", "utf-16-le")),
         (b"PK\x03\x04\0\0", "not a text file"),
         pytest.param(b"#" * 2**21, "too large", id="huge"),
     ],
