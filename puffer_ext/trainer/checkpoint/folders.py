@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from puffer_ext.atomic import PARTIAL_SUFFIX, StrPath, atomic_write
+from puffer_ext.engines.checks import require_version
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.runs import archives
 from puffer_ext.runs.names import CHECKPOINT_FORMAT as FORMAT
@@ -45,11 +46,7 @@ def read(run_dir: Path) -> State:
             f"{path} was not written by puffer-ext, and does not hold enough to resume. "
             "Start from that run's weights with --load-model-path."
         )
-    if state.get("version") != VERSION:
-        raise UsageError(
-            f"{path} has checkpoint version {state.get('version')}, and this puffer-ext reads "
-            f"version {VERSION}. Upgrade puffer-ext."
-        )
+    require_version(state.get("version"), VERSION, f"{path} has checkpoint")
     return state
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from puffer_ext.atomic import StrPath
+from puffer_ext.engines.checks import require_version
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.trainer import jsonl
 from puffer_ext.trainer.checkpoint import folders
@@ -84,8 +85,4 @@ def recall(path: Path) -> Remembered:
 
 
 def _check_version(path: Path, stored: Mapping[str, Any]) -> None:
-    if stored.get("version", VERSION) != VERSION:
-        raise UsageError(
-            f"{path} has version {stored['version']!r}, and this puffer-ext reads version "
-            f"{VERSION}. Upgrade puffer-ext."
-        )
+    require_version(stored.get("version", VERSION), VERSION, f"{path} has")
