@@ -1,4 +1,4 @@
-"""A fork's own state goes through a checkpoint, on every rank."""
+"""A subclass's own state goes through a checkpoint, on every rank."""
 
 import shutil
 
@@ -9,10 +9,10 @@ import torch
 from puffer_ext import pufferl
 from puffer_ext.cli.main import main
 from puffer_ext.errors import UsageError
-from tests.trainer.forks import Counting, Unsavable
+from tests.trainer.subclasses import Counting, Unsavable
 from tests.trainer.support import BATCH, ROOT, TOY, build, flags, metrics, run_dirs, toy_args
 
-FORK = {"trainer-class": "tests.trainer.forks:Counting"}
+SUBCLASS = {"trainer-class": "tests.trainer.subclasses:Counting"}
 
 
 def steps(epochs):
@@ -32,7 +32,7 @@ def assert_counted(rank, epochs):
 
 def test_it_comes_back_with_its_types():
     pufferl.train("tally", toy_args(steps(2)), trainer_class=Counting)
-    assert main(["train", "--resume", str(run_dirs()[0]), *flags(FORK, steps(5))]) == 0
+    assert main(["train", "--resume", str(run_dirs()[0]), *flags(SUBCLASS, steps(5))]) == 0
     assert_counted(0, 5)
 
 
@@ -43,7 +43,7 @@ def test_a_frozen_run_gives_it_back():
 
 
 def test_each_rank_gets_its_own_and_only_rank_0_claims_the_name(ranks, capsys):
-    for job in ranks("tally", *flags(TOY, FORK, steps(2), {"run-name": "pair"})):
+    for job in ranks("tally", *flags(TOY, SUBCLASS, steps(2), {"run-name": "pair"})):
         assert job.finish() == 0, job.output
     assert [path.name for path in run_dirs()] == ["pair"]
     assert "--nproc-per-node=2" in (run_dirs()[0] / "config.ini").read_text()
@@ -59,7 +59,7 @@ def test_each_rank_gets_its_own_and_only_rank_0_claims_the_name(ranks, capsys):
 
 
 def test_a_trainer_that_would_erase_it_is_refused(capsys):
-    pufferl.train("tally", toy_args(FORK))
+    pufferl.train("tally", toy_args(SUBCLASS))
     before = (path := run_dirs()[0] / "trainer_state.pt").read_bytes()
     assert main(["train", "--resume", "latest", "--trainer-class", "None", *flags(steps(9))]) == 2
     assert "extra state, which PuffeRL would erase" in capsys.readouterr().err

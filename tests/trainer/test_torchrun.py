@@ -110,9 +110,9 @@ def test_a_job_that_is_killed_and_then_interrupted_ends_as_if_unbroken(
     assert final_weights(*ranks(*resume)) == uncompressed_weights
 
 
-def test_a_fork_with_its_own_loops_keeps_the_ranks_together(ranks, uncompressed_weights):
-    forked = flags(TOY, WORKERS, MASKED, {"trainer-class": "tests.trainer.forks:Copied"})
-    first, second = ranks("tally", *forked)
+def test_a_subclass_with_its_own_loops_keeps_the_ranks_together(ranks, uncompressed_weights):
+    subclassed = flags(TOY, WORKERS, MASKED, {"trainer-class": "tests.trainer.subclasses:Copied"})
+    first, second = ranks("tally", *subclassed)
     assert final_weights(first, second) == uncompressed_weights
     assert metrics(run_dirs()[0])[-1]["environment/score"] == 0.5
 

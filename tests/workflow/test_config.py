@@ -272,11 +272,18 @@ def test_a_gymnasium_id_is_an_env_unless_pufferlib_has_that_name():
 
 
 def test_only_a_trainer_of_ones_own_has_settings_of_its_own(capsys):
-    forked = ["--trainer-class", "mine:Fork", "--train.aux-coef", "0.5", "--train.ent-coeff", "1"]
-    assert breakout(*forked)["train"]["aux_coef"] == 0.5
+    subclassed = [
+        "--trainer-class",
+        "mine:Trainer",
+        "--train.aux-coef",
+        "0.5",
+        "--train.ent-coeff",
+        "1",
+    ]
+    assert breakout(*subclassed)["train"]["aux_coef"] == 0.5
     assert "ent_coeff is left to your trainer. Did you mean" in capsys.readouterr().err
     with pytest.raises(UsageError, match=r"Unknown flag --train\.aux-coef"):
-        breakout(*forked[2:])
+        breakout(*subclassed[2:])
 
 
 def test_a_file_wins_over_the_shipped_config_of_that_name():

@@ -201,8 +201,8 @@ def test_a_wrapper_that_the_user_puts_on_step_stays():
     assert len(calls) == 3
 
 
-def test_a_forks_new_keys_are_listed_and_a_near_miss_warns(command):
-    own = {"trainer-class": "tests.trainer.forks:Copied", "train.smooth-coef": 1}
+def test_new_keys_of_a_subclass_are_listed_and_a_near_miss_warns(command):
+    own = {"trainer-class": "tests.trainer.subclasses:Copied", "train.smooth-coef": 1}
     errors = command(
         "train", "tally", *flags(TOY, own, {"train.learning-rat": 1, "train.gama": 1})
     )[2]

@@ -32,8 +32,8 @@ def test_the_auxiliary_loss_trains_as_it_does_on_dense_storage(capsys, command):
     sys.path.append(str(EXAMPLES))
 
     def weights(*flags):
-        forked = ["--trainer-class", "puffer_aux_loss:Smooth", *tally_flags(TOY), *flags]
-        status, output, errors = command("train", "tally", *forked)
+        subclassed = ["--trainer-class", "puffer_aux_loss:Smooth", *tally_flags(TOY), *flags]
+        status, output, errors = command("train", "tally", *subclassed)
         assert status == 0, errors
         return bits(torch.load(output.split()[-1]))
 

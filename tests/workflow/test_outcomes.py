@@ -12,7 +12,7 @@ from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording
 from puffer_ext.trainer.upstream.library import stock
-from tests.trainer.forks import Copied
+from tests.trainer.subclasses import Copied
 from tests.trainer.support import advance, bits, flags, fork_ranks, load, metrics
 from tests.workflow.toys import ROOT, toy_flags
 

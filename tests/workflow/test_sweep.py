@@ -17,7 +17,7 @@ from puffer_ext.trainer.sweep import command as sweep_module
 from puffer_ext.trainer.sweep.search import Search
 from puffer_ext.trainer.sweep.trial import TrialError
 from puffer_ext.trainer.upstream.library import pufferlib
-from tests.trainer.forks import Copied
+from tests.trainer.subclasses import Copied
 from tests.trainer.support import in_fork
 from tests.workflow.test_loggers import wandb_history
 from tests.workflow.toys import ROOT, toy_flags
@@ -67,7 +67,7 @@ def test_real_trials_outlive_a_crash_and_reach_wandb(monkeypatch):
     assert (results[1] | {"seconds": frozen["seconds"]}).items() >= frozen.items()
     assert pufferl.eval(results[1]["run_dir"]).mean == 15
     state = torch.load(Path(results[1]["run_dir"], "trainer_state.pt"))
-    assert state["config"]["values"]["trainer_class"] == "tests.trainer.forks:Copied"
+    assert state["config"]["values"]["trainer_class"] == "tests.trainer.subclasses:Copied"
     assert wandb_history(state["run_id"])[-1]["environment/episode_return"] == 15
 
 

@@ -105,15 +105,15 @@ def _load(
     if ranges := {key: stored.pop(key) for key in list(stored) if key.startswith("sweep.")}:
         defaults = {key: defaults[key] for key in defaults if not key.startswith("sweep.")} | ranges
     # Kinds come from default.ini where it has the setting: an env's file may say 0 for a float.
-    forked = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
+    subclassed = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
     kinds = dict.fromkeys(stored) | defaults | general
-    written = parse(from_file, kinds, True, forked)
-    typed = parse(flags, dict.fromkeys(written) | kinds, False, forked)
-    given = with_stand_ins(written, unsaved, typed, general, forked) | typed
+    written = parse(from_file, kinds, True, subclassed)
+    typed = parse(flags, dict.fromkeys(written) | kinds, False, subclassed)
+    given = with_stand_ins(written, unsaved, typed, general, subclassed) | typed
     _check_env_name(env_name, given)
     if run:
         run.check_code(defaults, given)
-        stored = with_stand_ins(stored, run.unsaved, given, general, forked)
+        stored = with_stand_ins(stored, run.unsaved, given, general, subclassed)
     chosen = stored | given | {"config": str(path.absolute()) if path else None}
     if tuned and not (run or is_of_a_run) and is_emulated(_nest(defaults | chosen)):
         defaults = tuned_defaults(defaults, given)
@@ -124,7 +124,7 @@ def _load(
         say(f"{path} holds no settings.", file=sys.stderr)
     _note_surprises(settings, given)
     if launch_rank() == 0:
-        _note_forks_own([name for name in given if name not in defaults], defaults)
+        _note_trainers_own([name for name in given if name not in defaults], defaults)
         if run:
             run.announce(given)
     # PufferLib's own functions, and their copies in forks, read args["neptune"].
@@ -292,7 +292,7 @@ def _note_surprises(settings: Settings, given: Settings) -> None:
         )
 
 
-def _note_forks_own(new: list[str], known: Settings) -> None:
+def _note_trainers_own(new: list[str], known: Settings) -> None:
     """List the keys that only the user's trainer can know, since any typo becomes one."""
     if own := [name for name in new if name.startswith("train.")]:
         say(f"These settings are left to your trainer: {', '.join(own)}.", file=sys.stderr)

@@ -28,16 +28,16 @@ def last(entries: Iterable[Entry], name: str) -> str | None:
 
 
 def parse(
-    entries: Iterable[Entry], kinds: Settings, is_file: bool, forked: bool = False
+    entries: Iterable[Entry], kinds: Settings, is_file: bool, subclassed: bool = False
 ) -> Settings:
     """Return the entries' values, each of the kind that `kinds` has under its name.
 
-    `forked` says that the trainer is the user's own, and so may have settings of its own.
+    `subclassed` says that the trainer is the user's own, and so may have settings of its own.
     """
     spellings = {fold(name): name for name in kinds}
     values: Settings = {}
     for entry in entries:
-        name = spellings.get(fold(entry.name)) or _new_name(entry, kinds, is_file, forked)
+        name = spellings.get(fold(entry.name)) or _new_name(entry, kinds, is_file, subclassed)
         kind, text = kinds.get(name), entry.text
         if not text and not is_file:
             if not isinstance(kind, bool):
@@ -55,17 +55,17 @@ def parse(
     return values
 
 
-def _new_name(entry: Entry, known: Settings, is_file: bool, forked: bool) -> str:
+def _new_name(entry: Entry, known: Settings, is_file: bool, subclassed: bool) -> str:
     """Return the name of a setting that has no default, if one may be added under that name."""
     name = fold(entry.name)
     section, *rest = name.split(".")
     if section in KEYWORD_SECTIONS and len(rest) == 1 and rest[0].isidentifier():
         return f"{section}.{entry.name.partition('.')[2].replace('-', '_')}"
-    if forked and section == "train" and len(rest) == 1 and rest[0].isidentifier():
+    if subclassed and section == "train" and len(rest) == 1 and rest[0].isidentifier():
         return name
     if section == "sweep" and len(rest) == 3 and rest[2] in RANGE_KEYS:
         swept = f"{rest[0]}.{rest[1]}"
-        if swept in known or rest[0] in KEYWORD_SECTIONS or (forked and rest[0] == "train"):
+        if swept in known or rest[0] in KEYWORD_SECTIONS or (subclassed and rest[0] == "train"):
             return name
         raise UsageError(
             f"{entry.origin}: there is no setting {swept!r} to sweep.{suggestion(swept, known)}"

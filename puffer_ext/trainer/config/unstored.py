@@ -18,7 +18,7 @@ BUILT_FROM = {
 
 
 def with_stand_ins(
-    stored: Settings, unsaved: list[str], given: Settings, known: Settings, forked: bool
+    stored: Settings, unsaved: list[str], given: Settings, known: Settings, subclassed: bool
 ) -> Settings:
     """Add a marker for each of a run's unsaved objects that no default can replace."""
     needed = ("env_factory", "policy_class", "trainer_class", *KEYWORD_SECTIONS)
@@ -27,8 +27,8 @@ def with_stand_ins(
             name, section = BUILT_FROM[name][:2]
             if given.get(name) not in (None, stored.get(name)):  # those were for other code
                 stored = {key: stored[key] for key in stored if not key.startswith(f"{section}.")}
-        is_forks_own = forked and name.startswith("train.") and name not in known
-        if name.partition(".")[0] in needed or is_forks_own:
+        is_trainers_own = subclassed and name.startswith("train.") and name not in known
+        if name.partition(".")[0] in needed or is_trainers_own:
             stored = stored | {name: OBJECT}
     return stored
 

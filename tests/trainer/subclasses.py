@@ -1,4 +1,4 @@
-"""Trainers whose loops are copies of upstream's, as people's forks are, and never call ours."""
+"""Subclasses of the trainer. Some have copies of upstream's loops, which never call ours."""
 
 import numpy as np
 import torch

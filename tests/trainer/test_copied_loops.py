@@ -9,7 +9,7 @@ import torch
 
 from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
-from tests.trainer import forks, toys
+from tests.trainer import subclasses, toys
 from tests.trainer.support import (
     BATCH,
     advance,
@@ -25,23 +25,24 @@ from tests.trainer.test_failures import signal_at_call
 
 
 @pytest.mark.parametrize("name", ["Copied", "CopiedForStock"])
-def test_a_fork_that_is_stopped_and_resumed_ends_as_the_plain_trainer_does(train_command, name):
+def test_a_subclass_that_is_stopped_and_resumed_ends_as_the_plain_trainer_does(train_command, name):
     arm = signal_at_call(toys.Tally, "step", 28, signal.SIGINT)
     assert (
-        train_command({"trainer-class": f"tests.trainer.forks:{name}"}, before=arm).finish() == 130
+        train_command({"trainer-class": f"tests.trainer.subclasses:{name}"}, before=arm).finish()
+        == 130
     )
     state = load(run_dirs()[0] / "trainer_state.pt")
     assert (state["update"], state["global_step"]) == (3, 3 * BATCH)
     resumed = train_command({"resume": "latest"})
     assert resumed.finish() == train_command().finish() == 0
-    assert f"trainer_class 'tests.trainer.forks:{name}'" in resumed.output
-    forked, plain = (bits(load(f"{run_dir}.pt")) for run_dir in run_dirs())
-    assert forked == plain
+    assert f"trainer_class 'tests.trainer.subclasses:{name}'" in resumed.output
+    subclassed, plain = (bits(load(f"{run_dir}.pt")) for run_dir in run_dirs())
+    assert subclassed == plain
     last = metrics(run_dirs()[0])[-1]
     assert last["epoch"] == 6 and last["memory/ratio"] > 3
 
 
-def test_a_forks_rollouts_are_compressed_again_after_noise():
+def test_copied_rollouts_are_compressed_again_after_noise():
     class Moody(toys.Tally):
         noisy = True
 
@@ -52,7 +53,7 @@ def test_a_forks_rollouts_are_compressed_again_after_noise():
 
     args = toy_args({"train.bptt-horizon": 32, "train.total-timesteps": 10**6})
     env = Moody(64)
-    trainer = forks.Copied(args["train"], env, toys.Policy(None))
+    trainer = subclasses.Copied(args["train"], env, toys.Policy(None))
     advance(trainer, 3)
     assert trainer.observations.stats()["ratio"] == pytest.approx(1, abs=0.01)
     env.noisy = False
@@ -77,7 +78,7 @@ class Decaying(pufferl.PuffeRL):
         self.policy.body.weight.data *= 0.9
 
 
-def test_a_checkpoint_has_all_that_a_fork_did_and_its_rate_may_change():
+def test_a_checkpoint_has_all_that_a_subclass_did_and_its_rate_may_change():
     pufferl.train("tally", toy_args(), trainer_class=Decaying)
     (run_dir,) = run_dirs()
     assert bits(load(run_dir / "trainer_state.pt")["model_state_dict"]) == bits(
@@ -121,7 +122,7 @@ def test_a_class_that_is_no_trainer_is_refused():
     "settings",
     [
         {},
-        {"trainer-class": "tests.trainer.forks:Copied"},
+        {"trainer-class": "tests.trainer.subclasses:Copied"},
         {"train.minibatch-size": 48, "train.max-minibatch-size": 16},
     ],
 )
