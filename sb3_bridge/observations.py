@@ -14,6 +14,7 @@ from puffer_ext.arrays.ndarray import StoredArray, column_of
 from puffer_ext.device import on_device
 from puffer_ext.engines.pieces import row_blocks
 from puffer_ext.errors import warn_caller
+from puffer_ext.files.progress import progress
 from puffer_ext.store import HostStore, Store
 from sb3_bridge.options import Options
 from sb3_bridge.versions import ROLLOUTS_ARE_FLOAT32
@@ -63,6 +64,20 @@ def attach(buffer: Any, stores: Mapping[Key, Store]) -> None:
         setattr(
             buffer, name, joined({key: column_of(store, number) for key, store in stores.items()})
         )
+
+
+def copy_rows(
+    columns: list[Any], rows: int | np.ndarray, store: Store, skips_zeros: bool = False
+) -> None:
+    """Fill a new store with those rows, or that many, of one array for each of its columns."""
+    count = len(rows) if isinstance(rows, np.ndarray) else rows
+    with progress("Compressing", count, " rows") as bar:
+        for block in row_blocks(columns[0], count):
+            index = rows[block] if isinstance(rows, np.ndarray) else block
+            batches = [np.ascontiguousarray(column[index]) for column in columns]
+            if not skips_zeros or any(batch.view(np.uint8).any() for batch in batches):
+                store.write_steps(block.start, *batches)
+            bar.update(block.stop - block.start)
 
 
 def common_store(columns: list[Any]) -> Store | None:
@@ -132,10 +147,7 @@ class ObservationArrays:
             *sizes, array.dtype, options["compression_method"], folder=buffer._compression.folder
         )
         store = _placed_for(buffer, empty)
-        for rows in row_blocks(array):
-            batch = np.ascontiguousarray(array[rows])
-            if batch.view(np.uint8).any():  # a store starts as zeros
-                store.write_steps(rows.start, batch)
+        copy_rows([array], len(array), store, skips_zeros=True)
         _lock_while_alive(array, store)
         return column_of(store, 0)
 

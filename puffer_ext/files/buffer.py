@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from gymnasium import spaces
 
-from puffer_ext.engines.pieces import pieces_of
+from puffer_ext.engines.pieces import pieces_of, whole
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container
 from puffer_ext.files.checks import Arrays, Json
@@ -61,6 +61,17 @@ class SavedBuffer:
     @property
     def transitions(self) -> int:
         return (self.rows if self.full else self.pos) * self.envs
+
+    def newest_rows(self, size: int) -> np.ndarray:
+        """The rows that a buffer of `size` rows would keep, from the oldest on."""
+        in_use = self.rows if self.full else self.pos
+        if self.variant == "her":  # which goes on sampling old rows after `reset`
+            sampled = whole(self.arrays["ep_length"]).nonzero()[0]
+            in_use = max(in_use, int(sampled.max(initial=-1)) + 1)
+        count = min(in_use, size)
+        if self.settings["optimize_memory_usage"]:  # The row at `pos` has the newest next_obs.
+            count = min(in_use, self.rows - 1, size - 1)
+        return np.arange(self.pos - count, self.pos, dtype=np.int64) % max(in_use, 1)
 
     def contents(self) -> container.Contents:
         """Call this, and write the result, while the stores are held."""

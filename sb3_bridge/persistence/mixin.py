@@ -19,7 +19,7 @@ from sb3_bridge.options import folder_of, parse_options, require_count
 from sb3_bridge.persistence import pickles, stock
 from sb3_bridge.persistence.attributes import own_attributes, set_own_attributes
 from sb3_bridge.persistence.recordings import import_recording
-from sb3_bridge.persistence.resizing import copy_newest
+from sb3_bridge.persistence.resizing import recoded, resized
 from sb3_bridge.persistence.snapshots import JSON_INFOS, fill, snapshot, while_still
 from sb3_bridge.persistence.variants import arguments, build, class_to_build
 
@@ -186,27 +186,21 @@ def read_buffer(
         saved.settings | settings | {"device": device} | ({"storage": "host"} if folder else {})
     )
     rows = saved.rows if buffer_size is None else max(int(buffer_size) // saved.envs, 1)  # as stock
-    method = saved.settings["compression_method"]
     if saved.attributes and rows != saved.rows:
         raise UsageError(
             f"it has attributes of its own ({', '.join(map(repr, saved.attributes))}), which may "
             f"not fit buffer_size={buffer_size}. Load it at the size that it has. To resize only "
             "its rows, then delete those attributes and save it again."
         )
-
-    def empty(rows: int, **changed: Any) -> Any:
-        given = arguments(buffer_class, saved, rows, saved.envs, env) | settings | changed
-        buffer = build(buffer_class, given, bool(saved.attributes))
-        buffer._compression.folder = folder
-        return buffer
-
-    buffer = empty(rows)
-    if (rows, settings["compression_method"]) == (saved.rows, method):
-        fill(buffer, saved, JSON_INFOS)
-    else:
-        source = empty(saved.rows, compression_method=method, storage="host")
-        fill(source, saved, JSON_INFOS)
+    given = arguments(buffer_class, saved, rows, saved.envs, env) | settings
+    buffer = build(buffer_class, given, bool(saved.attributes))
+    buffer._compression.folder, method = folder, settings["compression_method"]
+    if rows != saved.rows:
+        saved = resized(saved, rows, method, folder)
+    elif method != saved.settings["compression_method"]:
         # At the same size every row keeps its place, so a seed gives the same batches.
-        (stock.copy_all if rows == saved.rows else copy_newest)(source, buffer)
+        stores = [recoded(old, rows, old.filled, method, folder) for old in saved.stores]
+        saved = replace(saved, stores=stores)
+    fill(buffer, saved, JSON_INFOS)
     set_own_attributes(buffer, saved.attributes)
     return buffer

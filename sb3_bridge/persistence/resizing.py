@@ -1,52 +1,63 @@
-"""A loaded buffer's rows in a buffer of another size."""
+"""A saved buffer's newest transitions, as the contents of a buffer of another size."""
 
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from puffer_ext.engines.pieces import row_blocks
-from puffer_ext.files.buffer import row_array_names
-from puffer_ext.files.progress import progress
-from sb3_bridge.base import new_stores
-from sb3_bridge.observations import attach, parts_of
-from sb3_bridge.persistence.stock import columns_of
-from sb3_bridge.persistence.variants import rows_in_use, variant_of
+from puffer_ext.arrays.ndarray import column_of
+from puffer_ext.engines.pieces import Sliceable, row_blocks, whole
+from puffer_ext.files.buffer import SavedBuffer, row_array_names
+from puffer_ext.files.checks import Arrays
+from puffer_ext.files.infos import encode_infos
+from puffer_ext.store import HostStore, Store
+from sb3_bridge.observations import copy_rows
+from sb3_bridge.persistence.snapshots import JSON_INFOS, infos_of
 
 
-def copy_newest(source: Any, target: Any) -> None:
-    """Fill an empty buffer of the same kind with as many as it takes, the oldest first."""
-    variant, one_array = variant_of(type(source)), source.optimize_memory_usage
-    # In one array, the row at `pos` has the newest next_obs, and so is no transition.
-    aged = np.roll(np.arange(rows_in_use(source), dtype=np.int64), -source.pos)
-    aged = aged[1:] if one_array and source.full else aged
-    rows = aged[max(0, len(aged) - (target.buffer_size - one_array)) :]
-    count = len(rows)
-    for name in row_array_names(variant):
-        getattr(target, name)[:count] = getattr(source, name)[rows]
-    target.pos, target.full = count % target.buffer_size, count == target.buffer_size
-    if variant == "her":
-        _renumber_episodes(source, target, rows)
-
-    del target.observations  # whose stores were made before it had its folder
-    attach(target, new_stores(target, 1 if one_array else 2))
-    observed = np.append(rows, source.pos) if one_array and count else rows
-    for key in parts_of(source.observation_space):
-        columns, store = columns_of(source, key), columns_of(target, key)[0].store
-        with progress("Resizing", len(observed), " rows") as bar:
-            for block in row_blocks(columns[0], len(observed)):
-                store.write_steps(block.start, *(column[observed[block]] for column in columns))
-                bar.update(block.stop - block.start)
+def resized(saved: SavedBuffer, size: int, method: str, folder: Path | None) -> SavedBuffer:
+    """`size` is in rows. The oldest row that is kept comes first."""
+    rows = saved.newest_rows(size)
+    pos, full = len(rows) % size, len(rows) == size
+    arrays = {name: _taken(saved.arrays[name], rows) for name in row_array_names(saved.variant)}
+    if saved.variant == "her":
+        arrays |= _renumbered_episodes(saved, rows, arrays, pos)
+    if saved.settings["optimize_memory_usage"] and len(rows):  # The last next_obs lies at `pos`.
+        rows = np.append(rows, saved.pos)
+    stores = [recoded(old, size, rows, method, folder) for old in saved.stores]
+    return replace(saved, rows=size, pos=pos, full=full, stores=stores, arrays=arrays)
 
 
-def _renumber_episodes(source: Any, target: Any, rows: np.ndarray) -> None:
-    """One that has lost its start is not sampled, as when stock overwrites that."""
-    count, places = len(rows), np.full(source.buffer_size, -1, np.int64)
-    places[rows] = np.arange(count, dtype=np.int64)
-    starts = places[source.ep_start[rows]]
-    target.ep_start[:count] = starts.clip(0)
-    target.ep_length[:count] *= starts >= 0
-    begun = source._current_ep_start
-    target._current_ep_start[:] = np.where(begun == source.pos, target.pos, places[begun].clip(0))
-    target.her_ratio = source.her_ratio
-    if source.copy_info_dict:
-        target.infos[:count] = source.infos[rows]
+def recoded(
+    old: Store, size: int, rows: int | np.ndarray, method: str, folder: Path | None
+) -> Store:
+    """A store of that size and method, which starts with those rows of `old`, or that many."""
+    store = HostStore(size, old.envs, old.shape, old.dtype, method, old.columns, folder)
+    copy_rows([column_of(old, number) for number in range(old.columns)], rows, store)
+    return store
+
+
+def _taken(array: Sliceable, rows: np.ndarray) -> np.ndarray:
+    """Rows of an array in a file, which is never whole in memory."""
+    taken = np.empty((len(rows), *array.shape[1:]), array.dtype)
+    for block in row_blocks(array):
+        if (inside := (rows >= block.start) & (rows < block.stop)).any():
+            taken[inside] = array[block][rows[inside] - block.start]
+    return taken
+
+
+def _renumbered_episodes(saved: SavedBuffer, rows: np.ndarray, kept: Arrays, pos: int) -> Arrays:
+    """An episode that has lost its start is not sampled, as when stock overwrites that."""
+    places = np.full(saved.rows, -1, np.int64)
+    places[rows] = np.arange(len(rows), dtype=np.int64)
+    starts, begun = places[kept["ep_start"]], whole(saved.arrays["current_ep_start"])
+    arrays = {
+        "ep_start": starts.clip(0),
+        "ep_length": np.where(starts >= 0, kept["ep_length"], 0),
+        "current_ep_start": np.where(begun == saved.pos, pos, places[begun].clip(0)),
+        "her_ratio": saved.arrays["her_ratio"],
+    }
+    if saved.settings["copy_info_dict"]:
+        encoded = encode_infos(infos_of(saved, JSON_INFOS)[rows].ravel().tolist())
+        arrays[JSON_INFOS.array_name] = np.frombuffer(encoded, np.uint8)
+    return arrays

@@ -145,8 +145,13 @@ def fill(buffer: Any, saved: SavedBuffer, info_format: InfoFormat) -> None:
     buffer._current_ep_start[:] = whole(saved.arrays["current_ep_start"])
     buffer.her_ratio = float(saved.arrays["her_ratio"])
     if buffer.copy_info_dict:
-        encoded = saved.arrays.get(info_format.array_name)
-        infos = None if encoded is None else info_format.decode(whole(encoded).tobytes())
-        if not isinstance(infos, list) or len(infos) != rows * saved.envs:
-            raise DamagedDataError("it does not have an info dict for each transition")
-        buffer.infos[:rows] = np.fromiter(infos, object, len(infos)).reshape(rows, saved.envs)
+        buffer.infos[:rows] = infos_of(saved, info_format)
+
+
+def infos_of(saved: SavedBuffer, info_format: InfoFormat) -> np.ndarray:
+    """Hindsight replay's info dicts, as (rows, envs)."""
+    encoded = saved.arrays.get(info_format.array_name)
+    infos = None if encoded is None else info_format.decode(whole(encoded).tobytes())
+    if not isinstance(infos, list) or len(infos) != saved.arrays["rewards"].shape[0] * saved.envs:
+        raise DamagedDataError("it does not have an info dict for each transition")
+    return np.fromiter(infos, object, len(infos)).reshape(-1, saved.envs)

@@ -1,7 +1,6 @@
 """Copies between stock and compressed replay buffers, a few megabytes at a time."""
 
 import copy
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from puffer_ext.files.infos import decode_attributes, encode_attributes
 from puffer_ext.files.progress import progress
 from puffer_ext.store import HostStore
 from sb3_bridge.base import Compression
-from sb3_bridge.observations import ARRAY_NAMES, Key, attach, parts_of
+from sb3_bridge.observations import ARRAY_NAMES, Key, attach, copy_rows, parts_of
 from sb3_bridge.options import Options, folder_of, parse_options
 from sb3_bridge.persistence.attributes import own_attributes, set_own_attributes
 from sb3_bridge.persistence.variants import (
@@ -46,16 +45,10 @@ def compress(called_on: type, source: Any, options: dict[str, Any]) -> Any:
     attributes = decode_attributes(encode_attributes(own_attributes(source)))
     target = _empty_twin(buffer_class, source, stock_settings(source) | parsed, bool(attributes))
     target._compression.folder = folder_of(options)
-    copy_all(source, target)
+    attach(target, stores_like(source, parsed["compression_method"], target._compression.folder))
+    _copy_the_rest(source, target)
     set_own_attributes(target, attributes)
     return target
-
-
-def copy_all(source: Any, target: Any) -> None:
-    """Fill an empty, compressed buffer of the same kind and size."""
-    own = target._compression
-    attach(target, stores_like(source, own.options["compression_method"], own.folder))
-    _copy_the_rest(source, target)
 
 
 def compressed_as(buffer_class: Any, source: Any, options: Options, folder: Path | None) -> Any:
@@ -93,19 +86,11 @@ def stores_like(buffer: Any, method: str, folder: Path | None) -> dict[Key, Host
     for key, part in parts_of(buffer.observation_space).items():
         columns = columns_of(buffer, key)
         shape: Any = get_obs_shape(part)
-        store = HostStore(
-            buffer.buffer_size,
-            buffer.n_envs,
-            shape,
-            part.dtype,
-            method,
-            len(columns),
-            folder=folder,
-        )
+        sizes = buffer.buffer_size, buffer.n_envs, shape, part.dtype
+        store = HostStore(*sizes, method, len(columns), folder)
         for column in columns:
             _require_same_layout(column, column_of(store, 0))
-        for rows in _batches(buffer, columns, "Compressing"):
-            store.write_steps(rows.start, *(column[rows] for column in columns))
+        copy_rows(columns, _rows_to_copy(buffer, columns), store)
         stores[key] = store
     return stores
 
@@ -124,8 +109,11 @@ def decompress(source: Any) -> Any:
     target = _empty_twin(stock_class, source, settings)
     for key in parts_of(source.observation_space):
         for column, array in zip(columns_of(source, key), columns_of(target, key), strict=True):
-            for rows in _batches(source, [column], "Decompressing"):
-                array[rows] = column[rows]
+            count = _rows_to_copy(source, [column])
+            with progress("Decompressing", count, " rows") as bar:
+                for rows in row_blocks(column, count):
+                    array[rows] = column[rows]
+                    bar.update(rows.stop - rows.start)
     _copy_the_rest(source, target)
     return target
 
@@ -153,15 +141,11 @@ def _require_same_layout(found: Any, expected: Any) -> None:
         )
 
 
-def _batches(buffer: Any, columns: list[Any], label: str) -> Iterator[slice]:
+def _rows_to_copy(buffer: Any, columns: list[Any]) -> int:
     count = rows_in_use(buffer)
     if buffer.optimize_memory_usage and count:  # The last next_obs lies one row further on.
         count += 1
-    count = min(max(count, rows_written(buffer, columns)), buffer.buffer_size)
-    with progress(label, count, " rows") as bar:
-        for rows in row_blocks(columns[0], count):
-            yield rows
-            bar.update(rows.stop - rows.start)
+    return min(max(count, rows_written(buffer, columns)), buffer.buffer_size)
 
 
 def _copy_the_rest(source: Any, target: Any) -> None:
