@@ -118,8 +118,8 @@ class Recording:
 
     @cached_property
     def _shuffled(self) -> Shuffled:
-        counts = [info.transitions for _, info in self._shards]
-        return Shuffled(counts, partial(_read_shard, self._shards, self._folder))
+        infos = [info for _, info in self._shards]
+        return Shuffled(infos, partial(_read_shard, self._shards), self._folder)
 
     @cached_property
     def _dict_rows(self) -> DictRows | None:

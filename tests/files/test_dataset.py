@@ -1,5 +1,6 @@
 """A recording under an index, in a DataLoader, and episode by episode."""
 
+import os
 import pickle
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.files.support import (
     record_counter,
     step_counter,
 )
+from tests.limits import lowered, open_files
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -141,3 +143,17 @@ def test_a_damaged_shard_is_refused_when_it_is_named(tmp_path):
     assert recording[0].steps == 0
     with pytest.raises(DamagedDataError, match=last.name):
         recording[-1]
+
+
+@pytest.mark.linux
+@pytest.mark.slow
+def test_many_shards_in_a_storage_dir_keep_few_files_open(tmp_path):
+    for rank, agents in enumerate((3, 5)):
+        record_counter(tmp_path / "recording", 1600, rank=rank, agents=agents)
+    expected = joined(Recording(tmp_path / "recording").batches())
+    recording = Recording(tmp_path / "recording", storage_dir=tmp_path / "scratch")
+    order = np.random.default_rng(0).permutation(len(recording))
+    with lowered("RLIMIT_NOFILE", len(os.listdir("/proc/self/fd")) + 50):
+        for index in (order[:3], order):
+            assert as_bits(tuple(recording[index])) == as_bits(tuple(f[index] for f in expected))
+    assert open_files(tmp_path / "scratch")
