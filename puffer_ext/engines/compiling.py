@@ -18,6 +18,7 @@ from puffer_ext.codec.narrowing import casts, value_table
 from puffer_ext.codec.pixel import frames
 from puffer_ext.codec.runtime import caching
 from puffer_ext.codec.runtime.jit import Kernel, announce
+from puffer_ext.cores import usable_cores
 from puffer_ext.engines import registry, table  # noqa: F401 (and so have all the engines)
 from puffer_ext.engines.chunks import reader, tables, writer
 from puffer_ext.engines.encoding import Codec
@@ -50,17 +51,14 @@ def expect(codecs: Set[Codec], is_image: bool) -> None:
 
 @cache
 def _expect(pixels: bool, uncoded: bool) -> None:
-    kernels = [
-        writer.add,
-        *[frames_writer.add_coded] * pixels,
-        *[frames_writer.add_uncoded] * uncoded,
-        reader.decode,
-        *[frames_reader.read_coded, frames._encode] * pixels,
-        *[frames_reader.read_uncoded] * uncoded,
-        *[chunks._measure, tables.blank_slots, table._retire, extents._release]
-        * (pixels or uncoded),
-        reader.make_keys,
-    ]
+    kernels = [writer.add]
+    if pixels:
+        kernels += [frames_writer.add_coded, frames_reader.read_coded, frames._encode]
+    if uncoded:
+        kernels += [frames_writer.add_uncoded, frames_reader.read_uncoded]
+    kernels += [reader.decode, reader.make_keys]
+    if pixels or uncoded:
+        kernels += [chunks._measure, tables.blank_slots, table._retire, extents._release]
     for kernel in kernels:
         kernel.before_compiling = partial(_compile_together, kernels)
 
@@ -83,8 +81,7 @@ def helper_count() -> int:
     """One for each core, as far as there is memory, and none where Python is part of a program."""
     if getattr(sys, "frozen", False) or "python" not in Path(sys.executable or "").name.lower():
         return 0
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores, limits.headroom().size // _HELPER_BYTES)
+    return min(usable_cores(), limits.headroom().size // _HELPER_BYTES)
 
 
 def compile_in_helpers(

@@ -21,7 +21,7 @@ from puffer_ext.trainer.envs import load_env, missing_game
 from puffer_ext.trainer.evaluation.command import Actor, one_small_env
 from puffer_ext.trainer.policies import load_policy, prepare_policy
 from puffer_ext.trainer.processes import describe_exit, die_with
-from puffer_ext.trainer.vec.sizes import cores
+from puffer_ext.trainer.vec.sizes import cores_per_rank
 
 PATIENCE_SECONDS = 60
 
@@ -59,9 +59,10 @@ def obstacles(found: list[Family]) -> Iterator[tuple[str, str | None]]:
 
 def _tried(names: list[str]) -> Iterator[tuple[str, str | None]]:
     running: deque[_Attempt] = deque()
+    at_once = cores_per_rank()
     with ExitStack() as cleanup, progress("Trying envs", len(names), " envs") as bar:
-        for name in [*names, *[None] * cores()]:
-            if running and (name is None or len(running) == cores()):
+        for name in [*names, *[None] * at_once]:
+            if running and (name is None or len(running) == at_once):
                 yield running[0].env_name, running.popleft().obstacle()
                 bar.update()
             if name is not None:

@@ -14,7 +14,7 @@ from tests.project.repository import ROOT
 
 # A part may import itself and parts on earlier lines, never those on its own line or later ones.
 LAYERS = [
-    ["errors", "forking", "configs", "releases", "subclassing", "tables"],
+    ["errors", "forking", "configs", "cores", "releases", "subclassing", "tables"],
     ["atomic", "codec"],
     ["memory", "runs"],
     ["engines"],
@@ -109,7 +109,7 @@ def test_the_kernel_cache_sees_every_file_that_a_kernel_can_take_a_constant_from
     used = {
         part_of(name) for module, name in all_imports() if part_of(module) in jit._KERNEL_FOLDERS
     }
-    assert used <= {None, "errors", "forking", "atomic", *jit._KERNEL_FOLDERS}
+    assert used <= {None, "errors", "forking", "atomic", "cores", *jit._KERNEL_FOLDERS}
 
 
 def test_only_one_module_imports_pufferlib():

@@ -17,6 +17,7 @@ from pathlib import Path
 from puffer_ext.cli.installer.host import Cuda
 from puffer_ext.cli.installer.packages import installed_version, pip
 from puffer_ext.cli.installer.steps import Steps
+from puffer_ext.cores import usable_cores
 from puffer_ext.errors import UsageError
 
 VERSION = "3.0.0"
@@ -134,7 +135,7 @@ def _prepare(source: Path, cuda: bool) -> None:
     text = script.read_bytes().replace(b'shutil.which("nvcc")', b"%r" % cuda)
     # Its code suits the NumPy that it is built against, and the bound would have pip replace that.
     script.write_bytes(text.replace(b"numpy<2.0", b"numpy"))
-    cores = min(len(os.sched_getaffinity(0)), 8)
+    cores = min(usable_cores(), 8)
     (source / "setup.cfg").write_text(f"[build_ext]\nparallel = {cores}\n")
 
 

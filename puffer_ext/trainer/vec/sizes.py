@@ -5,6 +5,7 @@ from typing import Any
 
 import psutil
 
+from puffer_ext.cores import usable_cores
 from puffer_ext.errors import UsageError
 
 MAX_ENVS = 2**20
@@ -17,7 +18,8 @@ def cores() -> int:
 
 
 def cores_per_rank() -> int:
-    return max(1, cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    """For the workers that nobody has counted out, which also keep to a container's quota."""
+    return max(1, min(cores(), usable_cores()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def check_count(name: str, value: Any) -> int:
