@@ -15,6 +15,9 @@ _MODULES = {
     "encode_tiles": "tiles",
     "decode_tiles": "tiles",
 }
+# Bits are counted by products that overflow on purpose, which TRITON_DEBUG would trap. The kernels
+# have no floats to fuse, but Triton 3.9 warns unless it is told whether to.
+_COMPILER_OPTIONS = {"sanitize_overflow": False, "enable_fp_fusion": False}
 
 
 class KernelError(Exception):
@@ -64,8 +67,7 @@ def launch(name: str, tasks: int, options: dict[str, int], *arguments: Any) -> N
     try:
         # Triton launches on the current device, whichever one its arguments are on.
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            # Bits are counted by products that overflow on purpose, which TRITON_DEBUG would trap.
-            _kernel(name)[(programs,)](*arguments, **options, sanitize_overflow=False)
+            _kernel(name)[(programs,)](*arguments, **options, **_COMPILER_OPTIONS)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # from Triton, ptxas, the C compiler or the driver

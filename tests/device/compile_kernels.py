@@ -38,6 +38,7 @@ class Compiling:
 
     def compile(self, *args, **kwargs):
         kernel = self.kernel
+        assert "enable_fp_fusion" in kwargs, "Triton 3.9 would warn"
         for architecture in self.architectures:
             target = GPUTarget("cuda", architecture, 32)
             backend = make_backend(target)

@@ -72,3 +72,13 @@ def test_a_reader_that_leaves_causes_no_complaint():
     child = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=60)
     os.close(writer)
     assert (child.returncode, child.stderr) == (1, b"")
+
+
+@pytest.mark.slow
+def test_numba_that_is_switched_off_is_named_as_the_cause():
+    script = "import numpy, puffer_ext; puffer_ext.compress(numpy.ones((99, 999), 'u1'))"
+    environment = os.environ | {"NUMBA_DISABLE_JIT": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=100
+    )
+    assert "RuntimeError: NUMBA_DISABLE_JIT is set" in done.stderr.splitlines()[-1]

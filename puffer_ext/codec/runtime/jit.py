@@ -133,6 +133,11 @@ class Kernel:
 
     def compile(self, quietly: bool = False) -> Any:
         """Or load it from the cache."""
+        if config.DISABLE_JIT:
+            raise RuntimeError(
+                "NUMBA_DISABLE_JIT is set, and puffer-ext's kernels cannot run as plain Python. "
+                "Unset it."
+            )
         began = perf_counter()
         with unforked, ExitStack() as turn:
             if self._compiled is None:
