@@ -14,7 +14,7 @@ from functools import partial
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, BinaryIO
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from tensordict import TensorDict, is_tensor_collection
@@ -22,6 +22,7 @@ from torch import Tensor
 from torchrl.data import LazyTensorStorage
 
 from puffer_ext.arrays.layout import Shape
+from puffer_ext.arrays.processes import StaleFlag, flag_for
 from puffer_ext.arrays.shared import empty_store, layouts_of
 from puffer_ext.arrays.tensor import StoredTensor
 from puffer_ext.arrays.transfer import TensorRows, held_as, placed
@@ -104,7 +105,13 @@ class CompressedStorage(LazyTensorStorage):
 
     def get(self, index: Any) -> Any:
         with in_pairs():
-            return super().get(index)
+            batch = super().get(index)
+        if os.getpid() != self._process and any(own.is_set for own in _datasets.get(self, ())):
+            raise RuntimeError(
+                "The storage has been written since this DataLoader worker started, and the worker "
+                "cannot see that. Write between passes, and leave persistent_workers off."
+            )
+        return batch
 
     def _init(self, data: Any) -> None:
         """`data` is one step."""
@@ -237,6 +244,8 @@ class CompressedStorage(LazyTensorStorage):
         require_version(meta.get("torchrl"), _VERSION, "its storage has")
         if self.initialized and meta["length"]:
             self._require_alike(stores, meta)
+        for flag in _datasets.get(self, ()):
+            flag.before_source_changes()
         small = self._small()
         load_small(small, meta)
         if small.initialized and len(small):
@@ -258,14 +267,16 @@ class CompressedStorage(LazyTensorStorage):
             self._bump_mutation_revision()
 
     def _share_memory_(self) -> None:
-        """TorchRL asks for this even where no worker is started."""
+        """For a dataset, whose forked workers share the small keys and inherit the rest."""
+        self._small()._share_memory_()
+        _datasets.setdefault(self, [])
 
     def _make_init_directory(self) -> None:
         """A collector asks for this when its workers are to lay out the storage."""
         raise _not_shared()
 
     def _fork_safe(self) -> bool:
-        return False
+        return self._small()._fork_safe()
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:
@@ -309,15 +320,21 @@ def _load_small(dump: StrPath, small: LazyTensorStorage, meta: checks.Json) -> N
 def _not_shared() -> UsageError:
     return UsageError(
         "A CompressedStorage cannot be shared between processes. Let the collector return its "
-        "batches, and extend the buffer in the process that made it."
+        "batches, and extend the buffer in the process that made it. A DataLoader's workers "
+        "can read it if they are forked."
     )
 
 
 _unwarned: WeakSet[CompressedStorage] = WeakSet()
+# Those that a dataset reads, with the flags that tell its forked workers of a later write.
+_datasets: WeakKeyDictionary[CompressedStorage, list[StaleFlag]] = WeakKeyDictionary()
 
 
-def _warn_of_shared_buffers() -> None:
-    """A collector shares its buffer and then forks. Nothing can be raised at that point."""
+def _before_fork() -> None:
+    for storage in list(_datasets):
+        if storage._process == os.getpid():
+            _datasets[storage] = [flag_for(rows) for rows in storage._groups()]
+    # A collector shares its buffer and then forks. Nothing can be raised at that point.
     for storage in list(_unwarned):
         if any(getattr(user, "shared", False) for user in storage._attached_entities):
             _unwarned.discard(storage)
@@ -325,4 +342,4 @@ def _warn_of_shared_buffers() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_warn_of_shared_buffers)
+    os.register_at_fork(before=_before_fork)

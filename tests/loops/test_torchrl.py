@@ -414,6 +414,31 @@ def test_the_parent_says_why_a_forked_collector_will_fail():
         in_fork(lambda: len(ours.sample()))
 
 
+@pytest.mark.linux
+@pytest.mark.slow
+@pytest.mark.parametrize("persistent", [False, True])
+def test_as_dataset_in_forked_workers_gives_the_rows_or_says_that_they_are_stale(persistent):
+    ours, _ = buffers()
+    ours.extend(steps(0, 10))
+    loader = torch.utils.data.DataLoader(
+        ours.storage.as_dataset(),
+        batch_size=99,
+        collate_fn=lambda batch: batch,
+        num_workers=1,
+        multiprocessing_context="fork",
+        persistent_workers=persistent,
+    )
+    (batch,) = loader
+    assert (batch == steps(0, 10)).all()
+    ours.extend(steps(10, 10))
+    if persistent:
+        with pytest.raises(RuntimeError, match="leave persistent_workers off"):
+            list(loader)
+    else:
+        (batch,) = loader
+        assert (batch == torch.cat([steps(0, 10), steps(10, 10)])).all()
+
+
 def test_a_write_to_a_view_of_the_storage_is_sampled():
     frames, found = torch.from_numpy(drifting(0, 9, (2, 16, 16))), []
     for storage in (CompressedStorage(8), LazyTensorStorage(8)):
