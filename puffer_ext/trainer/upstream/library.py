@@ -9,7 +9,8 @@ import io
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -73,15 +74,35 @@ stock.ADVANTAGE_CUDA = stock.torch._C._dispatch_has_kernel_for_dispatch_key(
 )
 
 
+def _is_fork() -> bool:
+    """Whether this PufferLib comes from someone's sources, and not from the release."""
+    origins = [
+        found.read_text("direct_url.json") or "" for found in distributions(name="pufferlib")
+    ]
+    return (
+        any('"dir_info"' in origin or '"vcs_info"' in origin for origin in origins)
+        or (PACKAGE_DIR.parent / "setup.py").exists()
+        or not (PACKAGE_DIR / "resources/shared").is_dir()
+    )
+
+
+_IS_FORK = _is_fork()
+
+
 @contextmanager
 def ocean_resources() -> Iterator[None]:
     """Make `resources/` resolve, for Ocean's C code, which opens maps and textures by that path.
 
-    This changes directory instead of linking, since raylib ends the process with C's `exit`, which
-    would leave a link behind. A folder of PufferLib's resources that the user put here is kept.
+    For the release this changes directory, which leaves no link behind. A fork's envs may open
+    other relative paths too, so they stay here, and get the link that their own import makes.
     """
     before = os.getcwd()
-    os.chdir(before if Path("resources/shared").is_dir() else PACKAGE_DIR)
+    if _IS_FORK and (PACKAGE_DIR / "resources").is_dir():
+        with suppress(OSError):  # it is there already, or this folder is read-only
+            os.symlink(PACKAGE_DIR / "resources", "resources")
+    needed = Path("resources" if _IS_FORK else "resources/shared")
+    if not needed.is_dir() and (PACKAGE_DIR / "resources/shared").is_dir():
+        os.chdir(PACKAGE_DIR)
     try:
         yield
     finally:
