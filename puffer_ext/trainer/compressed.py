@@ -16,6 +16,7 @@ import numpy as np
 
 from puffer_ext.arrays.segments import segments_tensor
 from puffer_ext.atomic import StrPath
+from puffer_ext.errors import UsageError
 from puffer_ext.files.vecenv import flush_recording
 from puffer_ext.runs import names
 from puffer_ext.runs.masking import masked
@@ -74,6 +75,21 @@ def _agents_per_batch(vecenv: Any) -> int:
     return getattr(vecenv, "agents_per_batch", vecenv.num_agents)  # a bare PufferEnv has none
 
 
+def refuse_forks(cls: type) -> None:
+    """A fork's class calls no base's methods, so ours would replace its algorithm or never run."""
+    for base in cls.__mro__:
+        code = getattr(vars(base).get("__init__"), "__code__", None)
+        used = code.co_names if code else ()
+        is_whole_trainer = "train" in vars(base) and "observations" in used and "super" not in used
+        if is_whole_trainer and not issubclass(base, stock.PuffeRL):
+            raise UsageError(
+                f"{base.__module__}.{base.__name__} is a copy of PufferLib's trainer and not a "
+                "subclass, so puffer-ext's cannot be mixed with it. Run it by itself, and change "
+                "one line of it to `self.observations = puffer_ext.zeros_segments((segments, "
+                "horizon), obs_shape, dtype, device=device)`."
+            )
+
+
 class _Phase(Enum):
     BUILDING = auto()
     READY = auto()
@@ -115,6 +131,7 @@ class PuffeRL(stock.PuffeRL):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        refuse_forks(cls)
         put_users_first(cls, stock.PuffeRL, PuffeRL)
         guard_override(cls, PuffeRL, "evaluate", PuffeRL._guarded_rollout)
         guard_override(cls, PuffeRL, "train", PuffeRL._guarded_update)
