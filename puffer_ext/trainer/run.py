@@ -19,13 +19,13 @@ from puffer_ext.tables import say
 from puffer_ext.trainer import distributed
 from puffer_ext.trainer.checkpoint import folders, snapshot
 from puffer_ext.trainer.checkpoint.plain import plain
-from puffer_ext.trainer.compressed import PuffeRL, checked_config
+from puffer_ext.trainer.compressed import PuffeRL, checked_config, refuse_forks
 from puffer_ext.trainer.config.code import import_named
 from puffer_ext.trainer.config.loading import load_settings
 from puffer_ext.trainer.config.origins import traced
 from puffer_ext.trainer.config.remembered import remember
 from puffer_ext.trainer.config.unstored import require_given
-from puffer_ext.trainer.config.values import AtMost
+from puffer_ext.trainer.config.values import AtMost, forks_sections
 from puffer_ext.trainer.envs import env_settings, load_env, seed_everything
 from puffer_ext.trainer.loggers import TensorBoard, online_logger
 from puffer_ext.trainer.policies import load_policy, warn_of_images
@@ -120,6 +120,8 @@ def with_trainer_class(args: Mapping[str, Any], trainer_class: type | None) -> d
 def find_trainer_class(args: Mapping[str, Any]) -> type[PuffeRL]:
     """Return the class that `args` names. One that was written for upstream is mixed with ours."""
     found = import_named(args, "trainer_class") if args["trainer_class"] else PuffeRL
+    if isinstance(found, type):
+        refuse_forks(found)
     if not (isinstance(found, type) and issubclass(found, stock.PuffeRL)):
         raise UsageError(
             f"trainer_class {args['trainer_class']!r} is not a subclass of PuffeRL. "
@@ -133,7 +135,7 @@ def find_trainer_class(args: Mapping[str, Any]) -> type[PuffeRL]:
 
 
 def _args_for_rank(args: Mapping[str, Any], env_name: str, rank: int) -> dict[str, Any]:
-    config = {**args["train"], "env": env_name}
+    config = {**forks_sections(args), **args["train"], "env": env_name}
     config["data_dir"] = os.path.expanduser(config["data_dir"])
     config["seed"] = distributed.rank_seed(config["seed"], rank)
     config["device"] = distributed.rank_device(config["device"])

@@ -109,15 +109,15 @@ def _load(
     kinds = dict.fromkeys(stored) | defaults | general
     written = parse(from_file, kinds, True, subclassed)
     typed = parse(flags, dict.fromkeys(written) | kinds, False, subclassed)
-    given = with_stand_ins(written, unsaved, typed, general, subclassed) | typed
+    given = _layered(with_stand_ins(written, unsaved, typed, general, subclassed), typed)
     _check_env_name(env_name, given)
     if run:
         run.check_code(defaults, given)
         stored = with_stand_ins(stored, run.unsaved, given, general, subclassed)
-    chosen = stored | given | {"config": str(path.absolute()) if path else None}
-    if tuned and not (run or is_of_a_run) and is_emulated(_nest(defaults | chosen)):
+    chosen = _layered(stored, given) | {"config": str(path.absolute()) if path else None}
+    if tuned and not (run or is_of_a_run) and is_emulated(_nest(_layered(defaults, chosen))):
         defaults = tuned_defaults(defaults, given)
-    settings = _fit_defaults(defaults, given) | chosen
+    settings = _layered(_fit_defaults(defaults, given), chosen)
     settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
     _check_leftovers(command, settings, words)
     if path and not from_file:
@@ -129,6 +129,12 @@ def _load(
             run.announce(given)
     # PufferLib's own functions, and their copies in forks, read args["neptune"].
     return _nest(settings | {"train.env": env_name, "neptune": False})
+
+
+def _layered(lower: Settings, upper: Settings) -> Settings:
+    """As `lower | upper`, but a dict under "env.maps" also replaces "env.maps.size"."""
+    replaced = tuple(f"{name}." for name in upper if "." in name)
+    return {name: lower[name] for name in lower if not name.startswith(replaced)} | upper
 
 
 def _one_env(entries: list[Entry]) -> str | None:
@@ -309,8 +315,8 @@ def _nest(settings: Settings) -> dict[str, Any]:
         *sections, key = name.split(".")
         level = args
         for section in sections:
-            if not isinstance(level.get(section), dict):
-                level[section] = {}
+            inner = level.get(section)
+            level[section] = dict(inner) if isinstance(inner, dict) else {}
             level = level[section]
         level[key] = value
     return args

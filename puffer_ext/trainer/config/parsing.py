@@ -59,9 +59,10 @@ def _new_name(entry: Entry, known: Settings, is_file: bool, subclassed: bool) ->
     """Return the name of a setting that has no default, if one may be added under that name."""
     name = fold(entry.name)
     section, *rest = name.split(".")
-    if section in KEYWORD_SECTIONS and len(rest) == 1 and rest[0].isidentifier():
+    is_key = bool(rest) and all(part.isidentifier() for part in rest)
+    if is_key and section in KEYWORD_SECTIONS:
         return f"{section}.{entry.name.partition('.')[2].replace('-', '_')}"
-    if subclassed and section == "train" and len(rest) == 1 and rest[0].isidentifier():
+    if is_key and subclassed and section == "train":
         return name
     if section == "sweep" and len(rest) == 3 and rest[2] in RANGE_KEYS:
         swept = f"{rest[0]}.{rest[1]}"
@@ -70,7 +71,8 @@ def _new_name(entry: Entry, known: Settings, is_file: bool, subclassed: bool) ->
         raise UsageError(
             f"{entry.origin}: there is no setting {swept!r} to sweep.{suggestion(swept, known)}"
         )
-    if is_file and rest and section not in _SECTIONS:
+    is_known_section = any(other.startswith(f"{section}.") for other in known)
+    if is_file and rest and section not in _SECTIONS and not is_known_section:
         raise UsageError(
             f"{entry.origin}: unknown section [{section}].{suggestion(section, _SECTIONS)}"
         )

@@ -133,8 +133,8 @@ def named_code(settings: Settings) -> Settings:
 def _flat(args: Mapping[str, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for key, value in args.items():
-        is_section = key in (*RUN_SECTIONS, "sweep") and not prefix
-        if isinstance(value, Mapping) and (is_section or prefix.startswith("sweep.")):
+        # An argument of the env or the policy may be any dict, so it is kept whole.
+        if isinstance(value, Mapping) and prefix.partition(".")[0] not in RUN_SECTIONS:
             settings |= _flat(value, f"{prefix}{key}.")
         else:
             settings[f"{prefix}{key}"] = value

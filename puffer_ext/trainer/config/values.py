@@ -5,7 +5,7 @@ A setting is named by its dotted path, as in "train.seed"; those of `[base]` hav
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from puffer_ext.codec import parse_method
@@ -89,6 +89,12 @@ class AtMost(int):
     """A default size that may shrink to fit. A number that the user puts in its place may not."""
 
 
+def forks_sections(args: Mapping[str, Any]) -> dict[str, Any]:
+    """The sections that only a fork's configs have, such as PufferDrive's [eval]."""
+    others = (name for name in args if name not in (*RUN_SECTIONS, "sweep"))
+    return {name: args[name] for name in others if isinstance(args[name], Mapping)}
+
+
 def listed_names(names: str | Sequence[str] | None) -> list[str]:
     """Read a list of settings, which in a file or a flag has commas or spaces between them."""
     text = names if isinstance(names, str) else " ".join(names or ())
@@ -122,7 +128,7 @@ def parse_value(name: str, text: str, default: Any, is_own: bool = False) -> Any
         return bare.lower() if key == "scale" and bare.lower() in ("auto", "time") else _real(bare)
     if isinstance(default, bool):
         return _boolean(bare)
-    if section in KEYWORD_SECTIONS or is_own:
+    if is_own or section.partition(".")[0] not in ("", "vec", "train", "sweep"):
         return _keyword(text, bare, default)
     if name == "vec.batch_size" and bare.lower() == "all":
         return "all"

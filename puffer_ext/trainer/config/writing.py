@@ -13,7 +13,7 @@ from puffer_ext.tables import printable
 from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.files import INCOMPLETE_MARK, upstream_envs, upstream_settings
 from puffer_ext.trainer.config.remembered import named_code
-from puffer_ext.trainer.config.values import KEYWORD_SECTIONS, OPTIONS, RUN_SECTIONS, Settings
+from puffer_ext.trainer.config.values import KEYWORD_SECTIONS, OPTIONS, Settings
 from puffer_ext.trainer.processes import launch_command
 from puffer_ext.trainer.vec.sizes import cores
 
@@ -55,7 +55,7 @@ def config_text(settings: Settings, unsaved: list[str], notes: list[str]) -> str
     takes_any = (*KEYWORD_SECTIONS, *["train"] * bool(settings.get("trainer_class")))
     for name, value in settings.items():
         section, _, key = name.rpartition(".")
-        if _is_left_out(name, settings) or section not in ("", *RUN_SECTIONS):
+        if _is_left_out(name, settings) or name.startswith("sweep."):
             continue
         if isinstance(known.get(name), bool) and section not in KEYWORD_SECTIONS:
             value = bool(value)  # upstream takes the text "false" for true
