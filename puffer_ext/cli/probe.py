@@ -16,6 +16,7 @@ from puffer_ext.cli.probing import report
 from puffer_ext.cli.probing.samples import Sample
 from puffer_ext.codec import Method, parse_method
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.files.progress import progress
 from puffer_ext.tables import say
 
 _REPLAY_SIZE = 1_000_000
@@ -33,7 +34,11 @@ def main(argv: list[str]) -> int:
         sample = _capture(options, flags)
     if not sample.dense_bytes:
         raise UsageError(f"{options.env!r} has empty observations, so there is nothing to store.")
-    results = [sample.measure(method) for method in methods]
+    with progress("Measuring", len(methods), " methods") as bar:
+        results = []
+        for method in methods:
+            results.append(sample.measure(method))
+            bar.update()
     found = report.build(options.env, sample, results)
     say(json.dumps(found, indent=2) if options.json else report.render(found, sample))
     return 0 if all(result["exact"] for result in results) else 1

@@ -89,6 +89,12 @@ def test_an_ocean_env_can_be_predicted_for_replay(probe):
     assert methods["auto"]["ratio"] > 5
 
 
+def test_an_env_with_dict_actions_gets_a_report_after_a_word_of_progress(capsys):
+    assert main(["probe", "puffer_spaces", "--methods", "auto"]) == 0
+    output, errors = capsys.readouterr()
+    assert "from a random policy" in output and "Building and playing puffer_spaces" in errors
+
+
 def test_atari_is_stacked_as_sb3_stacks_it(probe):
     report, methods = probe("ALE/Pong-v5", "--methods", "auto")
     assert report["dense_bytes"] == 1_000_000 * 56_448

@@ -1,5 +1,6 @@
 """Observations of a PufferLib env under a random policy."""
 
+import sys
 from collections import deque
 from contextlib import closing
 from time import monotonic
@@ -9,6 +10,7 @@ import numpy as np
 
 from puffer_ext.cli.probing.samples import MOST_BYTES, MOST_SECONDS, Replay, Rollout, Sample
 from puffer_ext.errors import UsageError
+from puffer_ext.tables import say
 from puffer_ext.trainer.config.loading import load_settings
 from puffer_ext.trainer.config.sizes import batch_and_horizon
 from puffer_ext.trainer.envs import load_env
@@ -26,6 +28,11 @@ def capture(env_name: str, flags: list[str], replay_size: int | None) -> Sample:
     copies = vec["num_envs"]
     if vec["backend"] == "Serial":
         copies = serial_size(copies, vec["batch_size"])
+    # No bar could move meanwhile, as an env's C code keeps Python's lock.
+    say(
+        f"Building and playing {env_name}. An env that makes maps can take a minute.",
+        file=sys.stderr,
+    )
     with closing(load_env(env_name, {**args, "vec": {"backend": "Serial"}})) as vecenv:
         seed, agents = args["train"]["seed"], vecenv.num_agents
         space = vecenv.single_observation_space
@@ -60,5 +67,7 @@ def _play(vecenv: Any, seed: int, agents: int, least: int, most: int) -> np.ndar
         latest.append(vecenv.recv()[0][:agents].copy())
         if len(latest) >= least and monotonic() > deadline:
             break
-        vecenv.send(vecenv.action_space.sample())
+        actions = vecenv.action_space.sample()
+        # As from a policy. An env with Dict or Tuple actions can unpack only int32.
+        vecenv.send(actions.astype(np.int32) if actions.dtype.kind in "iu" else actions)
     return np.stack(latest)
