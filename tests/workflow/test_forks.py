@@ -4,7 +4,9 @@ import inspect
 from pathlib import Path
 
 import pytest
+import torch
 
+import puffer_ext
 from puffer_ext import pufferl
 from puffer_ext.errors import UsageError
 from puffer_ext.trainer import envs
@@ -97,3 +99,17 @@ def test_a_forks_trainer_gets_its_own_sections(forks_config, command, monkeypatc
         status, _, errors = command("train", *argv)
         assert status == 0, errors
         assert seen[-1] == {"interval": 0, "replay": {"games": 1}}
+
+
+def test_the_indexing_of_pufferlib_4s_pytorch_trainer():
+    ours, dense = (
+        puffer_ext.zeros((8, 6), (300,), torch.uint8, device="cpu"),
+        torch.zeros(8, 6, 300, dtype=torch.uint8),
+    )
+    segments = torch.tensor([4, 0, 4])
+    for _ in range(2):
+        for step in range(8):
+            ours[step] = dense[step] = (torch.rand(6, 300) < 0.01).byte()
+        assert torch.equal(
+            ours.transpose(0, 1)[segments], dense.transpose(0, 1).contiguous()[segments]
+        )
