@@ -55,6 +55,7 @@ def test_a_forks_env_finds_its_relative_paths(marks, monkeypatch):
     monkeypatch.setattr(library, "_IS_FORK", library._is_fork())
     paths = Path("drive.ini"), Path("resources/drive/map")
     assert envs._ocean_env(lambda: [path.read_text() for path in paths]) == ["settings", "roads"]
+    Path("resources").unlink()
 
 
 @pytest.fixture
