@@ -38,7 +38,7 @@ def test_it_comes_back_with_its_types():
 
 def test_a_frozen_run_gives_it_back():
     shutil.copytree(ROOT / "tests/fixtures/checkpoint_v1/extra_state", "run")
-    assert main(["train", "--resume", "run", *flags(steps(3))]) == 0
+    assert main(["train", "--resume", "run", *flags(SUBCLASS, steps(3))]) == 0
     assert_counted(0, 3)
 
 
