@@ -276,7 +276,8 @@ class CompressedStorage(LazyTensorStorage):
         raise _not_shared()
 
     def _fork_safe(self) -> bool:
-        return self._small()._fork_safe()
+        held = leaves.by_key(self._storage).values() if self.initialized else ()
+        return all(isinstance(leaf, StoredTensor) or leaf.is_shared() for leaf in held)
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:

@@ -423,7 +423,7 @@ def test_as_dataset_in_forked_workers_gives_the_rows_or_says_that_they_are_stale
     loader = torch.utils.data.DataLoader(
         ours.storage.as_dataset(),
         batch_size=99,
-        collate_fn=lambda batch: batch,
+        collate_fn=lambda batch: batch.exclude("index"),
         num_workers=1,
         multiprocessing_context="fork",
         persistent_workers=persistent,
