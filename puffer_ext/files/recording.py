@@ -32,7 +32,8 @@ class Recording:
 
     Args:
         directory: The folder that `--record` wrote to.
-        storage_dir: A folder that holds the loaded shards, in place of RAM.
+        storage_dir: A folder that holds the loaded shards, in place of RAM. Over 32 shards are
+            coded again as they are loaded, so that they share a few files.
 
     Attributes:
         observation_space (gymnasium.Space): That of one agent.

@@ -75,7 +75,7 @@ def test_a_dotted_section_is_a_nested_dict(forks_config):
         Path("my.ini").write_text(text)
         return pufferl.load_config("default", ["--config", "my.ini", *argv])["env"]
 
-    text = "[env.conditioning]\nkind = all\nlow = -3.0\n[env.a.b]\nc = [1]"
+    text = "[env.conditioning]\nkind = all\nLOW = -3.0\n[env.a.b]\nc = [1]"
     assert env_of(text) == {"conditioning": {"kind": "all", "low": -3.0}, "a": {"b": {"c": [1]}}}
     forks_config("env")
     assert env_of("") == {"conditioning": {"kind": "none"}}

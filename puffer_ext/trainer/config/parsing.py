@@ -60,9 +60,10 @@ def _new_name(entry: Entry, known: Settings, is_file: bool, subclassed: bool) ->
     name = fold(entry.name)
     section, *rest = name.split(".")
     is_key = bool(rest) and all(part.isidentifier() for part in rest)
-    if is_key and section in KEYWORD_SECTIONS:
+    if is_key and section in KEYWORD_SECTIONS and len(rest) == 1:
         return f"{section}.{entry.name.partition('.')[2].replace('-', '_')}"
-    if is_key and subclassed and section == "train":
+    # The keys of a nested dict are in lower case, as PufferLib gives them.
+    if is_key and (section in KEYWORD_SECTIONS or (subclassed and section == "train")):
         return name
     if section == "sweep" and len(rest) == 3 and rest[2] in RANGE_KEYS:
         swept = f"{rest[0]}.{rest[1]}"
