@@ -29,7 +29,9 @@ class Order:
         ]
         axes = self._forward[0][0]
         self._run_length = axes[0][1] if len(levels) == 1 and axes and axes[0][0] == 1 else 1
-        self.is_as_slots = self._run_length == self.rows and levels[-1][2] == 0 and len(levels) == 1
+        self.is_as_slots = (
+            self._run_length == self.rows and levels[-1][2] == 0 and len(levels) == 1
+        )
 
     def is_like(self, other: "Order") -> bool:
         return self._forward == other._forward
