@@ -109,7 +109,7 @@ def test_a_factory_has_those_defaults_unless_its_env_is_native(factory, is_tuned
 def test_load_config_and_pufferlibs_own_envs_keep_its_defaults():
     released = pufferl.load_config("CartPole-v1", [])
     assert (released["vec"]["num_envs"], released["train"]["optimizer"]) == (2, "muon")
-    assert not {"run_name", "tensorboard", "deterministic", "code_folders"} & released.keys()
+    assert (released["run_name"], released["tensorboard"]) == (None, False)
     for name in ("puffer_breakout", "pong"):
         args = load_command("train", [name])[1]
         assert args == pufferl.load_config(name, [])

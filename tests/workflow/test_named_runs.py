@@ -154,7 +154,8 @@ def test_a_run_of_an_earlier_release_differs_only_where_it_does(train, runs):
 
 
 def test_a_frozen_config_still_trains(train):
-    assert train("a", "--config", FIXTURES / "extra_state/config.ini")
+    moved = "--trainer-class", "tests.trainer.subclasses:Counting"
+    assert train("a", "--config", FIXTURES / "extra_state/config.ini", *moved)
     assert metrics("experiments/a")[-1]["epoch"] == 2
 
 
