@@ -32,7 +32,8 @@ class Recording:
 
     Args:
         directory: The folder that `--record` wrote to.
-        storage_dir: A folder that holds the loaded shards, in place of RAM.
+        storage_dir: A folder that holds the loaded shards, in place of RAM. Over 32 shards are
+            coded again as they are loaded, so that they share a few files.
 
     Attributes:
         observation_space (gymnasium.Space): That of one agent.
@@ -118,8 +119,8 @@ class Recording:
 
     @cached_property
     def _shuffled(self) -> Shuffled:
-        counts = [info.transitions for _, info in self._shards]
-        return Shuffled(counts, partial(_read_shard, self._shards, self._folder))
+        infos = [info for _, info in self._shards]
+        return Shuffled(infos, partial(_read_shard, self._shards), self._folder)
 
     @cached_property
     def _dict_rows(self) -> DictRows | None:
@@ -147,7 +148,7 @@ class Recording:
             every_step: Whether to include the steps that are not true transitions.
 
         Yields:
-            The batches. A Dict env's observations are flat rows.
+            The batches. A Dict env's observations are under their keys.
 
         Raises:
             UsageError: A number is out of range.
@@ -156,14 +157,16 @@ class Recording:
             raise UsageError(
                 f"batch_size must be 1 or more and skip 0 or more, not {batch_size} and {skip}."
             )
-        return self._batches(batch_size, skip, every_step)
+        return map(self._under_keys, self._flat_batches(batch_size, skip, every_step))
 
-    def _batches(self, batch_size: int, skip: int, every_step: bool) -> Iterator[Transitions]:
+    def _flat_batches(
+        self, size: int, skip: int, every_step: bool = False
+    ) -> Iterator[Transitions]:
         for number, (_, info) in enumerate(self._shards):
             rows = info.span.steps * info.span.agents if every_step else info.transitions
             if skip < rows or not skip:  # A shard that claims no rows is checked too.
                 shard = _read_shard(self._shards, None, number)
-                yield from ShardRows(shard, every_step).batches(batch_size, skip)
+                yield from ShardRows(shard, every_step).batches(size, skip)
             skip = max(skip - rows, 0)
 
 

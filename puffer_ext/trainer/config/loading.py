@@ -10,13 +10,13 @@ import gymnasium
 import torch
 
 from puffer_ext.errors import DamagedDataError, UsageError, suggestion
+from puffer_ext.runs.ini import Entry
 from puffer_ext.runs.masking import masked
 from puffer_ext.runs.names import STATE_NAME
 from puffer_ext.tables import say
 from puffer_ext.trainer.checkpoint import folders
 from puffer_ext.trainer.config import gymnasium_ids
 from puffer_ext.trainer.config.files import (
-    Entry,
     find_config,
     read_config,
     upstream_envs,
@@ -31,7 +31,6 @@ from puffer_ext.trainer.config.unstored import with_stand_ins
 from puffer_ext.trainer.config.values import (
     CHOICES,
     KEYWORD_SECTIONS,
-    LEFT_OUT_UNLESS_SET,
     OPTIONS,
     RANGE_KEYS,
     AtMost,
@@ -106,31 +105,36 @@ def _load(
     if ranges := {key: stored.pop(key) for key in list(stored) if key.startswith("sweep.")}:
         defaults = {key: defaults[key] for key in defaults if not key.startswith("sweep.")} | ranges
     # Kinds come from default.ini where it has the setting: an env's file may say 0 for a float.
-    forked = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
+    subclassed = bool(last(entries, "trainer_class") or (run and run.values.get("trainer_class")))
     kinds = dict.fromkeys(stored) | defaults | general
-    written = parse(from_file, kinds, True, forked)
-    typed = parse(flags, dict.fromkeys(written) | kinds, False, forked)
-    given = with_stand_ins(written, unsaved, typed, general, forked) | typed
+    written = parse(from_file, kinds, True, subclassed)
+    typed = parse(flags, dict.fromkeys(written) | kinds, False, subclassed)
+    given = _layered(with_stand_ins(written, unsaved, typed, general, subclassed), typed)
     _check_env_name(env_name, given)
     if run:
         run.check_code(defaults, given)
-        stored = with_stand_ins(stored, run.unsaved, given, general, forked)
-    chosen = stored | given | {"config": str(path.absolute()) if path else None}
-    if tuned and not (run or is_of_a_run) and is_emulated(_nest(defaults | chosen)):
+        stored = with_stand_ins(stored, run.unsaved, given, general, subclassed)
+    chosen = _layered(stored, given) | {"config": str(path.absolute()) if path else None}
+    if tuned and not (run or is_of_a_run) and is_emulated(_nest(_layered(defaults, chosen))):
         defaults = tuned_defaults(defaults, given)
-    settings = _fit_defaults(defaults, given) | chosen
+    settings = _layered(_fit_defaults(defaults, given), chosen)
     settings.setdefault("train.use_rnn", settings["rnn_name"] is not None)
     _check_leftovers(command, settings, words)
     if path and not from_file:
         say(f"{path} holds no settings.", file=sys.stderr)
     _note_surprises(settings, given)
     if launch_rank() == 0:
-        _note_forks_own([name for name in given if name not in defaults], defaults)
+        _note_trainers_own([name for name in given if name not in defaults], defaults)
         if run:
             run.announce(given)
-    for unset in [name for name in LEFT_OUT_UNLESS_SET if settings[name] in (None, False)]:
-        del settings[unset]
-    return _nest(settings | {"train.env": env_name})
+    # PufferLib's own functions, and their copies in forks, read args["neptune"].
+    return _nest(settings | {"train.env": env_name, "neptune": False})
+
+
+def _layered(lower: Settings, upper: Settings) -> Settings:
+    """As `lower | upper`, but a dict under "env.maps" also replaces "env.maps.size"."""
+    replaced = tuple(f"{name}." for name in upper if "." in name)
+    return {name: lower[name] for name in lower if not name.startswith(replaced)} | upper
 
 
 def _one_env(entries: list[Entry]) -> str | None:
@@ -294,7 +298,7 @@ def _note_surprises(settings: Settings, given: Settings) -> None:
         )
 
 
-def _note_forks_own(new: list[str], known: Settings) -> None:
+def _note_trainers_own(new: list[str], known: Settings) -> None:
     """List the keys that only the user's trainer can know, since any typo becomes one."""
     if own := [name for name in new if name.startswith("train.")]:
         say(f"These settings are left to your trainer: {', '.join(own)}.", file=sys.stderr)
@@ -311,8 +315,8 @@ def _nest(settings: Settings) -> dict[str, Any]:
         *sections, key = name.split(".")
         level = args
         for section in sections:
-            if not isinstance(level.get(section), dict):
-                level[section] = {}
+            inner = level.get(section)
+            level[section] = dict(inner) if isinstance(inner, dict) else {}
             level = level[section]
         level[key] = value
     return args

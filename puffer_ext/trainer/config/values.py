@@ -3,14 +3,14 @@
 A setting is named by its dotted path, as in "train.seed"; those of `[base]` have no prefix.
 """
 
-import ast
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from puffer_ext.codec import parse_method
 from puffer_ext.errors import UsageError, suggestion
+from puffer_ext.runs.ini import literal
 from puffer_ext.runs.masking import SECRET
 from puffer_ext.runs.names import decoded
 
@@ -32,7 +32,7 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "max_steps": (100_000, "The most steps that each env takes in eval"),
     "max_runs": (200, "The number of trials in a sweep"),
     "load_model_path": (None, "A model file to start from, or 'latest' for this env's newest"),
-    "load_id": (None, "A wandb or neptune run whose model to start from"),
+    "load_id": (None, "A wandb run whose model to start from"),
     "render_mode": ("auto", "'auto' shows the env if there is a screen; 'None' never does"),
     "save_frames": (0, "The number of frames that eval saves as a GIF"),
     "gif_path": ("eval.gif", "Where to save the GIF"),
@@ -41,11 +41,8 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "wandb": (False, "Log to wandb"),
     "wandb_project": ("pufferlib", ""),
     "wandb_group": ("debug", ""),
-    "neptune": (False, "Log to Neptune, whose service closed in March 2026"),
-    "neptune_name": ("pufferai", ""),
-    "neptune_project": ("ablations", ""),
     "local_rank": (0, "Set by some torch launchers"),
-    "tag": (None, "A tag for the wandb or neptune run"),
+    "tag": (None, "A tag for the wandb run"),
     "sweep.only": (None, "The settings to vary, with commas between them, in place of all"),
     "vec.overwork": (False, "Allow more workers than cores"),
     "train.compression": ("auto", "How observations are stored: auto, delta, none, zstd3, ..."),
@@ -55,9 +52,6 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "train.final_eval_epochs": (32, "Rollouts that score the policy after training"),
     "train.use_rnn": (False, "Keep recurrent state. It follows rnn_name unless you set it."),
 }
-
-# `load_config` returns these only when they are set, as programs may compare or log its result.
-LEFT_OUT_UNLESS_SET = ("code_folders", "deterministic", "run_name", "tensorboard")
 
 # Keyword arguments of the env and the policy, whose signatures decide what is valid.
 KEYWORD_SECTIONS = ("env", "policy", "rnn")
@@ -95,12 +89,10 @@ class AtMost(int):
     """A default size that may shrink to fit. A number that the user puts in its place may not."""
 
 
-def literal(text: str) -> Any:
-    """Read a value as upstream does: a Python literal, or else the text itself."""
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return text
+def forks_sections(args: Mapping[str, Any]) -> dict[str, Any]:
+    """The sections that only a fork's configs have, such as PufferDrive's [eval]."""
+    others = (name for name in args if name not in (*RUN_SECTIONS, "sweep"))
+    return {name: args[name] for name in others if isinstance(args[name], Mapping)}
 
 
 def listed_names(names: str | Sequence[str] | None) -> list[str]:
@@ -136,7 +128,7 @@ def parse_value(name: str, text: str, default: Any, is_own: bool = False) -> Any
         return bare.lower() if key == "scale" and bare.lower() in ("auto", "time") else _real(bare)
     if isinstance(default, bool):
         return _boolean(bare)
-    if section in KEYWORD_SECTIONS or is_own:
+    if is_own or section.partition(".")[0] not in ("", "vec", "train", "sweep"):
         return _keyword(text, bare, default)
     if name == "vec.batch_size" and bare.lower() == "all":
         return "all"
