@@ -79,7 +79,7 @@ class DenseEngine(Engine):
     ) -> "DenseEngine":
         stored = checked_array(arrays, "rows", np.uint8, owned.count, row.size)
         engine = cls(grid, row, DENSE, folder)
-        if not folder:
+        if not (folder or owned.wanted):
             require_memory(owned.count * row.size)
         engine._rows.reserve(owned.count + 1)
         for slots, rows in owned.paired_with(stored):

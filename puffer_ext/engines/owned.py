@@ -8,10 +8,16 @@ import numpy as np
 from puffer_ext.engines import pieces
 from puffer_ext.engines.pieces import Pieces, Sliceable, blocks
 
+Wanted = Callable[[np.ndarray], np.ndarray] | None
+"""Marks the slots to load, if not all. The others may stay zeros."""
+
 
 class Owned:
-    def __init__(self, owners: np.ndarray, number: int, run: int = 1) -> None:
+    def __init__(
+        self, owners: np.ndarray, number: int, run: int = 1, wanted: Wanted = None
+    ) -> None:
         """`owners` has the number of a part for each `run` of slots."""
+        self.wanted = wanted
         self._owners, self._number, self._run = owners, number, run
         self.count = run * sum(
             int(np.count_nonzero(owners[at] == number)) for at in blocks(len(owners))
@@ -36,5 +42,7 @@ class Owned:
         """The slots and their rows of such an array."""
         at = 0
         for slots in self.blocks(math.prod(array.shape[1:]) * array.dtype.itemsize):
-            yield slots, np.ascontiguousarray(array[at : at + len(slots)])
+            kept = self.wanted(slots) if self.wanted else slice(None)
+            if len(slots[kept]):
+                yield slots[kept], np.ascontiguousarray(array[at : at + len(slots)][kept])
             at += len(slots)

@@ -227,7 +227,9 @@ class TableEngine(Engine):
         `checked_forms(ids, bytes, spans)` decodes some of them, and returns their forms.
         """
         entries, at = self.entries, 0
-        self._extents.reserve(data.shape[0])
+        self._extents.reserve(
+            int(entries[:, SIZE].sum(dtype=np.int64, where=entries[:, USERS] > 0))
+        )
         for ids, sizes in sizes_and_runs(len(entries), lambda block: entries[block, SIZE]):
             ends = np.cumsum(sizes, dtype=np.int64)
             run = np.ascontiguousarray(data[at : at + int(ends[-1]) + padding])

@@ -62,6 +62,9 @@ class SavedBuffer:
     def transitions(self) -> int:
         return (self.rows if self.full else self.pos) * self.envs
 
+    def rows_for(self, buffer_size: int | None) -> int:
+        return self.rows if buffer_size is None else max(int(buffer_size) // self.envs, 1)
+
     def newest_rows(self, size: int) -> np.ndarray:
         """The rows that a buffer of `size` rows would keep, from the oldest on."""
         in_use = self.rows if self.full else self.pos
@@ -106,15 +109,16 @@ class SavedBuffer:
         )
 
     @classmethod
-    def read(cls, file: BinaryIO, folder: Path | None = None) -> "SavedBuffer":
-        """The stores go in `folder`, if any. The other arrays are read when they are sliced."""
+    def read(
+        cls, file: BinaryIO, folder: Path | None = None, buffer_size: int | None = None
+    ) -> "SavedBuffer":
+        """The stores go in `folder`, if any. The other arrays are read when they are sliced.
+
+        With a smaller `buffer_size`, the stores get only the `newest_rows` that fit in it.
+        """
         _, meta, stored = container.verify(file, KIND, "Loading a replay buffer")
         saved = _read_all_but_stores(meta, stored)
-        columns, grid = (
-            1 if saved.settings["optimize_memory_usage"] else 2,
-            (saved.rows, saved.envs),
-        )
-        stores = _read_stores(meta, stored, saved.observation_space, grid, columns, folder)
+        stores = _read_stores(meta, stored, saved, folder, saved.rows_for(buffer_size))
         return replace(saved, stores=stores, attributes=decode_attributes(stored))
 
 
@@ -158,13 +162,14 @@ def _read_settings(stored: Json, variant: str) -> Json:
 
 
 def _read_stores(
-    meta: Json,
-    stored: Arrays,
-    space: spaces.Space,
-    grid: tuple[int, int],
-    columns: int,
-    folder: Path | None,
+    meta: Json, stored: Arrays, saved: SavedBuffer, folder: Path | None, size: int
 ) -> list[HostStore]:
+    space, grid = saved.observation_space, (saved.rows, saved.envs)
+    columns, wanted = 1 if saved.settings["optimize_memory_usage"] else 2, None
+    if size < saved.rows:
+        is_kept = np.zeros(saved.rows, bool)
+        is_kept[saved.newest_rows(size)] = is_kept[saved.pos] = True
+        wanted = lambda slots: is_kept[slots // (columns * saved.envs)]  # noqa: E731
     parts = list(space.values()) if isinstance(space, spaces.Dict) else [space]
     store_metas = checks.field(meta, "observations", list)
     if not parts or [type(store_meta) for store_meta in store_metas] != [dict] * len(parts):
@@ -173,7 +178,9 @@ def _read_stores(
     for number, (part, store_meta) in enumerate(zip(parts, store_metas, strict=True)):
         shape, dtype = (*grid, *_stored_shape(part)), np.dtype(part.dtype)
         prefix = f"observations.{number}"
-        stores.append(unpack_store(store_meta, stored, prefix, shape, dtype, columns, folder))
+        stores.append(
+            unpack_store(store_meta, stored, prefix, shape, dtype, columns, folder, wanted)
+        )
     return stores
 
 

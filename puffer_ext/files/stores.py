@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from puffer_ext.engines.checks import Exported, under
+from puffer_ext.engines.owned import Wanted
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.checks import Arrays, Json
@@ -38,6 +39,7 @@ def unpack_store(
     dtype: np.dtype,
     columns: int,
     folder: Path | None = None,
+    wanted: Wanted = None,
 ) -> HostStore:
     """Restore a store, which must have `columns` columns of `shape`: (steps, envs, *obs)."""
     # Compared first, since the store sizes its tables by these.
@@ -45,7 +47,7 @@ def unpack_store(
     for name, value in (expected | {"dtype": dtype.str}).items():
         if meta.get(name) != value:
             raise DamagedDataError(f"{prefix!r} has {name} {meta.get(name)!r:.60}, not {value!r}")
-    return HostStore.from_state(meta, under(prefix, arrays), folder)
+    return HostStore.from_state(meta, under(prefix, arrays), folder, wanted)
 
 
 def restored(meta: Any, arrays: Arrays, folder: Path | None) -> Store:

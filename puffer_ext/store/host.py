@@ -17,6 +17,7 @@ from puffer_ext.codec.planes import PLANAR
 from puffer_ext.engines.checks import Arrays, Exported, Json, describe_dtype, dtype_from
 from puffer_ext.engines.constant import ConstantEngine
 from puffer_ext.engines.encoding import Encoding
+from puffer_ext.engines.owned import Wanted
 from puffer_ext.engines.pieces import whole
 from puffer_ext.engines.rows import NO_BYTES, Rows, as_matrix
 from puffer_ext.errors import UsageError
@@ -306,7 +307,9 @@ class HostStore(PartedStore):
         }, arrays
 
     @classmethod
-    def from_state(cls, meta: Json, arrays: Arrays, folder: StrPath | None = None) -> "HostStore":
+    def from_state(
+        cls, meta: Json, arrays: Arrays, folder: StrPath | None = None, wanted: Wanted = None
+    ) -> "HostStore":
         """The inverse of `export`, for every version. Nothing in the arguments is trusted."""
         # The folder is checked first, or its error would be reported as damaged data.
         folder = None if folder is None else checked_folder(folder)
@@ -315,7 +318,7 @@ class HostStore(PartedStore):
             sizes = meta["rows"], meta["envs"], meta["shape"], dtype
             store = cls(*sizes, meta["method"], meta["columns"], folder)
             try:
-                parts = state.restore(meta, arrays, store.grid, store.row_type, folder)
+                parts = state.restore(meta, arrays, store.grid, store.row_type, folder, wanted)
             except MemoryError as error:
                 raise MemoryError(
                     f"The observations do not fit in memory: {str(error) or 'allocation failed'}. "

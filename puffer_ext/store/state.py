@@ -21,7 +21,7 @@ from puffer_ext.engines.checks import (
     require,
     under,
 )
-from puffer_ext.engines.owned import Owned
+from puffer_ext.engines.owned import Owned, Wanted
 from puffer_ext.engines.pieces import Pieces, blocks, whole
 from puffer_ext.engines.registry import LAYOUTS
 from puffer_ext.engines.rows import RowType
@@ -73,7 +73,9 @@ def reading(meta: Json) -> Iterator[None]:
         yield
 
 
-def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path | None) -> Parts:
+def restore(
+    meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path | None, wanted: Wanted = None
+) -> Parts:
     run = grid.envs if meta["version"] < 3 else 1  # the slots that an owner stands for
     narrowings = state_narrowings.restore(meta.get("narrowings", []), arrays, row)
     if meta["version"] == 1:
@@ -95,7 +97,12 @@ def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path |
     for number, description in enumerate(described):
         require(description["layout"] in LAYOUTS, "a part is of no known layout")
         narrowing = narrowings[description["narrowing"]] if "narrowing" in description else None
-        own = under(str(number), arrays), Owned(owners, number, run), grid, row.under(narrowing)
+        own = (
+            under(str(number), arrays),
+            Owned(owners, number, run, wanted),
+            grid,
+            row.under(narrowing),
+        )
         engines.append(LAYOUTS[description["layout"]].restore(description, *own, folder))
         engines[-1].encoding = engines[-1].encoding.under(narrowing)
     require(not isinstance(engines[-1], ReadOnlyEngine), "no part takes new rows")

@@ -180,12 +180,12 @@ def read_buffer(
     buffer_size: int | None = None,
     **settings: Any,
 ) -> Any:
-    saved = SavedBuffer.read(file, folder)
+    saved = SavedBuffer.read(file, folder, buffer_size)
     buffer_class = class_to_build(called_on, saved.variant)
     settings = (
         saved.settings | settings | {"device": device} | ({"storage": "host"} if folder else {})
     )
-    rows = saved.rows if buffer_size is None else max(int(buffer_size) // saved.envs, 1)  # as stock
+    rows = saved.rows_for(buffer_size)
     if saved.attributes and rows != saved.rows:
         raise UsageError(
             f"it has attributes of its own ({', '.join(map(repr, saved.attributes))}), which may "

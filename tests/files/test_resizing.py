@@ -1,7 +1,11 @@
 """A saved buffer comes back in another size, and with other options."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from puffer_ext.errors import UsageError
 from sb3_bridge import CompressedReplayBuffer
@@ -62,3 +66,28 @@ def test_the_home_folder_is_expanded(tmp_path, monkeypatch):
     assert (
         np.all(CompressedReplayBuffer.load("~/buffer").pos == 5) and (tmp_path / "buffer").exists()
     )
+
+
+PEAK = """
+import re, sys
+from sb3_bridge import CompressedReplayBuffer
+def kilobytes(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+before = kilobytes("VmRSS")
+assert CompressedReplayBuffer.load(sys.argv[1], "cpu", buffer_size=50).size() == 50
+print(kilobytes("VmHWM") - before)
+"""
+
+
+@pytest.mark.linux
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["none", "delta"])
+def test_only_the_rows_that_are_kept_take_memory(method, tmp_path):
+    space, rng = spaces.Box(0, 255, (100_000,), np.uint8), np.random.default_rng(0)
+    buffer = CompressedReplayBuffer(1000, space, spaces.Discrete(2), compression_method=method)
+    for _ in range(1000):
+        obs, next_obs = rng.integers(0, 256, (2, 1, 100_000), np.uint8)
+        buffer.add(obs, next_obs, np.zeros(1), np.zeros(1), np.zeros(1), [{}])
+    buffer.save(tmp_path / "buffer")
+    grown = subprocess.check_output([sys.executable, "-c", PEAK, tmp_path / "buffer"], timeout=200)
+    assert int(grown) < 100_000, "the file has 200 MB"
