@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from puffer_ext.codec import Method, parse_method
 from puffer_ext.codec.compressors.stages import Stage
@@ -93,11 +94,18 @@ def as_damage() -> Iterator[None]:
         raise DamagedDataError(f"The stored observations are damaged: {error}") from error
 
 
-def checked_array(arrays: Arrays, name: str, dtype: type, *shape: int | None) -> Sliceable:
+def checked_array(arrays: Arrays, name: str, dtype: DTypeLike, *shape: int | None) -> Sliceable:
+    """An axis that is given as None may have any length."""
+    if name not in arrays:
+        raise DamagedDataError(f"the array {name!r} is missing")
     array = arrays[name]
     fits = len(array.shape) == len(shape) and array.dtype == dtype
-    fits = fits and all(want in (None, size) for want, size in zip(shape, array.shape, strict=True))
-    require(fits, f"{name} is {array.dtype} of shape {array.shape}")
+    if not (
+        fits and all(want in (None, own) for want, own in zip(shape, array.shape, strict=True))
+    ):
+        raise DamagedDataError(
+            f"the array {name!r} is {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}"
+        )
     return array
 
 

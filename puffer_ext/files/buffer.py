@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from gymnasium import spaces
 
+from puffer_ext.engines.checks import checked_array
 from puffer_ext.engines.pieces import pieces_of, whole
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container
@@ -196,21 +197,21 @@ def _read_arrays(stored: Arrays, action_space: spaces.Space, grid: tuple[int, in
     if isinstance(action_space, spaces.MultiBinary) and not isinstance(action_space.n, int):
         raise DamagedDataError(f"no replay buffer takes actions of {action_space}")
     dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
-    actions = checks.array(
-        stored, "actions", dtype, (*grid, math.prod(_stored_shape(action_space)))
-    )
+    actions = checked_array(stored, "actions", dtype, *grid, math.prod(_stored_shape(action_space)))
     others = ("rewards", "dones", "timeouts")
-    return {"actions": actions} | {n: checks.array(stored, n, np.float32, grid) for n in others}
+    return {"actions": actions} | {n: checked_array(stored, n, np.float32, *grid) for n in others}
 
 
 def _read_episodes(stored: Arrays, rows: int, grid: tuple[int, int]) -> Arrays:
     """Read hindsight replay's index of episodes, and its encoded info dicts if it keeps them."""
     shapes = {"ep_start": grid, "ep_length": grid, "current_ep_start": grid[1:]}
-    arrays = {name: checks.array(stored, name, np.int64, shape) for name, shape in shapes.items()}
+    arrays: Arrays = {
+        name: checked_array(stored, name, np.int64, *shape) for name, shape in shapes.items()
+    }
     for name, array in arrays.items():
         if any(((piece < 0) | (piece >= rows)).any() for piece in pieces_of(array)):
             raise DamagedDataError(f"the array {name!r} points outside the buffer")
-    arrays["her_ratio"] = checks.array(stored, "her_ratio", np.float64, ())
+    arrays["her_ratio"] = checked_array(stored, "her_ratio", np.float64)
     if not 0 <= arrays["her_ratio"] <= 1:
         raise DamagedDataError(f"its her_ratio is {arrays['her_ratio']}, outside 0 to 1")
     return arrays | {name: stored[name] for name in stored if name.startswith("infos.")}

@@ -2,12 +2,9 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
-
-import numpy as np
-from numpy.typing import DTypeLike
 
 from puffer_ext.errors import DamagedDataError, UsageError
 
@@ -70,16 +67,3 @@ def shape(parent: object, max_items: int) -> tuple[int, ...]:
     if math.prod(max(axis, 1) for axis in axes) > max_items:
         raise DamagedDataError(f"the shape {axes!r:.60} is past the limit of {max_items} values")
     return tuple(axes)
-
-
-def array(
-    arrays: Mapping[str, np.ndarray], name: str, dtype: DTypeLike, axes: tuple[int, ...]
-) -> np.ndarray:
-    if name not in arrays:
-        raise DamagedDataError(f"the array {name!r} is missing")
-    found = arrays[name]
-    if found.dtype != dtype or found.shape != axes:
-        raise DamagedDataError(
-            f"the array {name!r} is {found.dtype} {found.shape}, not {np.dtype(dtype)} {axes}"
-        )
-    return found

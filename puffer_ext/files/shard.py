@@ -7,6 +7,7 @@ from typing import BinaryIO
 import numpy as np
 from gymnasium import spaces
 
+from puffer_ext.engines.checks import checked_array
 from puffer_ext.engines.pieces import whole
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.files import checks, container
@@ -136,7 +137,7 @@ class Shard:
         info = ShardInfo.parse(meta)
         steps, agents = info.span.steps, info.span.agents
         arrays = {
-            name: whole(checks.array(stored, name, dtype, (steps, agents, *shape)))
+            name: whole(checked_array(stored, name, dtype, steps, agents, *shape))
             for name, (dtype, shape) in step_layout(build_space(meta, "action_space")).items()
         }
         space = build_space(meta, "observation_space")
