@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import psutil
 
 from puffer_ext.forking import unforked
 
@@ -46,8 +46,6 @@ class Headroom(NamedTuple):
 
 def headroom() -> Headroom:
     """The tightest of the limits. Swap counts, and so do cached files, which the system drops."""
-    if (psutil := _psutil()) is None:
-        return Headroom(sys.maxsize, "as far as is known")
     swap = 0
     with suppress(OSError, RuntimeError, Warning):  # as on Windows, with its counters off
         swap = psutil.swap_memory().free if _knows_swap(psutil.swap_memory) else 0
@@ -56,12 +54,6 @@ def headroom() -> Headroom:
         Headroom(_container_room(swap), "in this container"),
         Headroom(address_room(), "under this process's limit"),
     )
-
-
-@cache
-def _psutil() -> Any:
-    with unforked:  # benchmarks/gpu runs without this package
-        return import_module("psutil") if find_spec("psutil") else None
 
 
 @cache
