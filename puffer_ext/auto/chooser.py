@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from puffer_ext.auto import policy
-from puffer_ext.auto.survey import stack_in, survey, survey_segments
+from puffer_ext.auto.survey import stack_in, survey, survey_segments, with_sprites
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
 from puffer_ext.codec.narrowing.base import Narrowing
@@ -175,6 +175,12 @@ class Chooser:
         ):
             self._proposed = None
             return current  # the sample has no new frame, and so says nothing of any codec
+        if current.codec is Codec.SPRITES and cost and not self.is_early:
+            measured = measured._replace(
+                sprite_bytes=cost.record
+            )  # no sample has so large an atlas
+        elif Codec.SPRITES in self._codecs:
+            measured = with_sprites(measured, rows, row, stack, grid.columns)
         known = None if self.is_early or saves_little else Encoding(current.codec, current.stage)
         access = (
             policy.streamed(row.size)

@@ -17,11 +17,13 @@ from puffer_ext.engines.encoding import (
     FRAMES,
     MOST_OVERHEAD,
     PIXELS,
+    SPRITES,
     TIME_WEIGHT,
     WIDE_FRAME,
     Codec,
     Encoding,
 )
+from puffer_ext.engines.frames.atlases import atlas_bytes
 from puffer_ext.engines.framing import is_image
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.segments.engine import bounded_page_bytes
@@ -39,6 +41,7 @@ _MARGIN = 0.85
 _MOST_KEPT = 0.75  # of the dense size. An encoding that keeps more is not used.
 _SEALED_CHUNK = 0.7  # what a compressor leaves of calm deltas
 _PIXEL_FRAME_BYTES = 60  # beside a frame's record: its entry, packet header and chain start
+_LEAST_ATLAS_ROWS = 4  # for each env, or its frames would do little but fill new atlases
 _CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
 
 # Nanoseconds, roughly as on the portable path.
@@ -47,6 +50,7 @@ _DELTA, _DELTA_BYTE, _GATHERED_ITEM = 10, 0.45, 1000
 _FOUND_FRAME = 30
 _DECODED_LINE = 12
 _ENCODED_LINE = 30  # half of the true time, as a step is read more often than it is written
+_ENCODED_SPRITE_BYTE, _DECODED_SPRITE_BYTE = 6, 2.5
 _PACKET, _UNSEALED_BYTE, _SEALED_BYTE = 2000, 1, 3
 
 
@@ -77,7 +81,7 @@ def sampled_codecs(method: Method, grid: Grid, row: RowType) -> set[Codec]:
     """The codecs that a method may choose among, for rows that are sampled."""
     is_roomy = row.size >= LINE and grid.steps >= _LEAST_STEPS
     adapts = is_roomy and grid.batches * row.size >= _LEAST_ENV_BYTES
-    return _codecs(method, row, adapts, is_roomy and (adapts or bool(method.stage)))
+    return _codecs(method, grid, row, adapts, is_roomy and (adapts or bool(method.stage)))
 
 
 def segment_codecs(method: Method, grid: Grid, row: RowType, deltas_only: bool) -> set[Codec]:
@@ -86,14 +90,17 @@ def segment_codecs(method: Method, grid: Grid, row: RowType, deltas_only: bool) 
     # The frames engine holds each segment's latest observation twice, and noise must fit the bound.
     fits = as_frames and 1 + 1 / grid.steps + _FRAME_INDEX_BYTES / row.size < MOST_OVERHEAD
     adapts = bounded_page_bytes(grid.steps, row.size) is not None
-    return _codecs(method, row, adapts, as_frames if method.stage else fits)
+    return _codecs(method, grid, row, adapts, as_frames if method.stage else fits)
 
 
-def _codecs(method: Method, row: RowType, adapts: bool, as_frames: bool) -> set[Codec]:
+def _codecs(method: Method, grid: Grid, row: RowType, adapts: bool, as_frames: bool) -> set[Codec]:
     if method.name == "none" or not row.size or (method.name == "auto" and not adapts):
         return {Codec.DENSE}
     if method.name == "auto":
-        return {*Codec} if as_frames else {Codec.DENSE, Codec.DELTA}
+        if not as_frames:
+            return {Codec.DENSE, Codec.DELTA}
+        has_atlas = atlas_bytes(grid, row.size) >= _LEAST_ATLAS_ROWS * grid.envs * row.size
+        return {*Codec} if has_atlas else {*Codec} - {Codec.SPRITES}
     return {Codec.DELTA, Codec.PIXELS} if as_frames and method.stage else {Codec.DELTA}
 
 
@@ -113,6 +120,7 @@ class Measurement(NamedTuple):
     delta_bytes: float  # for each new frame
     pixels: PixelCost | None = None
     packed_bytes: float | None = None  # of a frame alone under zstd
+    sprite_bytes: float | None = None  # of a record, and of its share of the atlas
 
 
 def choose(
@@ -137,7 +145,7 @@ def choose(
 
 def _is_smaller_as_pixels(measured: Measurement, was_pixels: bool) -> bool:
     """Under a compressor, which sees a whole chunk of deltas but each pixel record alone."""
-    width, _, new_frames, distinct, delta_bytes, pixels, _ = measured
+    width, _, new_frames, distinct, delta_bytes, pixels, *_ = measured
     if (
         pixels is None
         or distinct is None
@@ -152,7 +160,7 @@ def _is_smaller_as_pixels(measured: Measurement, was_pixels: bool) -> bool:
 
 def _options(measured: Measurement, access: Access) -> Iterator[tuple[Encoding, float, float]]:
     """Each encoding with the bytes that it holds for a step, and the time that it adds."""
-    width, depth, new_frames, distinct, delta_bytes, pixels, packed_bytes = measured
+    width, depth, new_frames, distinct, delta_bytes, pixels, packed_bytes, sprite_bytes = measured
     columns = access.columns
     yield DENSE, columns * depth * width, 0
 
@@ -171,6 +179,10 @@ def _options(measured: Measurement, access: Access) -> Iterator[tuple[Encoding, 
         return
     distinct, finding = distinct * columns, new_frames * (_FOUND_FRAME + width * _COPIED_BYTE)
     yield FRAMES, distinct * (width + 20) + 4 * columns, finding
+    if sprite_bytes is not None:
+        decoded = own if access.sampled else distinct
+        time = sprite_bytes * (distinct * _ENCODED_SPRITE_BYTE + decoded * _DECODED_SPRITE_BYTE)
+        yield SPRITES, distinct * (sprite_bytes + 28) + 4 * columns, finding + time
     if pixels is None:
         return
     record, alone, lines = pixels

@@ -36,7 +36,8 @@ def every_kernel() -> list[Kernel]:
         casts.casts_for(dtype)
         if value_table.has_tables(dtype):
             value_table.kernels_for(value_table.bits_type(dtype))
-    slowest = writer.add, frames_writer.add_coded, frames_writer.add_uncoded, reader.decode
+    slowest = [writer.add, frames_writer.add_coded, frames_writer.add_sprites]
+    slowest += frames_writer.add_uncoded, reader.decode
     own = (kernel for name, kernel in Kernel.by_name.items() if name.startswith("puffer_ext."))
     return [*dict.fromkeys([*slowest, *own])]
 

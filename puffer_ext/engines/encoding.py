@@ -19,6 +19,7 @@ class Codec(Enum):
     DELTA = auto()  # chunks of delta records
     FRAMES = auto()  # each frame once, as it is
     PIXELS = auto()  # each frame once, as a pixel record
+    SPRITES = auto()  # each frame once, as runs that are copied from an atlas of earlier frames
 
 
 class Encoding(NamedTuple):
@@ -37,7 +38,7 @@ class Encoding(NamedTuple):
         return self._replace(narrowing=narrowing)
 
 
-DENSE, DELTA, FRAMES, PIXELS = map(Encoding, Codec)
+DENSE, DELTA, FRAMES, PIXELS, SPRITES = map(Encoding, Codec)
 
 
 def record_limit(width: int, staged: bool) -> int:

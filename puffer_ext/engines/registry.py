@@ -24,6 +24,7 @@ _ENGINES: dict[Codec, tuple[type[Engine], type[Engine]]] = {
     Codec.DELTA: (ChunksEngine, SegmentsEngine),
     Codec.FRAMES: (FramesEngine, FramesEngine),
     Codec.PIXELS: (FramesEngine, FramesEngine),
+    Codec.SPRITES: (FramesEngine, FramesEngine),
 }
 
 

@@ -36,12 +36,12 @@ FORM = 6  # a kind that names its codec, plus 8 times a count that its engine de
 UNCODED_COLUMNS, COLUMNS = 5, 7
 KIND_BITS = 3
 
-# Columns of the stream table, before one of the engine's own. It has a row for each env, and once
+# Columns of the stream table, before two of the engine's own. It has a row for each env, and once
 # old rows are moved, another.
 NEWEST = 0  # the entry that has its newest frame
 ANCHOR = 1  # a raw frame that its records start from
 ANCHOR_WASTE = 2  # bytes that a closer anchor might have saved
-STREAM_COLUMNS = 4
+STREAM_COLUMNS = 5
 
 # Counters. An engine's own come after these.
 TOP, FREE = range(COUNTERS := 2)
@@ -252,7 +252,7 @@ def kinds_of(entries: np.ndarray, ids: np.ndarray | slice) -> np.ndarray:
     return entries[ids, FORM] % (1 << KIND_BITS)
 
 
-def counts_of(entries: np.ndarray, ids: np.ndarray | slice) -> np.ndarray:
+def counts_of(entries: np.ndarray, ids: np.ndarray | slice | int) -> np.ndarray:
     return entries[ids, FORM] >> KIND_BITS
 
 

@@ -34,7 +34,7 @@ from puffer_ext.store.parted import PartedStore
 from puffer_ext.store.parts import Parts
 from puffer_ext.store.stats import Stats, make_stats
 
-_FOR_IMAGES = Codec.FRAMES, Codec.PIXELS
+_FOR_IMAGES = Codec.FRAMES, Codec.PIXELS, Codec.SPRITES
 
 
 class SegmentStore(PartedStore):
@@ -182,12 +182,13 @@ class SegmentStore(PartedStore):
         """A rollout has begun without `clear`, so the last one must stay until it is overwritten.
 
         Each step would code a segment of deltas all over again, so the new rollout gets a new part.
+        So it does under sprites, whose atlas would else serve two rollouts.
         """
         if self._parts.older:  # some segments were left out, and a third part would stay as well
             self._unite_parts()
         self._end_rollout()
         current = self._parts.current.encoding
-        if current.codec is Codec.DELTA or current != self._next:
+        if current.codec in (Codec.DELTA, Codec.SPRITES) or current != self._next:
             self._parts.switch(self._new_engine(self._next))
 
     def _end_rollout(self) -> None:

@@ -9,7 +9,7 @@ the frames and what follows them are ever written, and untouched pages take no m
 import mmap
 from functools import lru_cache
 from threading import get_ident
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numba import types
@@ -72,12 +72,20 @@ def canvas_for(geometry: Geometry) -> Canvas:
     return Canvas(width, pixel, row, above, plane, *np.cumsum(sizes).tolist())
 
 
-def space_for(canvas: Canvas, threads: int = 1) -> np.ndarray:
+class Layout(Protocol):
+    @property
+    def width(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def __hash__(self) -> int: ...
+
+
+def space_for(canvas: Layout, threads: int = 1) -> np.ndarray:
     """This thread's, for one kernel call. A few are kept and shared by all stores."""
     return (_kept if canvas.width <= _WIDEST_KEPT else _new)(canvas, threads, get_ident())
 
 
-def _new(canvas: Canvas, threads: int, _owner: int) -> np.ndarray:
+def _new(canvas: Layout, threads: int, _owner: int) -> np.ndarray:
     try:
         memory = mmap.mmap(-1, threads * canvas.size, **_PRIVATE)
     except OSError as error:

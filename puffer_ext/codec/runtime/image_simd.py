@@ -9,6 +9,7 @@ from numba.core import cgutils
 
 from puffer_ext.codec.runtime.jit import WIDE
 from puffer_ext.codec.runtime.simd import (
+    I1,
     I8,
     I32,
     I64,
@@ -21,8 +22,9 @@ from puffer_ext.codec.runtime.simd import (
 )
 
 TILE = 16
-SPLIT_PIXELS = 32
+SPLIT_PIXELS = BLOCK = 32
 
+_BLOCK = ir.VectorType(I8, BLOCK)
 _WORDS = ir.VectorType(I64, 8)
 # Three swaps turn a word's 8 by 8 bits over: how far the bits move, and which ones.
 _SWAPS = (7, 0x00AA00AA00AA00AA), (14, 0x0000CCCC0000CCCC), (28, 0x00000000F0F0F0F0)
@@ -202,3 +204,28 @@ def restore_line(
     planes = e.ir.xor(e.ir.lshr(zigzag, _all(LINE, 1)), signs)
     residual = e.ir.select(e.ir.icmp_unsigned("!=", as_planes, I64(0)), planes, residual)
     e.store(space, at, e.ir.add(residual, _prediction(e, space, at, sources)))
+
+
+@instruction
+def differing_block(e: Emitter, left: Any, left_at: Any, right: Any, right_at: Any) -> Any:
+    """Reads 32 bytes of each array. Bit i is set where byte i differs."""
+    blocks = e.load(left, left_at, _BLOCK), e.load(right, right_at, _BLOCK)
+    return e.ir.zext(e.ir.bitcast(e.ir.icmp_unsigned("!=", *blocks), I32), I64)
+
+
+@instruction
+def copy_block(e: Emitter, target: Any, to: Any, source: Any, at: Any) -> None:
+    """Reads and writes 32 bytes."""
+    e.store(target, to, e.load(source, at, _BLOCK))
+
+
+@instruction
+def fill_block(e: Emitter, target: Any, to: Any, byte: Any) -> None:
+    """Writes 32 bytes."""
+    first = e.ir.insert_element(_BLOCK(None), e.ir.trunc(byte, I8), I32(0))
+    e.store(target, to, _pick(e, first, first, [0] * BLOCK))
+
+
+@instruction
+def trailing_zeros(e: Emitter, word: Any) -> Any:
+    return e.ir.cttz(word, I1(0))

@@ -40,6 +40,7 @@ _PURPOSES = {
     "series": "codes episodes",
     "segments": "stores rollouts",
     "pixel": "codes images",
+    "sprites": "codes images",
     "reader": "samples observations",
     "packing": "hands observations to a decoder",
 }

@@ -1,5 +1,6 @@
 """The engine that `tables` describes. Its frames have at least 64 bytes."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ from puffer_ext.engines import table
 from puffer_ext.engines.base import Grid
 from puffer_ext.engines.checks import Arrays, Exported, Json
 from puffer_ext.engines.encoding import Codec, Encoding
-from puffer_ext.engines.frames import reader, seen, state, writer
+from puffer_ext.engines.frames import atlases, reader, seen, state, writer
 from puffer_ext.engines.frames import tables as t
+from puffer_ext.engines.frames.atlases import USED, Atlases, atlas_bytes
 from puffer_ext.engines.frames.chains import Coder
 from puffer_ext.engines.frames.packets import Packets, split_by_sizes
 from puffer_ext.engines.framing import Framing, framing_for
@@ -40,16 +42,21 @@ class FramesEngine(TableEngine):
         encoding: Encoding,
         folder: Path | None = None,
         framing: Framing | None = None,
+        largest_atlas: int = 0,
     ) -> None:
-        """A loaded engine keeps the `framing` that its frames were coded with."""
+        """A loaded engine keeps the `framing` of its frames, and has room for their atlases."""
         is_coded = encoding.codec is Codec.PIXELS
-        columns = table.COLUMNS if is_coded else table.UNCODED_COLUMNS
+        columns = table.UNCODED_COLUMNS if encoding.codec is Codec.FRAMES else table.COLUMNS
         super().__init__(grid, row, encoding, folder, SparseRegion(np.int32), columns, t.COUNTERS)
         self.framing = framing or framing_for(row, encoding.stack)
         geometry = self.framing.geometry
         self.width = geometry.width
         self._canvas = canvas_for(geometry) if is_coded else None
         self._packets = Packets(self.stage, geometry) if self.stage else None
+        self._atlases: Atlases | None = None
+        if encoding.codec is Codec.SPRITES:
+            capacity = max(atlas_bytes(grid, row.size), largest_atlas)
+            self._atlases = Atlases(geometry, capacity, folder)
         self._add_streams()
 
         window = min(int(grid.slots * self.size * _WINDOW_SHARE), _WIDEST_WINDOW)
@@ -66,7 +73,27 @@ class FramesEngine(TableEngine):
 
     @property
     def held_bytes(self) -> int:
-        return super().held_bytes + self._counters.item(t.BUCKETS) * 4 * seen.COLUMNS
+        held = super().held_bytes + self._counters.item(t.BUCKETS) * 4 * seen.COLUMNS
+        return held + self._atlases.held_bytes if self._atlases else held
+
+    @property
+    def disk_bytes(self) -> int:
+        return super().disk_bytes + (self._atlases.disk_bytes if self._atlases else 0)
+
+    @property
+    def idle_bytes(self) -> int:
+        return super().idle_bytes + (self._atlases.idle_bytes(self.entries) if self._atlases else 0)
+
+    def release(self, draining: bool) -> None:
+        super().release(draining)
+        if self._atlases:
+            self._atlases.release(self.entries)
+
+    def adopt(self, encoding: Encoding) -> bool:
+        """A store that has grown far beyond its atlases is better off with a new part."""
+        if self._atlases and 4 * self._atlases.capacity <= atlas_bytes(self.grid, self.size):
+            return False
+        return super().adopt(encoding)
 
     @cached_property
     def _streams(self) -> writer.Streams:
@@ -95,10 +122,16 @@ class FramesEngine(TableEngine):
         streams = self._writing(True) if are_old else self._streams
         first, second, order = to_code(rows, self.size, self.framing.order)
         self._claim(slots)
-        add = (writer.add_coded if self._canvas else writer.add_uncoded).unchecked
         given = as_array(slots), first, second, order, np.empty(self.size + self.width, np.uint8)
+        if own := self._atlases:
+            add, done, rest = writer.add_sprites.unchecked, 0, (*given, NO_IDS, NO_BYTES)
+            while done < len(slots):
+                stop = done + self._room_in_atlas(own, len(slots) - done)
+                done = add(self._tables, streams, None, own.for_kernels(), done, stop, *rest)
+            return
+        add = (writer.add_coded if self._canvas else writer.add_uncoded).unchecked
         if not self._packets:
-            add(self._tables, streams, self._coder(), 0, len(slots), *given, NO_IDS, NO_BYTES)
+            add(self._tables, streams, self._coder(), None, 0, len(slots), *given, NO_IDS, NO_BYTES)
             return
         for block in blocks(len(slots), 1 + _STAGED_AT_ONCE_BYTES // self.size):
             frames = (block.stop - block.start) * self.depth
@@ -107,15 +140,45 @@ class FramesEngine(TableEngine):
             wanted: list[int] = []
             while (
                 now := add(
-                    self._tables, streams, coder, done, block.stop, *given, made, pixels.ravel()
+                    self._tables,
+                    streams,
+                    coder,
+                    None,
+                    done,
+                    block.stop,
+                    *given,
+                    made,
+                    pixels.ravel(),
                 )
             ) < block.stop:
                 wanted = [*(wanted if now == done else ()), self._counters.item(t.WANTED)]
                 done, coder = now, self._coder(needed=np.array(wanted, np.int64))
             self._make_packets(self._packets, made[: self._counters[t.MADE]], pixels)
 
+    def _room_in_atlas(self, own: Atlases, rows: int) -> int:
+        """How many of so many rows to write next. First it opens a new atlas, if one is due."""
+        counters, lap = self._counters, self.grid.slots
+        entry, age, record_bytes = counters[t.OPEN_ATLAS :].tolist()
+        used = own.slabs.item(table.counts_of(self.entries, entry), USED) if entry else own.capacity
+        # While a ring overwrites an atlas's frames, it holds that atlas beside the next one. So an
+        # atlas serves for one lap, and for half of one where it is most of what is held.
+        is_old = age >= lap or (2 * age >= lap and used > record_bytes and not self.grid.by_env)
+        if is_old or used + self.size > own.capacity:
+            with suppress(MemoryError, OSError):  # the frames are then stored as they are
+                vars(self).pop("_tables", None)
+                self._entries.reserve(
+                    len(self.entries) + self._reserved_frames + rows * self.depth + 1
+                )
+                slab = own.free_slab(self.entries)
+                atlases.open_atlas(self._tables, own.for_kernels(), slab)
+                used = 0
+        rows = min(rows, max(1, (own.capacity - used) // self.size))
+        counters[t.ATLAS_AGE] += rows
+        return rows
+
     def forget(self) -> None:
         self._seen[: self._counters[t.BUCKETS]] = 0
+        self._counters[t.ATLAS_AGE] = self.grid.slots
 
     def _reserve_frames(self, frames: int, beside: int = 0) -> None:
         self._entries.reserve(self._counters.item(table.TOP) + frames)
@@ -152,7 +215,7 @@ class FramesEngine(TableEngine):
         wanted = self.grid.spread(slots, run)
         out = aligned_empty(len(wanted), self.size)
         team = team_for(out.size)
-        if self._canvas is None:
+        if not (self._canvas or self._atlases):
             reader.read_uncoded.unchecked(team, self._tables, wanted, out.ravel())
         elif len(wanted):
             if run == 1 and slots.ndim == 2:
@@ -162,8 +225,12 @@ class FramesEngine(TableEngine):
             if self.stage:
                 self._read_packets(walk, wanted, out.ravel())
             else:
-                coder = self._coder(team.item(THREADS))
-                reader.read_coded.unchecked(team, self._tables, coder, walk, wanted, out.ravel())
+                read, threads = (
+                    reader.read_sprites if self._atlases else reader.read_coded,
+                    team.item(THREADS),
+                )
+                coders = self._coder(threads), self._atlases and self._atlases.for_kernels(threads)
+                read.unchecked(team, self._tables, *coders, walk, wanted, out.ravel())
         return from_planes(out, self.framing.order)
 
     def _read_packets(self, whole: reader.Walk, slots: np.ndarray, out: np.ndarray) -> None:
@@ -177,7 +244,7 @@ class FramesEngine(TableEngine):
             needed = t.observed(self.entries, self.slots.take(slots[places.ravel()]), self.depth)
             team = team_for(places.size * self.size)
             coder = self._coder(team.item(THREADS), needed)
-            reader.read_coded(team, self._tables, coder, walk, slots, out)
+            reader.read_coded(team, self._tables, coder, None, walk, slots, out)
 
     def check(self) -> None:
         entries, streams = self.entries, self.streams
@@ -187,11 +254,11 @@ class FramesEngine(TableEngine):
         )
         users = np.zeros(len(entries), np.int32)
         add_users(entries, users, t.observed(entries, observations, self.depth))
-        add_users(entries, users, streams[:, table.ANCHOR])
+        add_users(entries, users, np.append(streams[:, table.ANCHOR], self._counters[t.OPEN_ATLAS]))
         assert np.array_equal(entries[:, table.USERS], users), "users are miscounted"
 
     def export(self, owned: Owned) -> tuple[Json, Exported]:
-        return state.export(self, self.framing, owned)
+        return state.export(self, self.framing, self._atlases, owned)
 
     @classmethod
     def restore(
@@ -204,6 +271,7 @@ class FramesEngine(TableEngine):
         folder: Path | None,
     ) -> "FramesEngine":
         kinds, encoding, framing = state.read_description(description, row)
-        engine = cls(grid, row, encoding, folder, framing)
-        state.load(engine, framing, kinds, arrays, owned)
+        largest = int(state.atlas_sizes(arrays).max(initial=0)) if t.ATLAS in kinds else 0
+        engine = cls(grid, row, encoding, folder, framing, largest)
+        state.load(engine, framing, engine._atlases, kinds, arrays, owned)
         return engine

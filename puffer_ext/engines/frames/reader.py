@@ -7,11 +7,12 @@ from numba import types
 
 from puffer_ext.codec.delta.records import Bytes
 from puffer_ext.codec.runtime import simd
-from puffer_ext.codec.runtime.jit import BYTES, INT, INTS, kernel
+from puffer_ext.codec.runtime.jit import BYTES, INT, INTS, Kernel, kernel
 from puffer_ext.codec.runtime.teams import TEAM, Team, teamwork
 from puffer_ext.engines import table
-from puffer_ext.engines.frames import chains
+from puffer_ext.engines.frames import atlases, chains
 from puffer_ext.engines.frames import tables as t
+from puffer_ext.engines.frames.atlases import SPRITES, Sprites
 from puffer_ext.engines.frames.chains import CODER, Coder
 from puffer_ext.engines.frames.tables import TABLES, Tables
 from puffer_ext.engines.stacks import MOST_FRAMES
@@ -68,15 +69,19 @@ def _decode_items(
     stop: int,
     thread: int,
     tables: Tables,
-    coder: Coder,
+    coder: Coder | None,
+    sprites: Sprites | None,
     walk: Walk,
     wanted: np.ndarray,
     out: Bytes,
 ) -> int:
     depth, width, entries = tables.depth, tables.width, tables.entries
-    canvas, space = coder.canvas, coder.space[thread]
+    if coder is not None:
+        space, path = coder.space[thread], coder.canvas.path
+    if sprites is not None:
+        space, path = sprites.space[thread], sprites.sheet.path
     # The entries of this observation and of the one before, which is at `last` in the output.
-    listed = canvas.path + 4 * (t.MOST_CHAIN + 1)
+    listed = path + 4 * (t.MOST_CHAIN + 1)
     earlier, last, drawn = listed + _LIST_BYTES, -1, chains.NOTHING
     for item in range(walk.first + start, walk.first + stop):
         for member in range(walk.members):
@@ -94,16 +99,28 @@ def _decode_items(
                     simd.fill_zeros(out, to * width, width)
                 elif shared >= 0:
                     simd.copy(out, to * width, out, (last * depth + shared) * width, width)
-                else:
+                elif sprites is not None:
+                    atlases.read_frame(tables, sprites, space, entry, out, to * width)
+                elif coder is not None:
                     chains.draw(tables, coder, space, entry, drawn)
-                    simd.copy(out, to * width, space, canvas.frame, width)
+                    simd.copy(out, to * width, space, coder.canvas.frame, width)
                     drawn = entry
             listed, earlier, last = earlier, listed, place
     return 0
 
 
-@kernel(TEAM, TABLES, CODER, types.NamedUniTuple(INT, 5, Walk), INTS, BYTES)
-def read_coded(
-    team: Team, tables: Tables, coder: Coder, walk: Walk, wanted: np.ndarray, out: Bytes
+def _read(
+    team: Team,
+    tables: Tables,
+    coder: Coder | None,
+    sprites: Sprites | None,
+    walk: Walk,
+    wanted: np.ndarray,
+    out: Bytes,
 ) -> None:
-    _decode_items(team, walk.items, (tables, coder, walk, wanted, out))
+    _decode_items(team, walk.items, (tables, coder, sprites, walk, wanted, out))
+
+
+_REST = types.NamedUniTuple(INT, 5, Walk), INTS, BYTES
+read_coded = Kernel(_read, (TEAM, TABLES, CODER, types.none, *_REST))
+read_sprites = Kernel(_read, (TEAM, TABLES, types.none, SPRITES, *_REST))

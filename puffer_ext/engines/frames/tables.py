@@ -7,8 +7,11 @@ zeros and its own older one, so blank slots and the blank frames after a reset c
 Under the pixel codec an entry may be a record against a base entry, and its count is the lines that
 the record lists. An alias is a frame that is held already, but beside another older one.
 
+Under the sprite codec a record's base is an atlas, which is an entry but no frame. Its count is the
+number of its slab.
+
 An entry's users are the slots and streams whose observation has it, the entries whose base it is,
-and a stream whose anchor it is.
+and a stream whose anchor it is. The open atlas has one more.
 """
 
 from typing import NamedTuple
@@ -22,16 +25,18 @@ from puffer_ext.engines.table import BASE, FIELDS, OLDER, USERS, drop_user, kind
 from puffer_ext.memory import extents
 
 # Kinds.
-RAW, PIXELS, ALIAS, PIXELS_PACKET, RAW_PACKET, INTERLEAVED_PACKET = range(6)
+RAW, PIXELS, ALIAS, PIXELS_PACKET, RAW_PACKET, INTERLEAVED_PACKET, SPRITES, ATLAS = range(8)
 MOST_CHAIN = 255  # entries from any frame to one with no base. A limit of the format.
 
-FAILED_ANCHORS = 3  # in the stream table: those in a row that did not help
+# In the stream table: the anchors in a row that did not help, or else the sprite encoder's numbers.
+FAILED_ANCHORS, ENCODER_STATE = 3, 2
 
 # Counters, after the table's.
-COUNTERS = table.COUNTERS + 8
+COUNTERS = table.COUNTERS + 11
 WRITTEN, BUCKETS, INSERTS, HITS, DELTA_SIZE, DELTA_LINES, MADE, WANTED = range(
-    table.COUNTERS, COUNTERS
+    table.COUNTERS, COUNTERS - 3
 )
+OPEN_ATLAS, ATLAS_AGE, ATLAS_RECORD_BYTES = range(COUNTERS - 3, COUNTERS)  # the age is in rows
 
 
 class Tables(NamedTuple):

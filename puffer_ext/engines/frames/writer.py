@@ -1,6 +1,7 @@
 """The kernels that add observations to their envs' streams.
 
-Both are one function. Given None for a coder, numba leaves the codec out and never compiles it.
+All are one function. Given None for `coder` or `sprites`, numba leaves that codec out, and never
+compiles it.
 """
 
 from typing import NamedTuple
@@ -14,8 +15,9 @@ from puffer_ext.codec.planes import INTERLEAVING, Interleaving, split
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INPUT, INT, INTS, Kernel, inline
 from puffer_ext.engines import table, tally
-from puffer_ext.engines.frames import chains, seen
+from puffer_ext.engines.frames import atlases, chains, seen
 from puffer_ext.engines.frames import tables as t
+from puffer_ext.engines.frames.atlases import SPRITES, Sprites
 from puffer_ext.engines.frames.chains import CODER, Coder
 from puffer_ext.engines.frames.tables import TABLES, Tables
 from puffer_ext.engines.table import INT32S
@@ -41,11 +43,21 @@ STREAMS = types.NamedTuple((INT32S, BYTES, INT32S, INTS, INT32S, INT, types.bool
 
 @inline
 def _equal_entry(
-    tables: Tables, coder: Coder | None, entry: int, batch: Bytes, at: int, spare: Bytes
+    tables: Tables,
+    coder: Coder | None,
+    sprites: Sprites | None,
+    entry: int,
+    batch: Bytes,
+    at: int,
+    spare: Bytes,
 ) -> int:
     """The entry, if it holds the frame at `at`, and else 0."""
     if coder is None:
-        extents.copy_out(tables.log, tables.entries, entry, spare, 0)
+        if sprites is None:
+            extents.copy_out(tables.log, tables.entries, entry, spare, 0)
+        else:
+            target = t.target_of(tables.entries, entry)
+            atlases.read_frame(tables, sprites, sprites.space[0], target, spare, 0)
         return entry if records.same(batch, at, spare, 0, tables.width) else 0
     else:
         target, space = t.target_of(tables.entries, entry), coder.space[0]
@@ -72,6 +84,7 @@ def _find_frames(
     streams: Streams,
     number: int,
     coder: Coder | None,
+    sprites: Sprites | None,
     frames: Bytes,
     start: int,
     spare: Bytes,
@@ -91,7 +104,7 @@ def _find_frames(
             if entries[guess, table.USERS]:
                 place = _place_in_latest(tables, streams, number, guess)
                 if place < 0:
-                    equal = _equal_entry(tables, coder, guess, frames, at, spare)
+                    equal = _equal_entry(tables, coder, sprites, guess, frames, at, spare)
                 elif records.same(frames, at, streams.latest, place, tables.width):
                     equal = guess
             if equal:
@@ -106,6 +119,7 @@ def _find_frames(
 def _new_entry(
     tables: Tables,
     coder: Coder | None,
+    sprites: Sprites | None,
     stream: np.ndarray,
     older: int,
     frame: Bytes,
@@ -113,22 +127,26 @@ def _new_entry(
     base_frame: Bytes,
     lane: int,
     saves_most: bool,
-) -> int:
-    entry = table.create(tables, older)
-    if coder is None:
+) -> tuple[int, int]:
+    """Returns the entry, and the bytes that it has added."""
+    entry, added = table.create(tables, older), 0
+    if sprites is not None:
+        added = atlases.store_frame(tables, sprites, stream, entry, frame, lane)
+    elif coder is None:
         table.fill(tables, entry, lane, frame, 0, tables.width)
     else:
         simd.copy(coder.space[0], coder.canvas.frame, frame, 0, tables.width)
         simd.copy(coder.space[0], coder.canvas.base, base_frame, 0, tables.width)
         base = t.target_of(tables.entries, base)
         chains.store_frame(tables, coder, stream, entry, base, lane, saves_most)
-    return entry
+    return entry, added + tables.entries[entry, extents.SIZE]
 
 
 def _add(
     tables: Tables,
     streams: Streams,
     coder: Coder | None,
+    sprites: Sprites | None,
     done: int,
     stop: int,
     slots: np.ndarray,
@@ -165,7 +183,7 @@ def _add(
         if not records.same(batch, at, latest, own, size):
             slid = depth > 1 and records.same(batch, at, latest, own + width, older)
             start = depth - 1 if slid else records.blank_rows(batch, at, width, depth)
-            if not _find_frames(tables, streams, number, coder, batch[at:], start, spare):
+            if not _find_frames(tables, streams, number, coder, sprites, batch[at:], start, spare):
                 return i
 
             newest = before if slid else 0
@@ -182,9 +200,10 @@ def _add(
                     base, source, base_at = before, latest, own + older
                     if frame > start:
                         base, source, base_at = newest, batch, at + (frame - 1) * width
-                    newest = _new_entry(
+                    newest, added = _new_entry(
                         tables,
                         coder,
+                        sprites,
                         stream,
                         newest,
                         pixels,
@@ -193,10 +212,10 @@ def _add(
                         lane,
                         saves_most,
                     )
-                    if not equal:  # else it is a second copy, as only the pixel codec has aliases
+                    if not equal:  # else it is a second copy, as uncoded frames have no aliases
                         seen.remember(tables, streams.seen, found[frame, 1], newest)
-                    counters[t.WRITTEN] += entries[newest, extents.SIZE]
-                    counts[tally.RECORD_BYTES] += entries[newest, extents.SIZE]
+                    counters[t.WRITTEN] += added
+                    counts[tally.RECORD_BYTES] += added
                     counts[tally.RECORDS] += 1
                     fresh += 1
                     if len(made):
@@ -219,5 +238,6 @@ def _add(
 
 
 _REST = INT, INT, INTS, INPUT, INPUT, INTERLEAVING, BYTES, INTS, BYTES
-add_uncoded = Kernel(_add, (TABLES, STREAMS, types.none, *_REST))
-add_coded = Kernel(_add, (TABLES, STREAMS, CODER, *_REST))
+add_uncoded = Kernel(_add, (TABLES, STREAMS, types.none, types.none, *_REST))
+add_coded = Kernel(_add, (TABLES, STREAMS, CODER, types.none, *_REST))
+add_sprites = Kernel(_add, (TABLES, STREAMS, types.none, SPRITES, *_REST))
