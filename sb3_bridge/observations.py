@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -181,13 +181,26 @@ DICTS = {dict, ArraysByKey}  # but no subclass of a user's, whose methods a fast
 def _lock_while_alive(array: np.ndarray, store: Store) -> None:
     """Make an array read-only, and the one that it is a view of, until the store is dropped."""
     both = (own for own in (array.base, array) if isinstance(own, np.ndarray))
-    locked = [own for own in both if own.flags.writeable]
-    for own in locked:
-        own.flags.writeable = False
-    weakref.finalize(store, _unlock, [*map(weakref.ref, locked)])
+    locks = [_Lock.all.get(id(own)) or _Lock(own) for own in both]
+    weakref.finalize(store, _drop_in_order, locks)
 
 
-def _unlock(references: list["weakref.ref[np.ndarray]"]) -> None:
-    for array in (reference() for reference in references):
-        with suppress(AttributeError, ValueError):  # it is gone, or its base is still locked
-            array.flags.writeable = True  # type: ignore[union-attr]
+def _drop_in_order(locks: list["_Lock"]) -> None:
+    while locks:  # a view cannot be unlocked before its base
+        del locks[0]
+
+
+class _Lock:
+    """Keeps an array read-only. All the stores that were filled from that array share it."""
+
+    all: ClassVar[weakref.WeakValueDictionary[int, "_Lock"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._was_writable, key = array.flags.writeable, id(array)
+        self._array = weakref.ref(array, lambda _: _Lock.all.pop(key, None))
+        _Lock.all[key], array.flags.writeable = self, False
+
+    def __del__(self) -> None:
+        if self._was_writable and (array := self._array()) is not None:
+            with suppress(ValueError):  # its base is still locked
+                array.flags.writeable = True

@@ -97,6 +97,8 @@ class GuardedTensor(Tensor):
     ) -> Any:
         if not all(issubclass(kind, cls) or kind is Tensor for kind in types):
             return NotImplemented
+        if function in known.DATA:
+            function = Tensor.detach
         kwargs, copies = kwargs or {}, dict[Decoded, None]()
         map_nested(
             lambda arg: isinstance(arg, cls) and copies.setdefault(arg._decoded), (args, kwargs)

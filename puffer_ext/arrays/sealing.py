@@ -17,8 +17,12 @@ class Sealed:
         self.value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        text = json.dumps(self.value, separators=(",", ":"), default=int)
-        return unsealed, (text, zlib.crc32(text.encode()))
+        return unsealed, sealed(self.value)
+
+
+def sealed(value: Any) -> tuple[str, int]:
+    text = json.dumps(value, separators=(",", ":"), default=int)
+    return text, zlib.crc32(text.encode())
 
 
 def unsealed(text: str, checksum: int) -> Any:

@@ -165,10 +165,15 @@ class StoredTensor(Tensor):
 
     def resize_(self, *shape: Any, refcheck: bool = True) -> Self:  # type: ignore[override]
         """Along time, as NumPy's `resize` does."""
+        vars(self).pop("_pin", None)  # as with a dense tensor, earlier addresses are void
         growing.resize(self, self._rows, shape)
         return self
 
-    resize = resize_
+    def resize(self, *shape: Any, refcheck: bool = True) -> Tensor:  # type: ignore[override]
+        """torch's own is a reshape, and refuses any other number of elements."""
+        if np.prod(shape) == self._blank.numel():
+            return self.reshape(*shape)
+        return self.resize_(*shape)
 
     def zero_(self) -> Self:
         return self.copy_(0)
@@ -189,6 +194,10 @@ class StoredTensor(Tensor):
             self._rows,
             Sealed((self._layout, self._blank.stride(), str(self.dtype))),
         )
+
+    def __copy__(self) -> Tensor:
+        """torch's own shares its values too."""
+        return StoredTensor.of(self._rows, self._layout, self._blank)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self._rows.is_copied_dense(self._layout):
@@ -245,6 +254,8 @@ class StoredTensor(Tensor):
         if function in known.DESCRIBING:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
+        if function in known.DATA:
+            function = Tensor.detach
         if function is torch._foreach_copy_:  # as TensorDict copies. It need not decode the target.
             return [target.copy_(source) for target, source in zip(*args[:2], strict=True)]
         first = args[0] if args else None

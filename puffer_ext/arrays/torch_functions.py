@@ -41,6 +41,7 @@ MOVING_AXES = _named("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_")
 _UNCOUNTED = _named("apply_ map_ map2_")
 ADDRESSING = _named("data_ptr const_data_ptr")
 SCRIPTED_CUTTING = {torch.ops.aten.select.int, torch.ops.aten.slice.Tensor}
+DATA = _named("data")  # taken as `detach`, whose changes are counted with the tensor's own
 EXPORTING = _named("__cuda_array_interface__")
 UNSUPPORTED = {
     Tensor.share_memory_: "be shared between processes",

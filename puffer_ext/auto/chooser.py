@@ -6,19 +6,20 @@ sample for `policy.choose`. Neither does work in proportion to the store.
 """
 
 from collections.abc import Callable, Set
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from puffer_ext.auto import policy
-from puffer_ext.auto.survey import stack_in, survey, survey_segments, with_sprites
+from puffer_ext.auto.survey import sprite_bytes, stack_in, survey, survey_segments
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
 from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Grid
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
-from puffer_ext.engines.framing import is_image
+from puffer_ext.engines.framing import framing_for, is_image
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT, Stack, possible_stacks
 
@@ -175,12 +176,11 @@ class Chooser:
         ):
             self._proposed = None
             return current  # the sample has no new frame, and so says nothing of any codec
-        if current.codec is Codec.SPRITES and cost and not self.is_early:
-            measured = measured._replace(
-                sprite_bytes=cost.record
-            )  # no sample has so large an atlas
-        elif Codec.SPRITES in self._codecs:
-            measured = with_sprites(measured, rows, row, stack, grid.columns)
+        if Codec.SPRITES in self._codecs and len(rows) >= 2 * grid.columns:
+            at_best = partial(sprite_bytes, rows, row, stack, grid.columns)
+            is_grey = not framing_for(row, stack).geometry.plane
+            actual = cost.record if cost and not self.is_early else None
+            measured = policy.with_sprites(measured, current.codec, actual, is_grey, at_best)
         known = None if self.is_early or saves_little else Encoding(current.codec, current.stage)
         access = (
             policy.streamed(row.size)

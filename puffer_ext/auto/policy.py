@@ -4,12 +4,13 @@
 always stored in the same way. These numbers are tuning. Nothing that is stored depends on them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from puffer_ext.codec import Method
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
+from puffer_ext.codec.sprites.records import MOST_ATLAS_BYTES
 from puffer_ext.engines.base import Grid
 from puffer_ext.engines.encoding import (
     DELTA,
@@ -42,6 +43,10 @@ _MOST_KEPT = 0.75  # of the dense size. An encoding that keeps more is not used.
 _SEALED_CHUNK = 0.7  # what a compressor leaves of calm deltas
 _PIXEL_FRAME_BYTES = 60  # beside a frame's record: its entry, packet header and chain start
 _LEAST_ATLAS_ROWS = 4  # for each env, or its frames would do little but fill new atlases
+# Sprites are tried once other codecs keep this share of a frame. Runs save less in a single plane.
+_BUSY_FRAME, _BUSY_GREY_FRAME = 1 / 12, 1 / 5
+# A sprite record takes so many times its best, and so large a share of the frames joins the atlas.
+_SPRITE_RECORD, _ATLAS_SHARE, _KEPT_ATLAS_SHARE = 1.2, 0.03, 0.015
 _CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
 
 # Nanoseconds, roughly as on the portable path.
@@ -141,6 +146,29 @@ def choose(
         if encoding == DENSE or size < _MOST_KEPT * dense
     }
     return scores[min(scores)]
+
+
+def with_sprites(
+    measured: Measurement,
+    current: Codec,
+    actual: float | None,
+    is_grey: bool,
+    at_best: Callable[[], float],
+) -> Measurement:
+    """Add an estimate for sprites, unless other codecs leave them no chance. `actual` is what a
+    frame of any env has lately taken, and `at_best` measures the sample's records.
+    """
+    width, pixels = measured.width, measured.pixels
+    if current is Codec.SPRITES:
+        # The sample may be of one env at rest, so sprites are left only for a clear gain.
+        size = at_best() + _KEPT_ATLAS_SHARE * width
+        return measured._replace(sprite_bytes=actual if actual and 4 * actual > width else size)
+    if not pixels or 4 * width > MOST_ATLAS_BYTES:
+        return measured
+    fast = max(min(measured.delta_bytes, pixels.record_bytes), actual or 0)
+    if fast < (_BUSY_GREY_FRAME if is_grey else _BUSY_FRAME) * width:
+        return measured
+    return measured._replace(sprite_bytes=_SPRITE_RECORD * at_best() + _ATLAS_SHARE * width)
 
 
 def _is_smaller_as_pixels(measured: Measurement, was_pixels: bool) -> bool:

@@ -12,7 +12,7 @@ from puffer_ext.codec.delta.chunks import delta_bytes
 from puffer_ext.codec.pixel.canvas import Geometry
 from puffer_ext.codec.pixel.frames import encoded
 from puffer_ext.codec.planes import to_planes
-from puffer_ext.codec.sprites.encoder import trial_bytes
+from puffer_ext.codec.sprites.encoder import least_bytes
 from puffer_ext.engines.encoding import WIDE_FRAME
 from puffer_ext.engines.framing import framing_for, is_image
 from puffer_ext.engines.rows import RowType
@@ -21,9 +21,7 @@ from puffer_ext.engines.stacks import Stack, find_stack
 _CODED_PAIRS, _CODED_BYTES, _PACKED_FRAMES = 8, 1 << 22, 3
 _COUNTED_STEPS = 8  # the steps before them only show which frames are known
 _SEGMENT_STEPS = 16
-_TRIED_FRAMES, _TRIED_STREAMS = 16, 4  # as sprites
-# Sprites are tried if other codecs keep this share of a frame. Runs save less in a single plane.
-_SPRITES_SHARE, _GREY_SPRITES_SHARE = 1 / 12, 1 / 5
+_ATLAS_FRAMES = 24
 _STACK_TRIES, _CHECKED_STEPS = 3, 12
 # Where the frames engine would hold this much less than chunks, it is worth trying on any data.
 _MUCH_SHARING = 0.6
@@ -84,26 +82,17 @@ def survey_segments(
     return measured._replace(new_frames=measured.depth, delta_bytes=delta / measured.depth)
 
 
-def with_sprites(
-    measured: Measurement, sample: np.ndarray, row: RowType, stack: Stack, columns: int
-) -> Measurement:
-    """Add what the sample's latest frames take as sprites, unless other codecs do well on them."""
+def sprite_bytes(sample: np.ndarray, row: RowType, stack: Stack, columns: int) -> float:
+    """What a record of the first stream's takes at best. Most of what sprites save comes from an
+    atlas of far more frames than a sample has, so here all of the sample is the atlas.
+    """
     framing = framing_for(row, stack)
-    share = _SPRITES_SHARE if framing.geometry.plane else _GREY_SPRITES_SHARE
-    if (
-        not measured.pixels
-        or min(measured.delta_bytes, measured.pixels[0]) < share * measured.width
-    ):
-        return measured
-    rows = to_planes(
-        sample[::-columns][:_TRIED_FRAMES][::-1, :_TRIED_STREAMS].copy(), framing.order
+    count = max(2, min(_ATLAS_FRAMES, _CODED_BYTES // framing.geometry.width))
+    rows = sample[::-columns, 0][:count][::-1]
+    frames = to_planes(np.ascontiguousarray(rows), framing.order).reshape(
+        len(rows), stack.frames, -1
     )
-    newest = rows.reshape(*rows.shape[:2], stack.frames, -1)[:, :, -1].swapaxes(0, 1)
-    if newest.shape[1] < 2:
-        return measured
-    return measured._replace(
-        sprite_bytes=fmean(trial_bytes(own, framing.geometry) for own in newest)
-    )
+    return least_bytes(np.ascontiguousarray(frames[:, -1]), framing.geometry)
 
 
 def _packed_bytes(frames: Sequence[np.ndarray] | np.ndarray, fast_bytes: float) -> float | None:

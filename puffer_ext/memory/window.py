@@ -10,7 +10,7 @@ import os
 import sys
 from contextlib import suppress
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -18,9 +18,11 @@ from puffer_ext.forking import unforked
 from puffer_ext.memory import limits
 from puffer_ext.memory.mappings import PAGE, naming_limits, private_map, scratch_file
 
-_SHARE_OF_LIMIT = 8  # under `ulimit -v`, one window takes at most this share of what is left
+_SHARE_OF_LIMIT = (
+    8  # under `ulimit -v`, all windows together take at most this share of what is left
+)
 _MOST_ON_WINDOWS = 1 << 25  # Windows charges a whole mapping to the paging file at once
-_GRANULE = max(1 << 16, mmap.ALLOCATIONGRANULARITY)
+_GRANULE, _FREE_MARGIN = mmap.ALLOCATIONGRANULARITY, 1 << 20
 _LEAST_HUGE = 1 << 22
 _MAP_FIXED, _MADV_POPULATE_WRITE, _FSCTL_SET_SPARSE = (
     0x10,
@@ -30,7 +32,9 @@ _MAP_FIXED, _MADV_POPULATE_WRITE, _FSCTL_SET_SPARSE = (
 
 
 def new_window(size: int) -> "Window":
-    most = limits.address_room() // _SHARE_OF_LIMIT
+    with unforked:
+        taken = sum(map(len, Window.maps.values()))
+    most = (limits.address_room() + taken) // _SHARE_OF_LIMIT - taken
     if size <= (_MOST_ON_WINDOWS if sys.platform == "win32" else most):
         with suppress(OSError, OverflowError):  # as where the system never overcommits
             return Window(size)
@@ -40,8 +44,12 @@ def new_window(size: int) -> "Window":
 class Window:
     """One private mapping of the whole size."""
 
+    maps: ClassVar[WeakValueDictionary[int, mmap.mmap]] = WeakValueDictionary()  # of all, by id
+
     def __init__(self, size: int) -> None:
         self._map = private_map(size, sparse=True)
+        with unforked:
+            Window.maps[id(self._map)] = self._map
         self._view = memoryview(self._map)
 
     def mapping_for(self, start: int, stop: int, overlaps: bool) -> tuple[mmap.mmap, int]:
@@ -98,7 +106,14 @@ class FileWindow(Window):
         leaves room on each side for a second part of the same size, which then shares it.
         """
         margin = stop - start
+        if margin > _FREE_MARGIN:
+            margin = min(margin, limits.address_room() // (2 * _SHARE_OF_LIMIT))
         wide = max(0, start - margin), min(self._size, stop + margin)
+        if overlaps:
+            with unforked:  # the earliest, which all later parts within it have been given too
+                live = self._starts.items()
+                covering = (own for own, at in live if at <= start and stop <= at + len(own))
+                self._latest = next(covering, self._latest)
         if not (self._latest_has(*wide) or (overlaps and self._latest_has(start, stop))):
             self._latest = None
             try:

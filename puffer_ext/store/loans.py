@@ -86,6 +86,11 @@ class Loans:
         self._kept: set[int] = set()  # the units of the window that may have pages and no loan
         Loans._all.add(ref(self, Loans._all.discard))
 
+    def __del__(self) -> None:
+        """A row that outlives its store keeps the window, and must not keep the spare pages."""
+        if self._starts:
+            self._trim()
+
     def lend_run(self, first: int, slots: range, shape: Shape) -> np.ndarray:
         """Those slots, which have consecutive places from `first` on, as one plain array."""
         return self._lock.update_loans(self._lend_run, first, slots, shape)
@@ -219,7 +224,7 @@ class Loans:
         loan.blocks.append(block)
         insort(self._starts, start)
         self._lent_rows += stop - start
-        if not (loan.is_large or loan.are_pages_kept):  # it may be dropped, and then wait for long
+        if not (loan.is_large or loan.are_pages_kept):  # once dropped, it waits for the next use
             self._keep(block)
 
     def _blocks_between(self, start: int, stop: int) -> list[_Block]:
@@ -355,7 +360,7 @@ class Loans:
 
     def _take_back_now(self, loan: _Loan) -> None:
         """As a loan is dropped, which may be in any thread and in the middle of anything."""
-        self._dropped.append(loan)  # whose own callback may come only after this one
+        self._dropped.append(loan)  # the loan's own callback may run only after this one
         with suppress(*_REFUSALS):  # the store's next use raises them
             self._lock.keep_books_if_free(self._take_back_and_trim)
 

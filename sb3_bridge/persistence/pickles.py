@@ -19,7 +19,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from puffer_ext.arrays.layout import Layout
 from puffer_ext.arrays.ndarray import StoredArray, column_of
-from puffer_ext.arrays.sealing import Sealed
+from puffer_ext.arrays.sealing import sealed, unsealed
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import checks, container, payloads
 from puffer_ext.files.buffer import SavedBuffer
@@ -110,7 +110,7 @@ def _as_stores(buffer: Any, state: State) -> _Call:
         elif name in _STEP_ARRAYS and isinstance(value, np.ndarray):
             state[name] = buffer._compression.timeouts_lock.read(value.copy)
         for key, array in stored.items():
-            form = Sealed(array.layout if array.column is None else array.column)
+            form = sealed(array.layout if array.column is None else array.column)
             views.append((name, key, stores.setdefault(array.store, len(stores)), form))
     own = buffer._compression
     is_rollout = not isinstance(buffer, ReplayBuffer)
@@ -165,7 +165,8 @@ def from_rings(
     loaded = load_stores(payload, folder)
     stores = [placed(store, compression.options, device, is_rollout) for store in loaded]
     for name, key, number, given in views:
-        form = given.value if isinstance(given, Sealed) else given  # a copy is never pickled
+        is_sealed = not isinstance(given, int) and isinstance(given[0], str)
+        form = unsealed(*given) if is_sealed else given  # the first pickles have no checksum
         if isinstance(form, int):
             array = column_of(stores[number], form)
         else:

@@ -5,12 +5,13 @@ an index of the atlas only if those give a short run. Nothing that is stored dep
 """
 
 import numpy as np
+from numba import types
 
 from puffer_ext.codec.delta.records import Bytes
 from puffer_ext.codec.pixel.canvas import Geometry, space_for
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.image_simd import BLOCK, copy_block, differing_block, trailing_zeros
-from puffer_ext.codec.runtime.jit import BYTES, INPUT, INTS, inline, kernel, out_of_line
+from puffer_ext.codec.runtime.jit import BYTES, INPUT, INT, inline, kernel, out_of_line
 from puffer_ext.codec.sprites import records as r
 from puffer_ext.codec.sprites.records import CODE_BITS, LENGTHS, SHEET, SHIFT_MASK, Sheet
 
@@ -26,7 +27,7 @@ _ENOUGH = 16  # pixels in a run, after which no other is tried
 _HASHED = 8  # pixels
 _ODD = 0x1E3779B97F4A7C15
 _TAG_BITS = 8  # of a hash, which the index keeps so that few false hints cost a look in the atlas
-_TRIAL_INDEX_BYTES = 1 << 16
+_TRIED_FRAMES, _TRIAL_INDEX_BYTES = 4, 1 << 18
 
 
 @inline
@@ -190,25 +191,28 @@ def join(
     return size
 
 
-def trial_bytes(frames: np.ndarray, geometry: Geometry) -> float:
-    """What each of a stream's (count, width) frames takes after the first, with its share of the
-    atlas.
-    """
-    sheet = r.sheet_for(geometry)
+def least_bytes(frames: np.ndarray, geometry: Geometry) -> float:
+    """The mean record of the last of (count, width) frames, with all before each in the atlas."""
+    sheet, tried = r.sheet_for(geometry), min(_TRIED_FRAMES, len(frames) // 2)
     atlas, index = np.empty(frames.size + r.PADDING, np.uint8), np.zeros(_TRIAL_INDEX_BYTES, "u1")
-    total = _try(frames.ravel(), space_for(sheet)[0], sheet, atlas, index, np.zeros(3, np.int64))
-    return total / (len(frames) - 1)
+    given = frames.ravel(), frames[:-tried].size, space_for(sheet)[0], sheet, atlas, index
+    return _try(*given, np.zeros(3, np.int32)) / tried
 
 
-@kernel(INPUT, BYTES, SHEET, BYTES, BYTES, INTS)
+@kernel(INPUT, INT, BYTES, SHEET, BYTES, BYTES, types.Array(types.int32, 1, "C"))
 def _try(
-    frames: Bytes, space: Bytes, sheet: Sheet, atlas: Bytes, index: Bytes, stream: np.ndarray
+    frames: Bytes,
+    first: int,
+    space: Bytes,
+    sheet: Sheet,
+    atlas: Bytes,
+    index: Bytes,
+    stream: np.ndarray,
 ) -> int:
-    used = total = 0
+    total = 0
     for at in range(0, len(frames), sheet.width):
         simd.copy(space, 0, frames, at, sheet.width)
-        size, joins = encode(space, sheet, atlas, used, index, stream) if at else (0, True)
-        if joins:
-            size, used = join(space, sheet, size, atlas, used, index, stream), used + sheet.width
-        total += size
-    return total + used - sheet.width + stream[DEBT]
+        size = encode(space, sheet, atlas, at, index, stream)[0] if at >= first else 0
+        join(space, sheet, size, atlas, at, index, stream)
+        total += sheet.width if size > sheet.width // _LARGEST_SHARE else size
+    return total
