@@ -10,11 +10,17 @@ from puffer_ext.forking import unforked
 
 if TYPE_CHECKING:
     from puffer_ext.arrays import zeros, zeros_pair
-    from puffer_ext.arrays.episodes import compress
-    from puffer_ext.arrays.saving import load, save
+    from puffer_ext.arrays.episodes import compress, concatenate
+    from puffer_ext.arrays.loading import load
+    from puffer_ext.arrays.saving import save
 
-__all__ = ["compress", "load", "save", "zeros", "zeros_pair"]
-_MODULES = {"compress": "arrays.episodes", "load": "arrays.saving", "save": "arrays.saving"}
+__all__ = ["compress", "concatenate", "load", "save", "zeros", "zeros_pair"]
+_MODULES = {
+    "compress": "arrays.episodes",
+    "concatenate": "arrays.episodes",
+    "load": "arrays.loading",
+    "save": "arrays.saving",
+}
 __version__ = "0.1.0"
 
 

@@ -1,18 +1,20 @@
 """A store's rows as a NumPy array.
 
 It is no subclass of `ndarray`: compiled code would take that for real memory, and read nonsense.
+Only its `__class__` says that it is one, which `isinstance` believes and compiled code does not.
 Saved pickles call `restore` by module and name, so neither may change.
 """
 
 import copy
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from puffer_ext.arrays.copying import copied_in_pieces
 from puffer_ext.arrays.layout import Layout, Shape, dense_strides
 from puffer_ext.arrays.nesting import map_nested
 from puffer_ext.arrays.sealing import Sealed
@@ -33,6 +35,7 @@ from puffer_ext.arrays.views import (
     view_of_run,
     view_of_slots,
 )
+from puffer_ext.errors import UsageError
 from puffer_ext.forking import unforked
 from puffer_ext.memory.slots import Slots
 from puffer_ext.store import Stats, Store
@@ -60,6 +63,10 @@ class StoredArray(NDArrayOperatorsMixin):
     ) -> None:
         """With `shared`, it is pickled compressed. `column` says that it is all of that column."""
         self.store, self.layout, self._shared, self.column = store, layout, shared, column
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray
 
     def stats(self) -> Stats:
         """What is held. The two arrays of a pair give the same figures, which cover both."""
@@ -104,6 +111,13 @@ class StoredArray(NDArrayOperatorsMixin):
         return np.lib.stride_tricks.as_strided(
             blank, self.shape, self.strides, writeable=is_writable
         ).flags
+
+    def setflags(self, write: bool | None = None) -> None:
+        if write is not None and bool(write) == self.store.is_read_only:
+            raise UsageError(
+                f"A compressed array cannot take setflags(write={write}). Use compress(array) for "
+                "a read-only copy, and np.array(array) for one that can be written."
+            )
 
     @property
     def ctypes(self) -> Any:
@@ -171,6 +185,8 @@ class StoredArray(NDArrayOperatorsMixin):
         if type(value) is not np.ndarray and isinstance(value, StoredArray):
             if value.store is store and value.layout == self._view(index):
                 return None  # the end of `rows[i] += 1`, which has been stored
+            if (slots := self._copy_in_pieces(index, value)) is not None:
+                return slots
             value = value.decoded()
         if store.takes(value) and (run := run_to_write(store, self.layout, index)):
             shape = run[1] + self.layout.item
@@ -196,6 +212,20 @@ class StoredArray(NDArrayOperatorsMixin):
         else:
             store.alone(self._change_rows, selection._replace(is_view=False), value)
         return slots
+
+    def _copy_in_pieces(self, index: Any, value: "StoredArray") -> Slots | None:
+        """Returns the slots, or None if the value has to be decoded at once."""
+        if isinstance(index, str) or (
+            self.store.device and _on_device().is_there(self.store, index)
+        ):
+            return None
+
+        def copy(slots: np.ndarray, store: Store, layout: Layout) -> None:
+            piece = StoredArray(store, layout).decoded()
+            write_block(self.store, slots, self._broadcast(piece, slots.shape + self.layout.item))
+
+        selected = partial(select, self.layout, index)
+        return copied_in_pieces(self.store, self.layout, selected, value.store, value.layout, copy)
 
     def _change_rows(self, selection: Selection, value: Any) -> None:
         block = read_block(self.store, self.layout, selection)
@@ -279,6 +309,11 @@ class StoredArray(NDArrayOperatorsMixin):
             self.store, self.layout, select(self.layout, (), self.store.row_type.size)
         )
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """Older NumPy exports nothing that is read-only, so an episode gives a copy of its own."""
+        rows = self.decoded() if self.store.is_read_only else np.asarray(self)
+        return rows.__dlpack__(**options)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         result = _on_dense(getattr(ufunc, method), *args, **kwargs)
         out = kwargs.get("out", ())
@@ -297,7 +332,7 @@ class StoredArray(NDArrayOperatorsMixin):
 
     def _copy_from(self, source: Any) -> None:
         """`np.copyto`, without decoding the rows that it replaces."""
-        if not (type(source) is np.ndarray and source.dtype == self.dtype):
+        if not (source.__class__ is np.ndarray and source.dtype == self.dtype):
             given, source = source, np.empty(np.shape(source), self.dtype)
             np.copyto(source, given)  # which refuses some casts that an assignment makes
         self[...] = source
@@ -367,10 +402,10 @@ def _attribute(name: str) -> property:
     )
 
 
-for _name in ("bool", "int", "float", "complex", "contains", "dlpack"):
+for _name in ("bool", "int", "float", "complex", "contains"):
     setattr(StoredArray, f"__{_name}__", _forwarding(f"__{_name}__"))
 # Not by `__getattr__`, which would slow down every other attribute.
-for _name in {name for name in dir(np.ndarray) if name[0] != "_"} - {*dir(StoredArray), "setflags"}:
+for _name in {name for name in dir(np.ndarray) if name[0] != "_"} - {*dir(StoredArray)}:
     if callable(getattr(np.ndarray, _name, None)):
         setattr(StoredArray, _name, _forwarding(_name))
     else:

@@ -1,134 +1,105 @@
-"""`save` and `load`: a dict of compressed and plain arrays in one file. See docs/episodes.md."""
+"""`save`: a nest of compressed and plain arrays in one file. See docs/episodes.md."""
 
 import os
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from puffer_ext.arrays.layout import Layout
-from puffer_ext.arrays.ndarray import StoredArray, restore
+from puffer_ext.arrays.episodes import in_pieces, is_array, is_tensor, readable, worthwhile_episode
+from puffer_ext.arrays.ndarray import StoredArray
+from puffer_ext.arrays.nesting import MOST_DEPTH, is_mapping, map_nest
 from puffer_ext.arrays.shared import Shared
 from puffer_ext.atomic import StrPath, atomic_write
-from puffer_ext.engines.pieces import Pieces, row_blocks
+from puffer_ext.codec import Method, parse_method
 from puffer_ext.errors import UsageError
-from puffer_ext.files import arrays as stored
-from puffer_ext.files import checks, container
-from puffer_ext.files.checks import Json
+from puffer_ext.files import nests
+from puffer_ext.files.arrays import Plain, Writer
+from puffer_ext.files.container import nbytes
+from puffer_ext.files.progress import progress
 from puffer_ext.forking import unforked
-from puffer_ext.memory.scratch import checked_folder
 from puffer_ext.store import Store
-from puffer_ext.store.order import Order
+from puffer_ext.store.base import holding
 
 
-def save(path: StrPath, arrays: Mapping[str, Any]) -> None:
+def save(path: StrPath, arrays: Any, compression: str | None = None) -> None:
     """Write arrays to one checksummed file, which replaces an earlier one only once it is whole.
 
     Args:
         path: The file to write.
-        arrays: NumPy arrays and tensors by name. Compressed ones stay compressed, except a view
-            that is smaller as a plain array than all of its base's compressed rows.
+        arrays: A nest of mappings with string keys, lists and tuples, at most 64 deep, that holds
+            NumPy arrays, tensors, numbers, strings, bytes and None. An h5py or zarr group is one.
+            Compressed arrays stay compressed, except a view that is smaller as a plain array than
+            all of its base's compressed rows.
+        compression: The name of a method, with which each plain array is compressed as it is
+            written, where `compress` would find that worthwhile. Only one is in memory at a time.
 
     Raises:
-        UsageError: A key is no string, or a value is no array of numbers.
+        UsageError: A key is no string, a value is none of those, or the nest contains itself.
         OSError: The file could not be written.
     """
-    if not isinstance(arrays, Mapping):
+    if not (is_mapping(arrays) or isinstance(arrays, list | tuple)):
         raise UsageError(
             f"save takes a path and a dict, not a {type(arrays).__name__}. "
             'Name each array, as in save(path, {"obs": obs}).'
         )
-    parts = {name: _taken_apart(name, array) for name, array in arrays.items()}
-    described, sources = ({name: part[n] for name, part in parts.items()} for n in range(2))
-    with atomic_write(os.path.expanduser(path)) as file:
-        stored.write(file, described, sources, [*filter(None, map(_store_of, arrays.values()))])
+    method, writer = parse_method(compression or "none"), Writer()
+    known = [*_arrays_in(arrays, set())]
+    stores = [store for store in map(_store_of, known) if store]
+    total = sum(own.stats()["held_bytes"] for own in {*stores})
+    total += sum(nbytes(own) for own in known if not _store_of(own) and own.shape)
+
+    with progress("Saving", total, "B") as bar, atomic_write(os.path.expanduser(path)) as file:
+
+        def add(value: Any) -> Any:
+            return (
+                _add(writer, value, method, bar.update) if is_array(value) else nests.encoded(value)
+            )
+
+        holding(stores, lambda: writer.write(file, lambda: map_nest(add, arrays, nests.encoded)))
+
+
+def _arrays_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
+    """Those that are there without a read, so that their stores can be locked together."""
+    if isinstance(value, dict | list | tuple) and id(value) not in seen and depth < MOST_DEPTH:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _arrays_in(item, seen, depth + 1)
+    elif is_array(value) and not getattr(value, "is_nested", False):
+        yield value
 
 
 def _store_of(array: Any) -> Store | None:
     """That of a compressed array or tensor."""
-    return array.store if isinstance(array, StoredArray) else getattr(array, "_store", None)
-
-
-def _taken_apart(name: Any, array: Any) -> tuple[Any, Any]:
-    """Its description, and its store or its values."""
-    if not isinstance(name, str):
-        raise UsageError(f"The key {name!r:.60} is no string. Use str({name!r:.60}).")
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        with unforked:
-            from puffer_ext.arrays import saved_tensors
-
-        return saved_tensors.taken_apart(name, array)
     if isinstance(array, StoredArray):
-        shared = array._shared
-        if shared and shared.is_copied_dense(array.layout):
-            return {}, stored.Plain(_in_pieces(array))
-        return {"layout": array.layout, "views": bool(shared and shared.has_views)}, array.store
-    is_plain = isinstance(array, np.ndarray | np.generic) and not np.ma.isMaskedArray(array)
-    if not is_plain or array.dtype.hasobject:
-        kind = f"{type(array).__name__} of {array.dtype}" if is_plain else type(array).__name__
-        raise UsageError(
-            f"{name!r} is a {kind}, which a file cannot hold. Give each array of numbers a key of "
-            "its own."
-        )
-    return {}, stored.Plain(np.asarray(array))
+        return array.store
+    return getattr(array, "_store", None) if is_tensor(array) else None
 
 
-def _in_pieces(array: StoredArray) -> Any:
-    if not array.layout.lead:
-        return array.decoded()
-    layouts = (array.layout.sliced((at,)) for at in row_blocks(array))
-    pieces = [array.rearranged(layout) for layout in layouts if layout]
-    return Pieces(array.shape, array.dtype, lambda: (piece.decoded() for piece in pieces))
+def _add(writer: Writer, array: Any, method: Method, advance: Callable[[int], Any]) -> int:
+    array = readable(array)
+    is_plain = not _stays_compressed(array)
+    if is_plain and (episode := worthwhile_episode(array, method, advance=advance)) is not None:
+        return writer.add(*_taken_apart(episode), lambda _: None)
+    return writer.add(*_taken_apart(array), advance)
 
 
-def load(path: StrPath, device: Any = None, storage_dir: StrPath | None = None) -> dict[str, Any]:
-    """Read a file that `save` wrote. No code in it is run.
-
-    Args:
-        path: The file to read.
-        device: Where the tensors go. By default each goes to the device that it was on.
-        storage_dir: A folder for all that stays on the host, which may then be larger than RAM.
-
-    Returns:
-        The same dict. Arrays from `zeros` can be written again, and a pair still shares its frames.
-
-    Raises:
-        DamagedDataError: The file is not what was written.
-        UsageError: It is another kind of file, or is from a newer release.
-    """
-    folder = None if storage_dir is None else checked_folder(storage_dir)
-    with container.opened(os.path.expanduser(path)) as file:
-        saved = stored.SavedArrays(file)
-        shelf = stored.Shelf(folder, saved.sizes())
-        stores = [*saved.stores(shelf)]
-        plain: dict[str, Any] = {
-            name: np.ndarray(shape, dtype, shelf.copy_of(values))
-            for name, values, shape, dtype in saved.plain()
-        }
-        shared: dict[Any, Any] = {}
-        return {
-            name: _put_together(entry, plain.get(name), stores, shared, device)
-            for name, entry in saved.entries.items()
-        }
+def _stays_compressed(array: Any) -> bool:
+    if not (store := _store_of(array)) or getattr(store, "is_plain", False):
+        return False
+    shared, layout = (
+        (array._rows, array._layout) if is_tensor(array) else (array._shared, array.layout)
+    )
+    # A small view of an open file is saved plain too, though its pickle is a reference.
+    return not (shared and Shared.is_copied_dense(shared, layout))
 
 
-def _put_together(
-    entry: Json, plain: np.ndarray | None, stores: list[Store], shared: dict[Any, Any], device: Any
-) -> Any:
-    """`shared` keeps what the arrays of one store have in common."""
-    store = stores[entry["store"]] if plain is None else None
-    layout = Layout(*stored.checked_layout(entry, store.shape, store.grid.slots)) if store else None
-    if store and "order" in entry and "order" not in vars(store):
-        store.order = Order(stored.checked_levels(entry["order"], store.grid.slots))
-    if "torch" in entry:
+def _taken_apart(array: Any) -> tuple[Any, Any]:
+    """Its description, and its store or its values."""
+    if is_tensor(array):
         with unforked:
             from puffer_ext.arrays import saved_tensors
 
-        return saved_tensors.put_together(entry, plain, store, layout, shared, device)
-    if not (store and layout):
-        return plain
-    views = checks.field(entry, "views", bool)
-    own = shared.setdefault((store, views), Shared(store, views))
-    own.has_order = "order" in entry
-    return restore(own, layout)
+        return saved_tensors.taken_apart(array, _stays_compressed(array))
+    if not _stays_compressed(array):
+        return {}, Plain(in_pieces(array))
+    views = bool(array._shared and array._shared.has_views)
+    return {"layout": array.layout, "views": views}, array.store

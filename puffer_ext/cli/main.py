@@ -18,6 +18,7 @@ COMMANDS = {
     "runs": "list the runs in a folder, and how they differ",
     "envs": "list the envs that can be trained here, and why the rest cannot",
     "probe": "measure what compression would save and cost on an env",
+    "compress": "convert an HDF5, zarr or .npz dataset to a file that opens in place",
     "inspect": "describe a saved buffer or recording, and check that it is whole",
     "compile": "compile every host kernel now, so that no run stops for one",
     "setup": "build and install PufferLib against the installed torch",
@@ -72,7 +73,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: puffer-ext COMMAND [options]\n\n"
         f"{commands}\n\n"

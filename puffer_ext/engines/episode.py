@@ -13,7 +13,7 @@ import numpy as np
 from puffer_ext.codec.delta.workspace import aligned_empty
 from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import Interleaving, from_planes
-from puffer_ext.codec.series import Series
+from puffer_ext.codec.series import RAW, Series
 from puffer_ext.engines.base import ReadOnlyEngine
 from puffer_ext.engines.checks import require
 from puffer_ext.engines.pieces import blocks, rows_a_piece
@@ -22,6 +22,16 @@ from puffer_ext.memory.slots import Slots, as_array, compact
 
 PAIR_BYTES = 16
 MOST_CHUNK_BYTES = 1 << 28
+_LONG_CHUNK_BYTES = 1 << 16
+
+
+def is_in_memory(data: Any) -> bool:
+    """Else an episode's bytes are in a file, as a `files.spans.Span`."""
+    return isinstance(data, bytes | np.ndarray)
+
+
+def bytes_in(data: Any, start: int, stop: int) -> memoryview:
+    return memoryview(data)[start:stop] if is_in_memory(data) else data.read(start, stop)
 
 
 class Form(NamedTuple):
@@ -41,20 +51,24 @@ class EpisodeEngine(ReadOnlyEngine):
     ) -> None:
         """`tables` says where in `data` `chunks` and `breaks` start, and where they end."""
         self._data, self._form, self.narrowing = data, form, narrowing
-        self.rows, self._tables = rows, tables
+        self.rows, self._end = rows, tables[0]
+        self._index, self._tables = data, tables
+        if not is_in_memory(data):  # every read needs the tables, so they are kept
+            self._index = bytes(data.read(tables[0], tables[2]))
+            self._tables = tuple(at - tables[0] for at in tables)
 
     @property
     def held_bytes(self) -> int:
-        _, ends = self._chunks(memoryview(self._data))
+        _, ends = self._chunks()
         return ends[-1] - ends[0] + self._tables[2] - self._tables[0]
 
-    def _chunks(self, data: memoryview) -> tuple[memoryview, memoryview]:
-        pairs = data[self._tables[0] : self._tables[1]].cast("q")
+    def _chunks(self) -> tuple[memoryview, memoryview]:
+        pairs = memoryview(self._index)[self._tables[0] : self._tables[1]].cast("q")
         return pairs[::2], pairs[1::2]
 
     def _breaks(self) -> np.ndarray:
         _, start, stop = self._tables
-        return np.ndarray(((stop - start) // PAIR_BYTES, 2), np.int64, self._data, start)
+        return np.ndarray(((stop - start) // PAIR_BYTES, 2), np.int64, self._index, start)
 
     def read(self, slots: Slots, run: int = 1) -> np.ndarray:
         """Each chunk is opened once. A range of rows takes the least time."""
@@ -89,8 +103,9 @@ class EpisodeEngine(ReadOnlyEngine):
 
     def _frames(self, wanted: Slots) -> np.ndarray:
         """Those ascending frames."""
-        series, data, count = self._form.series, memoryview(self._data), len(wanted)
-        out, (firsts, starts) = aligned_empty(count, series.geometry.width), self._chunks(data)
+        series, data, count = self._form.series, self._data, len(wanted)
+        out, (firsts, starts) = aligned_empty(count, series.geometry.width), self._chunks()
+        view = memoryview(data) if data is self._index else None
         at = 0
         while at < count:
             number = bisect_right(firsts, frame := int(wanted[at])) - 1
@@ -100,24 +115,34 @@ class EpisodeEngine(ReadOnlyEngine):
             else:
                 stop = int(wanted.searchsorted(end))
                 skipped, picks = -first, wanted[at:stop]
-            chunk = data[starts[number] : starts[number + 1]]
-            series.decode(
-                chunk, end - first, skipped, picks, out if stop - at == count else out[at:stop]
-            )
+            start, last = starts[number], starts[number + 1]
+            own = out if stop - at == count else out[at:stop]
+            if view is None and self._is_long_and_raw(start, last, end - first):
+                data.gather(start + 1 - first * out.shape[1], wanted[at:stop], own)
+            else:
+                chunk = data.read(start, last) if view is None else view[start:last]
+                series.decode(chunk, end - first, skipped, picks, own)
             at = stop
         return out
+
+    def _is_long_and_raw(self, start: int, stop: int, frames: int) -> bool:
+        """Of such a chunk in a file, only the frames that are wanted are read."""
+        fits = _LONG_CHUNK_BYTES < stop - start == 1 + frames * self._form.series.geometry.width
+        return fits and self._data.read(start, start + 1)[0] == RAW
 
     def check_tables(self) -> None:
         """What a read trusts. A chunk is checked whenever it is decoded."""
         (first, middle, _), (size, depth, _, series) = self._tables, self._form
-        chunks: Any = np.ndarray(((middle - first) // PAIR_BYTES, 2), np.int64, self._data, first)
+        chunks: Any = np.ndarray(((middle - first) // PAIR_BYTES, 2), np.int64, self._index, first)
         breaks = self._breaks()
         require(len(chunks) and len(breaks), "an episode has no tables")
         require(chunks.min() >= 0 and breaks.min() >= 0, "a table has a negative entry")
         steps, longest = np.diff(chunks, axis=0), MOST_CHUNK_BYTES // max(1, series.geometry.width)
         require(steps > 0, "a chunk is empty")
         require(steps[:, 0] <= longest, "a chunk is too long")
-        require(chunks[0, 0] == 0 and chunks[-1, 1] <= first, "a chunk lies outside its episode")
+        require(
+            chunks[0, 0] == 0 and chunks[-1, 1] <= self._end, "a chunk lies outside its episode"
+        )
         lengths = np.diff(breaks[:, 0], append=self.rows)
         require(not breaks[0].any() and lengths.min() > 0, "a row has no frames")
         frames = chunks[-1, 0]

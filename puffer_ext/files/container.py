@@ -10,7 +10,7 @@ whole file, reports no progress, and cannot say where a file was cut.
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
@@ -39,9 +39,12 @@ DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 _DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 16
-_PREAMBLE_BYTES = _LENGTH_BYTES + len(MAGIC) + _CHECKSUM_BYTES
+PREAMBLE_BYTES = _LENGTH_BYTES + len(MAGIC) + _CHECKSUM_BYTES
 # Small enough that a piece is still in the CPU's cache when it is summed.
 _PIECE_BYTES = 2**20
+_STREAMS_HEADER_BYTES = 1024
+
+Append = Callable[[bytes], None]
 
 
 class Contents(NamedTuple):
@@ -91,6 +94,27 @@ def write(file: BinaryIO, contents: Contents, label: str) -> None:
     file.write(_encode_header(contents, checksums))
 
 
+def write_streams(
+    file: BinaryIO, kind: str, meta: Json, streams: dict[str, Callable[[Append], Any]]
+) -> None:
+    """`write` for a few arrays of bytes whose sizes are not known. Each function appends one."""
+    arrays, checksums, checksum = {}, {}, xxhash.xxh3_64()
+
+    def append(data: bytes) -> None:
+        checksum.update(data)
+        file.write(data)
+
+    file.write(bytes(_LENGTH_BYTES + _STREAMS_HEADER_BYTES))
+    for name, fill in streams.items():
+        start = file.tell()
+        checksum.reset()
+        fill(append)
+        arrays[name] = Pieces((file.tell() - start,), np.dtype(np.uint8), list)
+        checksums[name] = checksum.hexdigest()
+    file.seek(0)
+    file.write(_encode_header(Contents(kind, meta, arrays), checksums, _STREAMS_HEADER_BYTES))
+
+
 def nbytes(array: Sliceable | Pieces) -> int:
     return math.prod(array.shape) * array.dtype.itemsize
 
@@ -100,7 +124,7 @@ def begins_here(file: Any) -> bool:
     if not file.seekable():
         return False
     start = file.tell()
-    preamble = file.read(_PREAMBLE_BYTES)
+    preamble = file.read(PREAMBLE_BYTES)
     file.seek(start)
     return preamble.startswith(MAGIC, _LENGTH_BYTES)
 
@@ -183,7 +207,7 @@ def _bytes_of(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _encode_header(contents: Contents, checksums: dict[str, str]) -> bytes:
+def _encode_header(contents: Contents, checksums: dict[str, str], least_bytes: int = 0) -> bytes:
     table: Json = {
         "__metadata__": {
             "puffer-ext": "0" * _CHECKSUM_BYTES,
@@ -201,7 +225,7 @@ def _encode_header(contents: Contents, checksums: dict[str, str]) -> bytes:
             "data_offsets": (offset, offset + nbytes(array)),
         }
         offset += nbytes(array)
-    text = json.dumps(table, separators=(",", ":")).encode()
+    text = json.dumps(table, separators=(",", ":")).encode().ljust(least_bytes)
     text += b" " * (-len(text) % 8)
     if len(text) > checks.MAX_HEADER_BYTES:
         raise UsageError(
@@ -214,23 +238,23 @@ def _encode_header(contents: Contents, checksums: dict[str, str]) -> bytes:
 
 
 def _read_header_bytes(file: BinaryIO, size: int) -> bytes:
-    preamble = file.read(_PREAMBLE_BYTES)
+    preamble = file.read(PREAMBLE_BYTES)
     if not MAGIC.startswith(preamble[_LENGTH_BYTES : _LENGTH_BYTES + len(MAGIC)]):
         if preamble.startswith(PICKLE_STARTS):
             raise UsageError("it is a pickle. A model's load_replay_buffer opens a pickled buffer.")
         raise DamagedDataError("it does not start as a puffer-ext file does")
-    if len(preamble) < _PREAMBLE_BYTES:
+    if len(preamble) < PREAMBLE_BYTES:
         raise DamagedDataError(f"it is cut off after {size} bytes")
     length = int.from_bytes(preamble[:_LENGTH_BYTES], "little")
     end = _LENGTH_BYTES + length
-    if end < _PREAMBLE_BYTES or length > checks.MAX_HEADER_BYTES:
+    if end < PREAMBLE_BYTES or length > checks.MAX_HEADER_BYTES:
         raise DamagedDataError(
             f"its header claims {length} bytes, outside the limits "
-            f"{_PREAMBLE_BYTES - _LENGTH_BYTES} to {checks.MAX_HEADER_BYTES}"
+            f"{PREAMBLE_BYTES - _LENGTH_BYTES} to {checks.MAX_HEADER_BYTES}"
         )
     if end > size:
         raise DamagedDataError(f"it is cut off after {size} bytes, inside a header of {length}")
-    covered = file.read(end - _PREAMBLE_BYTES)
+    covered = file.read(end - PREAMBLE_BYTES)
     if xxhash.xxh3_64_hexdigest(covered).encode() != preamble[-_CHECKSUM_BYTES:]:
         raise DamagedDataError("its header does not match its checksum")
     return preamble[_LENGTH_BYTES:] + covered

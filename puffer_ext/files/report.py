@@ -6,8 +6,9 @@ from typing import BinaryIO
 
 from puffer_ext.atomic import PARTIAL_SUFFIX
 from puffer_ext.errors import DamagedDataError, UsageError
-from puffer_ext.files import arrays, buffer, container, endings, payloads, shard
+from puffer_ext.files import arrays, buffer, container, endings, nests, payloads, shard
 from puffer_ext.files.checks import Json
+from puffer_ext.files.in_place import SavedStore
 from puffer_ext.files.progress import progress
 from puffer_ext.files.recording import find_gaps, find_shards, require_same_env
 from puffer_ext.files.spaces import build_space
@@ -36,7 +37,7 @@ def _inspect_file(path: Path) -> Json:
         if header.kind == endings.KIND:
             raise UsageError("it only marks the end of a recording. Inspect its folder.")
         if header.kind == arrays.KIND:
-            return _inspect_arrays(file, header, path.stat().st_size)
+            return _inspect_arrays(path, file)
         saved = None if header.kind == shard.KIND else buffer.SavedBuffer.read(file)
     if saved is None:
         return _inspect_shards([path], folder=None) | {"kind": shard.KIND}
@@ -55,30 +56,36 @@ def _inspect_file(path: Path) -> Json:
     }
 
 
-def _inspect_arrays(file: BinaryIO, header: container.Header, file_bytes: int) -> Json:
-    """One store is in memory at a time."""
-    saved = arrays.SavedArrays(file)
-    listed, raw_bytes, kinds = {}, 0, []
-    for store in saved.stores(arrays.Shelf(None, ())):
-        if store.is_read_only:  # the others were decoded as they were loaded
-            store.check()
-        raw_bytes += store.stats()["raw_bytes"]
-        kinds.append((store.shape, store.grid.slots, store.dtype, store.is_read_only))
-    plain = {name: (shape, dtype) for name, _, shape, dtype in saved.plain()}
-    for name, entry in saved.entries.items():
-        if name in plain:
-            (shape, dtype), held = plain[name], "plain"
-        else:
-            item, slots, dtype, is_read_only = kinds[entry["store"]]
-            shape = sum(arrays.checked_layout(entry, item, slots)[:2], ())
-            held = "episode" if is_read_only else "zeros"
-        listed[name] = {"shape": [*shape], "dtype": str(entry.get("torch", dtype)), "held": held}
+def _inspect_arrays(path: Path, file: BinaryIO) -> Json:
+    """One store is in memory at a time. Each damaged array is a problem of its own."""
+    saved = arrays.SavedArrays(path, file)
+    listed, problems, sizes = {}, [], {}
+    nest = nests.decoded(saved.nest, len(saved.arrays), lambda number: saved.arrays[number])
+    with progress("Checking", len(saved.arrays), " arrays") as bar:
+        for name, numbers in nests.arrays_by_name(nest):
+            entry, first = saved.entries[numbers.item(0)], numbers.item(1)
+            try:
+                store = SavedStore(entry, saved.spans(entry, first))
+                if store.is_plain:
+                    shape, held = store.lead + store.shape, "plain"
+                else:
+                    shape = sum(arrays.checked_layout(entry, store.shape, store.grid.slots)[:2], ())
+                    held = "zeros" if "spans" in entry else "episode"
+                dtype = str(entry.get("torch", store.dtype))
+                listed[name] = {"shape": [*shape], "dtype": dtype, "held": held}
+                store.check()
+                if not store.is_plain:
+                    sizes[first] = store.stats()["raw_bytes"], store.stats()["disk_bytes"]
+            except DamagedDataError as error:
+                problems.append(f"{path} is damaged in {name!r:.200}: {error}")
+            bar.update()
+    raw_bytes, stored_bytes = (sum(own[n] for own in sizes.values()) for n in range(2))
     return {
         "kind": arrays.KIND,
-        "version": arrays.VERSION,
+        "version": saved.version,
         "arrays": listed,
-        **_sizes(raw_bytes, _chunk_bytes(header), file_bytes),
-        "problems": [],
+        **_sizes(raw_bytes, stored_bytes, path.stat().st_size),
+        "problems": problems,
     }
 
 

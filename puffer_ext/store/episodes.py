@@ -9,7 +9,7 @@ those of the part before it.
 import json
 import math
 import struct
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from puffer_ext.engines.checks import (
     read_stack,
     require,
 )
-from puffer_ext.engines.episode import PAIR_BYTES, EpisodeEngine, Form
+from puffer_ext.engines.episode import PAIR_BYTES, EpisodeEngine, Form, bytes_in, is_in_memory
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import FLAT
 from puffer_ext.errors import UsageError
@@ -50,27 +50,57 @@ _CHECKSUM_BYTES = 8
 _OBJECT_BYTES, _PART_BYTES = 650, 250  # as resident memory shows
 
 
-class EpisodeStore(Store):
+class ReadOnlyStore(Store):
     """It never changes, so it has no lock. There may be very many, so it has little else."""
 
     envs = columns = 1
     is_read_only = True
+    _REFUSAL: str
+
+    @property
+    def grid(self) -> Grid:  # type: ignore[override]
+        return Grid(self.steps, self.columns, self.envs)
+
+    @property
+    def filled(self) -> int:
+        return self.steps
+
+    def write(self, slots: Slots, *values: Any) -> None:
+        raise UsageError(self._REFUSAL)
+
+    def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
+        self.write(slots)
+
+    def successor(self) -> Store:
+        raise NotImplementedError
+
+
+class EpisodeStore(ReadOnlyStore):
+    _REFUSAL = (
+        "An array from compress cannot be changed. Change a copy, such as np.array(episode) or "
+        "episode.clone(), and compress that, or use zeros."
+    )
 
     def __init__(self, data: Any, folder: Path | None = None) -> None:
-        """`data` is bytes, or an array of them in `folder`. Nothing in it is trusted."""
-        view = memoryview(data)
-        end = len(view) - _CHECKSUM_BYTES
-        require(end > len(MAGIC) + SIZE.size and view[: len(MAGIC)] == MAGIC, "it is no episode")
-        require(xxh3_64_digest(view[:end]) == view[end:], "it does not match its checksum")
-        if (version := view[len(MAGIC)]) != VERSION:
+        """`data` is bytes, an array of them in `folder`, or a span of a file, which checks each of
+        its reads itself. Nothing in it is trusted.
+        """
+        read, end = partial(bytes_in, data), len(data) - _CHECKSUM_BYTES
+        require(end > len(MAGIC) + SIZE.size, "it is no episode")
+        *magic, version = read(0, len(MAGIC) + 1)
+        require(bytes(magic) == MAGIC, "it is no episode")
+        if is_in_memory(data):
+            checksum = xxh3_64_digest(read(0, end))
+            require(checksum == read(end, len(data)), "it does not match its checksum")
+        if version != VERSION:
             raise NewerDataError(
                 f"in episode format version {version}, and this release reads version {VERSION}"
             )
         with as_damage():
             end -= SIZE.size
-            start = end - SIZE.unpack_from(view, end)[0]
+            start = end - SIZE.unpack(read(end, end + SIZE.size))[0]
             require(start > len(MAGIC), "its description is too long")
-            shape, dtype, method, parts = json.loads(bytes(view[start:end]))
+            shape, dtype, method, parts = json.loads(bytes(read(start, end)))
             self.row_type, self.method = _kind(json.dumps([shape, dtype]), method)
             self._parts = tuple(self._part(data, start, *part) for part in parts)
         self.data, self.folder, self.notices = data, folder, Notices()
@@ -95,30 +125,14 @@ class EpisodeStore(Store):
         arrays = {}
         if description["name"] == ValueTable.name:
             shape = description["channels"][0], CODES
-            values: Any = np.ndarray(shape, bits_type(self.row_type.dtype), data, at)
-            known: Any = np.ndarray(shape, bool, data, at + values.nbytes)
+            bits = bits_type(self.row_type.dtype)
+            stop = at + math.prod(shape) * (bits.itemsize + 1)
+            require(at < stop <= len(data), "a table lies outside its episode")
+            table = bytes_in(data, at, stop)
+            values: Any = np.ndarray(shape, bits, table)
+            known: Any = np.ndarray(shape, bool, table, values.nbytes)
             arrays = {"table.0/values": values, "table.0/known": known}
         return state_narrowings.restore([description], arrays, self.row_type)[0]
-
-    @property
-    def grid(self) -> Grid:  # type: ignore[override]
-        return Grid(self.steps, 1, 1)
-
-    @property
-    def filled(self) -> int:
-        return self.steps
-
-    def write(self, slots: Slots, *values: Any) -> None:
-        raise UsageError(
-            "An array from compress cannot be changed. Change a copy, such as np.array(episode) or "
-            "episode.clone(), and compress that, or use zeros."
-        )
-
-    def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
-        self.write(slots)
-
-    def successor(self) -> Store:
-        raise NotImplementedError
 
     def read_stored(self, slots: np.ndarray, paired: bool = False) -> np.ndarray:
         rows = slots.ravel()

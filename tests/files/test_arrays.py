@@ -1,8 +1,11 @@
-"""`save` and `load` keep a dict of compressed and plain arrays."""
+"""`save` and `load` keep a nest of compressed and plain arrays."""
 
 import json
 import pickle
+import subprocess
+import sys
 
+import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,7 +18,10 @@ from puffer_ext.errors import DamagedDataError, UsageError
 from sb3_bridge import CompressedReplayBuffer
 from tests.core.reference import assert_same, drifting
 from tests.files.make_fixtures import FIXTURES, every_array
+from tests.files.make_nest_fixtures import every_value
 from tests.files.support import make, read_contents, write_contents
+
+FROZEN = "v3/arrays.safetensors", "../arrays_v2/arrays.safetensors"
 
 
 def assert_alike(loaded, expected):
@@ -37,14 +43,13 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [None, *FROZEN])
 def test_all_comes_back_as_it_was(saved, on_disk, frozen, tmp_path):
-    path = FIXTURES / "v3/arrays.safetensors" if frozen else saved
+    path = FIXTURES / frozen if frozen else saved
     loaded = puffer_ext.load(path, storage_dir=tmp_path / "scratch" if on_disk else None)
     expected = every_array()
     assert_alike(loaded, expected)
     assert loaded["obs"].store is loaded["next_obs"].store
-    assert loaded["flat"]._rows is loaded["tensor"]._rows
     for name in ("obs", "tensor", "calm"):
         assert (loaded[name].stats()["disk_bytes"] > 0) == on_disk
     for arrays in (loaded, expected):
@@ -68,13 +73,97 @@ def test_the_frozen_episodes_have_every_kind_of_chunk():
     for name in ("calm", "scrolling", "numbers", "floats", "torch"):
         store = getattr(loaded[name], "_rows", loaded[name]).store
         data, (part,) = store.data, store._parts
-        kinds |= {data[at] & 0x7F for at in part._chunks(memoryview(data))[1][:-1]}
+        kinds |= {data[at] & 0x7F for at in part._chunks()[1][:-1]}
     assert kinds == {0, 1, 2, 3}
 
 
-def test_safetensors_reads_the_plain_ones(saved):
-    place = list(every_array()).index("rewards")
-    assert_same(safetensors.numpy.load_file(saved)[f"plain.{place}"], every_array()["rewards"])
+def test_it_is_a_safetensors_file(saved):
+    assert safetensors.numpy.load_file(saved).keys() == {"data", "spans", "arrays", "index"}
+    assert read_contents(saved).meta == {"arrays": 2}
+
+
+def assert_same_nest(loaded, expected):
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(loaded.clone(), expected.clone(), rtol=0, atol=0)
+    elif isinstance(expected, np.ndarray):
+        assert isinstance(loaded, np.ndarray)
+        assert_same(np.asarray(loaded), np.asarray(expected))
+    elif isinstance(expected, dict):
+        assert type(loaded) is dict and [*loaded] == [*expected]
+        assert_same_nest([*loaded.values()], [*expected.values()])
+    elif isinstance(expected, list | tuple):
+        assert type(loaded) is type(expected)
+        for pair in zip(loaded, expected, strict=True):
+            assert_same_nest(*pair)
+    else:
+        assert pickle.dumps(loaded) == pickle.dumps(expected)  # with its type, and a NaN's sign
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_nest_comes_back_as_it_was(frozen, mmap, tmp_path):
+    puffer_ext.save(tmp_path / "x", every_value(), "auto")
+    path = FIXTURES / "../arrays_v2/nest.safetensors" if frozen else tmp_path / "x"
+    loaded = puffer_ext.load(path, mmap=mmap)
+    assert_same_nest(loaded, every_value())
+    assert_same_nest(pickle.loads(pickle.dumps(loaded)), every_value())
+    assert loaded["demos"][0]["obs"].stats()["ratio"] > 3
+    assert mmap or type(loaded["demos"][0]["actions"]) is np.ndarray
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else np.ones(2)
+
+
+def holding_itself():
+    nest = {"a": []}
+    nest["a"].append(nest)
+    return nest
+
+
+def test_the_deepest_nest_is_kept(tmp_path):
+    puffer_ext.save(tmp_path / "x", nested(64))
+    assert_same_nest(puffer_ext.load(tmp_path / "x"), nested(64))
+
+
+def test_untouched_zeros_stay_apart(tmp_path):
+    puffer_ext.save(tmp_path / "x", [puffer_ext.zeros(4, 70, np.uint8) for _ in range(2)])
+    first, second = puffer_ext.load(tmp_path / "x")
+    first[0] = 1
+    assert first[0].all() and not np.asarray(second).any()
+
+
+LARGER_THAN_IT_MAY_HOLD = """
+import sys, h5py, numpy as np, puffer_ext
+from puffer_ext.cli.main import main
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+source, out = sys.argv[1:]
+with h5py.File(source + ".h5") as file:
+    puffer_ext.save(out, {key: file[key][:200] for key in file}, "auto")
+    puffer_ext.load(out, mmap=True)["calm"][3]
+    open("/proc/self/clear_refs", "w").write("5")
+    before = peak()
+    puffer_ext.save(out, file, "auto")
+assert main(["compress", source + ".npz", out]) == 0
+sizes = [array.stats() for array in puffer_ext.load(out, mmap=True).values()]
+largest = max(own["disk_bytes"] for own in sizes if own["ratio"] > 1)
+assert peak() - before < largest + 64e6, (peak() - before, largest)
+"""
+
+
+@pytest.mark.linux
+@pytest.mark.slow
+def test_a_source_is_compressed_one_array_at_a_time(tmp_path):
+    half_noise = drifting(0, 1500, (1 << 14,), 0.3)
+    arrays = {f"busy_{number}": half_noise for number in range(8)}
+    arrays["calm"] = np.tile(drifting(0, 500, (4, 84, 84), 0.002), (8, 1, 1, 1))
+    arrays["narrow"] = np.zeros((10_000_000, 2), np.float32)
+    np.savez(tmp_path / "source.npz", **arrays)
+    with h5py.File(tmp_path / "source.h5", "w") as file:
+        file.update(arrays)
+    line = sys.executable, "-c", LARGER_THAN_IT_MAY_HOLD, tmp_path / "source", tmp_path / "out"
+    subprocess.run(line, check=True, timeout=200)
 
 
 def test_a_buffers_observations_are_saved_too(tmp_path):
@@ -113,11 +202,13 @@ def test_with_a_folder_nothing_is_held_in_private_memory(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ([np.zeros(3)], "not a list"),
-        ({3: np.zeros(3)}, "no string"),
-        ({"a": [1, 2]}, "'a' is a list"),
-        ({"a": {"b": np.zeros(3)}}, "'a' is a dict"),
-        ({"a": np.array([None])}, "of object"),
+        (np.zeros(3), "not a ndarray"),
+        ({"a": {3: np.zeros(3)}}, "At 'a'.*3 is no string"),
+        ({"a": [1, {2}]}, "At 'a/1'.*cannot hold a set"),
+        ({"a": np.array([None])}, "ragged or holds objects"),
+        ({"a": np.ma.masked_all(3)}, "mask"),
+        (holding_itself(), "contains itself at 'a/0'"),
+        (nested(65), "over 64 levels"),
         ({"a": torch.eye(2).to_sparse()}, "no dense tensor"),
     ],
 )
@@ -139,22 +230,68 @@ def test_other_files_and_damaged_ones_are_refused(saved, tmp_path):
             puffer_ext.load(saved)
 
 
+def rewrite_index(path, contents, change):
+    index = json.loads(contents.arrays["index"].tobytes())
+    change(index)
+    text = np.frombuffer(json.dumps(index).encode(), np.uint8)
+    write_contents(path, contents._replace(arrays=contents.arrays | {"index": text}))
+
+
+def read_all(path, mmap):
+    for array in puffer_ext.load(path, mmap=mmap).values():
+        array.clone() if isinstance(array, torch.Tensor) else np.array(array)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize("wrong", [None, -1, 99, "x", [], [2**40], [[9], [70], [99], 0, [], 0]])
-def test_a_wrong_description_is_refused(saved, wrong):
-    contents = read_contents(saved)
+def test_a_wrong_description_is_refused(wrong, mmap, tmp_path):
+    path, arrays = tmp_path / "x", every_array()
+    for name in ("obs", "flat", "calm", "rewards", "half"):
+        puffer_ext.save(path, {name: arrays[name]})
+        contents = read_contents(path)
+        (entry,) = json.loads(contents.arrays["index"].tobytes())["entries"]
+        # The store says what `rows` does, and the order matters only to writes.
+        for key in (
+            entry.keys() - {"order" if mmap else "rows"} - {"store" if name == "calm" else ""}
+        ):
+            if (key, wrong) != ("order", []):
+                rewrite_index(
+                    path, contents, lambda own, k=key: own["entries"][0].update({k: wrong})
+                )
+                with pytest.raises((DamagedDataError, UsageError)):
+                    read_all(path, mmap)
+
+
+@pytest.mark.parametrize("wrong", [None, -1, "x", [], [2**40]])
+def test_a_wrong_description_of_version_1_is_refused(wrong, tmp_path):
+    contents = read_contents(FIXTURES / FROZEN[0])
     for name in ("obs", "flat", "rewards", "half"):
         for key in contents.meta["entries"][name]:
             meta = json.loads(json.dumps(contents.meta))
             meta["entries"][name][key] = wrong
-            write_contents(saved, contents._replace(meta=meta))
+            write_contents(tmp_path / "x", contents._replace(meta=meta))
             with pytest.raises((DamagedDataError, UsageError)):
-                puffer_ext.load(saved)
+                puffer_ext.load(tmp_path / "x")
+
+
+@pytest.mark.parametrize("node", [-1, 99, 1.5, [], ["set"], ["int", 3], ["scalar", "00", "|O"]])
+def test_a_wrong_nest_is_refused(saved, node):
+    rewrite_index(saved, read_contents(saved), lambda index: index.update(nest=["list", node]))
+    with pytest.raises(DamagedDataError):
+        puffer_ext.load(saved)
+
+
+def test_a_newer_file_says_so(saved):
+    write_contents(saved, read_contents(saved)._replace(meta={"arrays": 3}))
+    with pytest.raises(UsageError, match=r"version 3.*Upgrade"):
+        puffer_ext.load(saved, mmap=True)
 
 
 def test_a_device_that_is_not_here_names_the_cure(saved):
-    contents = read_contents(saved)
-    contents.meta["entries"]["tensor"]["device"] = "cuda:99"
-    write_contents(saved, contents)
+    def move(index):
+        next(own for own in index["entries"] if "torch" in own)["device"] = "cuda:99"
+
+    rewrite_index(saved, read_contents(saved), move)
     with pytest.raises(UsageError, match="device='cpu'"):
         puffer_ext.load(saved)
     assert_alike(puffer_ext.load(saved, device="cpu"), every_array())

@@ -159,7 +159,7 @@ def test_lists_and_compressed_arrays_are_taken_too():
     [
         (np.array([{}, None]), "dtype object"),
         ([np.zeros(3), np.zeros(4)], "differ in shape.*Pad"),
-        ({"obs": np.zeros(3)}, "no axis of time"),
+        ({"a": {"obs": np.array([{}, None])}}, "At 'a/obs'.*ragged or holds objects"),
         (np.float32(3), "no axis of time"),
         (torch.tensor(3), "no axis of time"),
         (np.ma.masked_all(3), "mask"),
@@ -177,7 +177,7 @@ def test_no_write_changes_it(make):
     episode = compress(make(dense))
     writes = ["e[3] = 0", "e[:] = 1", "e[[1, 2], 5] = 7", "e[3] += 1", "e += 1"]
     for write in [*writes, "e.fill(0)" if make is np.array else "e.zero_()"]:
-        with pytest.raises(UsageError, match="cannot be changed"):
+        with pytest.raises(ValueError, match=r"cannot be changed|read-only"):
             exec(write, {"e": episode})
     assert_same(as_numpy(episode), dense)
 
@@ -186,7 +186,7 @@ def test_it_does_not_follow_its_source():
     dense = drifting(0, 20, (100,), 0.1)
     episode, expected = compress(dense, "none"), dense.copy()
     dense[:] = 0
-    with pytest.warns(UserWarning, match="only a copy"):
+    with pytest.raises(ValueError, match="read-only"):
         episode[3][:] = 0
     assert_same(np.asarray(episode), expected)
 
