@@ -115,7 +115,7 @@ def worthwhile_episode(
 def _episode(
     arrays: list[Any], method: Method, views: bool, advance: Callable[[int], Any] | None = None
 ) -> Any:
-    """`advance` is told of the bytes as they are read."""
+    """`save` gives `advance`, which is told of the bytes as they are read."""
     arrays = [*map(readable, arrays)]
     first = arrays[0]
     for array in arrays:
@@ -142,7 +142,7 @@ def _episode(
     else:
         dtype = np.result_type(*dtypes) if len(dtypes) > 1 else first.dtype
     steps, row = sum(array.shape[0] for array in arrays), RowType(first.shape[1:], dtype)
-    writer = EpisodeWriter(row, steps, method)
+    writer = EpisodeWriter(row, steps, method, is_for_file=advance is not None)
     for parts in _regrouped(arrays, writer.piece_rows):
         if like is not None:
             parts = [transfer.as_held(part.to(like.dtype)) for part in parts]

@@ -31,6 +31,7 @@ def save(path: StrPath, arrays: Any, compression: str | None = None) -> None:
             all of its base's compressed rows.
         compression: The name of a method, with which each plain array is compressed as it is
             written, where `compress` would find that worthwhile. Only one is in memory at a time.
+            Here `auto` leans further towards a small size than it does in `compress`.
 
     Raises:
         UsageError: A key is no string, a value is none of those, or the nest contains itself.

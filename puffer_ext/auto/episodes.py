@@ -17,7 +17,9 @@ from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
 from puffer_ext.codec.series import DELTAS, PIXELS, RAW, SHUFFLED, Body, Series
 
-_TIME_WEIGHT, _COMPRESSOR_TIME_WEIGHT, _RUN = 2.5, 0.2, 64
+# A dataset in a file is kept, sent and cached, and workers read it, so its size counts for more.
+_TIME_WEIGHT, _FILE_TIME_WEIGHT, _COMPRESSOR_TIME_WEIGHT = 2.5, 0.5, 0.2
+_RUN = 64
 _GENERAL_BLOCK_BYTES = 96 << 10  # that such a library would hand to its compressor
 _MARGIN = 0.92  # by which another plan must seem smaller, as a sample misleads
 _SAMPLED_BYTES, _LEAST_SAMPLED, _MOST_CHUNK_BYTES = 96 << 10, 4, 1 << 22
@@ -45,7 +47,15 @@ def stage_for(method: Method) -> Stage | None:
     return policy.STAGE if method.name == "auto" else method.stage
 
 
-def plan_for(frames: np.ndarray, depth: int, series: Series, method: Method, image: bool) -> Plan:
+def time_weight(method: Method, is_for_file: bool) -> float:
+    if method.stage:
+        return _COMPRESSOR_TIME_WEIGHT
+    return _FILE_TIME_WEIGHT if is_for_file else _TIME_WEIGHT
+
+
+def plan_for(
+    frames: np.ndarray, depth: int, series: Series, method: Method, image: bool, weight: float
+) -> Plan:
     """For (count, width) bytes, `depth` of which make a row. `image` allows pixel records."""
     count, width = frames.shape
     longest = max(1, min(count, _MOST_CHUNK_BYTES // width))
@@ -53,7 +63,6 @@ def plan_for(frames: np.ndarray, depth: int, series: Series, method: Method, ima
         return Plan(RAW, False, longest, width)
     general = min(longest, max(1, round(_GENERAL_BLOCK_BYTES / width)))
     lengths = {general, *(min(longest, round(1.5**n)) for n in range(longest.bit_length() * 2))}
-    weight = _COMPRESSOR_TIME_WEIGHT if method.stage else _TIME_WEIGHT
 
     scores = {}
     for kind, seals, first, later in _costs(frames, series, image):
