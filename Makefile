@@ -35,8 +35,9 @@ docs: .venv/.docs
 
 setup: .venv/.setup
 
-# These libraries need JAX or gymnasium 1, so they get an environment of their own.
-recipes: build/recipes/.installed
+# These libraries need JAX or gymnasium 1, so they get an environment of their own. d3rlpy and
+# imitation each pin another gymnasium, so the tests run them in two more.
+recipes: build/recipes/.installed build/d3rlpy/.installed build/imitation/.installed
 	build/recipes/bin/python -m pytest tests/heavy $(ARGS)
 
 build/recipes/.installed: pyproject.toml Makefile
@@ -45,11 +46,22 @@ build/recipes/.installed: pyproject.toml Makefile
 		--editable '.[extra]' hypothesis pytest rl_zoo3 sbx-rl rsl-rl-lib skrl tianshou 'minari>=0.5.4' h5py
 	@touch $@
 
+build/d3rlpy/.installed build/imitation/.installed: build/%/.installed: pyproject.toml Makefile
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/python -m pip install --quiet $(shell grep '^torch==' constraints.txt) --editable . $*
+	@touch $@
+
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-data: build/envs/.installed
+bench-data: build/envs/.installed build/demos/.installed
 	build/envs/bin/python benchmarks/other_envs.py build/bench-data
+	build/demos/bin/python benchmarks/demonstrations.py build/bench-data
+
+build/demos/.installed: benchmarks/demonstrations.txt
+	$(PYTHON) -m venv build/demos
+	build/demos/bin/python -m pip install --quiet --no-deps --requirement $<
+	@touch $@
 
 build/envs/.installed: benchmarks/other_envs.txt
 	$(ENVS_PYTHON) -m venv build/envs

@@ -39,6 +39,7 @@ nav:
       - install.md
       - tutorial-atari.md
       - tutorial-native.md
+      - tutorial-demonstrations.md
       - probe.md
       - migration.md
   - Frameworks: [sb3.md, any-loop.md, episodes.md, torchrl.md]

@@ -182,7 +182,7 @@ def _observations(name: str) -> np.ndarray:
         return saved["observations"]
 
 
-def _with_means(rows: list[Row]) -> list[Row]:
+def with_means(rows: list[Row]) -> list[Row]:
     means = {key: geometric_mean(row[key] for row in rows) for key in [*rows[0]][1:]}
     return [*rows, {"data": "geometric mean", **means}]
 
@@ -205,8 +205,8 @@ def run(size: Size) -> Tables:
     atari = _row("MsPacman", stacks, size.rounds)
     recorded = {"MsPacman": stacks, **{name: _observations(name) for name in ("crafter", "ant")}}
     return {
-        "Episodes, with speeds beside blosc2": _with_means([*rows[SYMBOLS], *rows[PIXELS], atari]),
-        "Episodes of more pixel envs": _with_means(rows[MORE_PIXELS]),
+        "Episodes, with speeds beside blosc2": with_means([*rows[SYMBOLS], *rows[PIXELS], atari]),
+        "Episodes of more pixel envs": with_means(rows[MORE_PIXELS]),
         "Recordings": [
             _recording_row(name, steps, shards, size.rounds)
             for name, steps in recorded.items()

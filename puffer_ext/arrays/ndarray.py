@@ -132,6 +132,10 @@ class StoredArray(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __index__(self) -> int:
+        """As for a number in a file. NumPy asks every index this, and only those are decoded."""
+        return (self._blank() if self.shape else self.decoded()).__index__()
+
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 

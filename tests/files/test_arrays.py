@@ -108,6 +108,7 @@ def test_a_nest_comes_back_as_it_was(frozen, mmap, tmp_path):
     assert_same_nest(loaded, every_value())
     assert_same_nest(pickle.loads(pickle.dumps(loaded)), every_value())
     assert loaded["demos"][0]["obs"].stats()["ratio"] > 3
+    assert range(loaded["no axes"][0]) == range(7)
     assert mmap or type(loaded["demos"][0]["actions"]) is np.ndarray
 
 

@@ -1,4 +1,4 @@
-"""rsl_rl, skrl and Tianshou learn the same weights with `zeros`, in a smaller process."""
+"""Other libraries learn the same weights from compressed arrays, in a smaller process."""
 
 import os
 import subprocess
@@ -17,11 +17,12 @@ found = runpy.run_path(sys.argv[0], run_name="__main__")
 torch.save((found["network"].state_dict(), resident_bytes(), process_bytes("VmHWM")), out)
 """
 IMAGE = 84 * 84
+OWN_ENVIRONMENTS = "d3rlpy", "imitation"  # which `make recipes` makes
 
 
-def outcome(script, argument, folder):
+def outcome(python, script, argument, folder):
     """The weights, and the resident bytes at the end and at most."""
-    line = sys.executable, "-c", RUN, folder / "outcome.pt", script, str(argument)
+    line = python, "-c", RUN, folder / "outcome.pt", script, str(argument)
     environment = os.environ | {"PYTHONPATH": str(EXAMPLES.parent)}
     done = subprocess.run(
         line, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
@@ -38,12 +39,18 @@ def outcome(script, argument, folder):
         ("rsl_rl_ppo.py", 1, 2, 512 * 16 * IMAGE * 4),
         ("skrl_dqn.py", 1000, 3000, 3000 * 2 * 4 * IMAGE * 4),
         ("tianshou_dqn.py", 2000, 6000, 6000 * 2 * 4 * IMAGE),
+        ("d3rlpy_cql.py", 1, 40, 40 * 500 * 3 * IMAGE),
+        ("imitation_bc.py", 1, 40, 3 * 40 * 500 * 3 * IMAGE),
     ],
 )
 def test_a_library(name, warm_up, argument, dense_bytes, tmp_path, capsys):
-    outcome(EXAMPLES / name, warm_up, tmp_path)  # a process that compiles kernels is larger
+    python, library = sys.executable, name.partition("_")[0]
+    if library in OWN_ENVIRONMENTS:
+        python = EXAMPLES.parent / "build" / library / "bin/python"
+    outcome(python, EXAMPLES / name, warm_up, tmp_path)  # a process that compiles kernels is larger
     ours, stock = (
-        outcome(script, argument, tmp_path) for script in (EXAMPLES / name, twin_of(name, tmp_path))
+        outcome(python, script, argument, tmp_path)
+        for script in (EXAMPLES / name, twin_of(name, tmp_path))
     )
     with capsys.disabled():
         sizes = (

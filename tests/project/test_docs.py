@@ -127,6 +127,12 @@ def test_the_native_tutorial(run_script, tmp_path):
     assert len(list(tmp_path.glob("experiments/*/events.out.tfevents.*"))) == 2
 
 
+def test_the_tutorial_of_demonstrations(run_script, tmp_path):
+    _, converted, trained = follow("tutorial-demonstrations.md", tmp_path, run_script)
+    assert re.search(r"data/demo_\*/obs/image +50 +13\.8 MB .* \d{2,3}\.\dx", converted)
+    assert "epoch 2: loss 0.00" in trained and (tmp_path / "policy.pt").exists()
+
+
 class Parsed(Exception):
     """Stops a command once it has understood its arguments."""
 
