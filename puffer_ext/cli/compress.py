@@ -26,7 +26,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--compression", default="auto", help="a method (default: auto)")
     args = parser.parse_args(argv)
 
-    from puffer_ext import load, save
+    from puffer_ext.arrays.loading import load
+    from puffer_ext.arrays.saving import save
     from puffer_ext.arrays.sources import opened
 
     out = Path(os.path.realpath(args.out))
@@ -55,6 +56,8 @@ def _require_free(out: Path, source: Path) -> None:
             is_ours = begins_here(file)
         if not is_ours:
             raise UsageError(f"{out} exists, and is no puffer-ext file. Give another name.")
+        if not os.access(out, os.W_OK):  # A rename would not ask.
+            raise UsageError(f"{out} is read-only. Give another name.")
 
 
 def _compare(source: Any, loaded: Any) -> list[tuple[str, int, int]]:

@@ -90,11 +90,7 @@ class Writer:
         return held, numbers[0]
 
     def _add_span(self, values: Sliceable | Pieces, advance: Callable[[int], Any]) -> int:
-        def append(data: bytes) -> None:
-            self._append(data)
-            advance(len(data))
-
-        size, checksum = write_span(append, pieces_of(values))
+        size, checksum = write_span(self._append, pieces_of(values), advance)
         assert size == container.nbytes(values), "an array is not as long as its shape"
         self._spans.extend((self._end, size, checksum))
         self._end += size + sums_size(size)

@@ -167,7 +167,9 @@ def _sums_of(data: bytes) -> bytes:
     return b"".join([xxh3_64_digest(view[at : at + BLOCK_BYTES]) for at in starts])
 
 
-def write_span(append: Callable[[bytes], Any], pieces: Iterable[np.ndarray]) -> tuple[int, int]:
+def write_span(
+    append: Callable[[bytes], Any], pieces: Iterable[np.ndarray], advance: Callable[[int], Any]
+) -> tuple[int, int]:
     """Returns its size and its checksum."""
     sums, rest, size = bytearray(), b"", 0
     for piece in pieces:
@@ -179,6 +181,7 @@ def write_span(append: Callable[[bytes], Any], pieces: Iterable[np.ndarray]) -> 
             sums += _sums_of(data[:whole])
             append(data[len(rest) :])
             rest = data[whole:]
+            advance(part.stop - part.start)
         size += len(flat)
     sums += _sums_of(rest)
     append(bytes(sums))

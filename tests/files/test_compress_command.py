@@ -14,6 +14,7 @@ import puffer_ext
 from puffer_ext.arrays import sources
 from puffer_ext.cli.main import main
 from puffer_ext.errors import UsageError
+from puffer_ext.files import progress
 from tests.core.reference import assert_same, drifting
 from tests.files.test_arrays import assert_same_nest, holding_itself, nested
 
@@ -68,6 +69,12 @@ def test_it_converts_with_attributes_and_leaves_the_source(kind, tmp_path, capsy
     printed = capsys.readouterr().out
     assert re.search(r"image +1 +46\.1 kB +\d\.\d kB +\d+\.\dx", printed), printed
     assert re.search(r"actions .* 1\.0x", printed) and "was read back" in printed
+
+
+def test_it_shows_progress(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    assert run(make("h5", tmp_path), tmp_path / "out") == 0
+    assert re.search(r"Saving: 100%.*Comparing: 100%", capsys.readouterr().err, re.DOTALL)
 
 
 def test_the_odd_values_of_hdf5_and_many_keys(tmp_path, capsys):

@@ -63,7 +63,7 @@ def test_the_promised_extras_exist():
 
 
 def test_every_library_that_the_source_imports_is_declared_or_comes_with_pufferlib():
-    known = {needed.name for needed in DECLARED}
+    known = {canonicalize_name(needed.name) for needed in DECLARED}
     known |= {Requirement(line).name for line in packages.requirements()}
     known |= {"llvmlite", "cloudpickle", "tensordict"}  # numba's, gymnasium's and TorchRL's
     providers = packages_distributions()
