@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from puffer_ext.forking import unforked
 
 if TYPE_CHECKING:
-    from puffer_ext.arrays import zeros, zeros_pair
+    from puffer_ext.arrays import zeros, zeros_pair, zeros_segments
     from puffer_ext.arrays.episodes import compress, concatenate
     from puffer_ext.arrays.loading import load
     from puffer_ext.arrays.saving import save
 
-__all__ = ["compress", "concatenate", "load", "save", "zeros", "zeros_pair"]
+__all__ = ["compress", "concatenate", "load", "save", "zeros", "zeros_pair", "zeros_segments"]
 _MODULES = {
     "compress": "arrays.episodes",
     "concatenate": "arrays.episodes",

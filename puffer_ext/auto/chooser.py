@@ -14,6 +14,7 @@ from puffer_ext.auto import policy
 from puffer_ext.auto.survey import stack_in, survey, survey_segments
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
+from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.engines import tally
 from puffer_ext.engines.base import Grid
 from puffer_ext.engines.encoding import DENSE, Codec, Encoding
@@ -27,13 +28,13 @@ Sampler = Callable[[int, int], np.ndarray]
 NEVER = 1 << 62
 EARLY_BATCHES = 48  # until then a first choice is being made, and needs no second opinion
 _EVIDENCE_STEPS, _SEGMENT_EVIDENCE_STEPS = 4, 2  # before a measurement counts
-# Waits are in batches. They grow with the store's age up to these, and fit so often into a lap.
+# Waits are in batches, and grow with the store's age up to these limits.
 _LONGEST_LOOK_WAIT, _LONGEST_SURVEY_WAIT, _LEAST_LAP_WAIT = 1024, 1 << 15, 256
 _LOOKS_A_LAP = 4
-_NARROW_LOOK_BYTES = 2048  # over the bytes of a frame, which gives more looks to narrow ones
+_SHORT_FRAME_LOOK_BYTES = 2048  # divided by a frame's bytes, the looks in a lap of short frames
 _SURVEYED_BATCHES, _SURVEYED_ENVS, _SURVEYED_BYTES = 64, 8, 1 << 19
 _CHANGED = 2  # times the bytes that an observation took at the last survey
-_MOST_FOLLOWED = 1.3  # new frames a step, beyond which the frames engine may find more of them
+_MOST_NEW_FRAMES = 1.3  # new frames a step, beyond which the frames engine may find more of them
 _FAILED_SHARE = 0.8  # of an observation's bytes
 
 
@@ -42,8 +43,8 @@ class Cost(NamedTuple):
 
     frames: float  # new ones in each
     record: float  # bytes for each of those
-    slides: int
-    breaks: int
+    slides: int  # observations that continued the stack of the one before
+    breaks: int  # observations that did not
 
     @property
     def size(self) -> float:
@@ -53,18 +54,30 @@ class Cost(NamedTuple):
 class Chooser:
     """The store adds each row to `written`, and calls `observe` once that reaches `next_look`."""
 
-    def __init__(self, grid: Grid, row: RowType, codecs: Set[Codec], stage: Stage | None) -> None:
-        """`codecs` are those to choose among, and a `stage` is one that the user asked for."""
+    def __init__(
+        self,
+        grid: Grid,
+        row: RowType,
+        codecs: Set[Codec],
+        stage: Stage | None,
+        narrowing: Narrowing | None = None,
+    ) -> None:
+        """`row` is as that narrowing leaves it. `codecs` are those to choose among, and a `stage`
+        is one that the user asked for.
+        """
         self._grid, self._row, self._codecs, self._stage = grid, row, codecs, stage
-        self.first = Encoding(Codec.DELTA, stage) if Codec.DELTA in codecs else DENSE
+        first = Encoding(Codec.DELTA, stage) if Codec.DELTA in codecs else DENSE
+        self.first = first.under(narrowing)
         self.adapts = Codec.DENSE in codecs and len(codecs) > 1
-        stacks = Codec.PIXELS in codecs or not grid.by_env  # segments of deltas know none
-        self._stacks = stacks and self.first != DENSE and bool(possible_stacks(row.shape, row.size))
+        stacks = Codec.PIXELS in codecs or not grid.by_env  # a segment of deltas has no stack
+        self._stacks = (
+            stacks and not self.first.is_dense and bool(possible_stacks(row.shape, row.size))
+        )
         self._evidence = _SEGMENT_EVIDENCE_STEPS if grid.by_env else _EVIDENCE_STEPS * grid.columns
         self.written = 0
         self.is_scattered = False  # whether the samples are of all rows, and not of the latest
         self.next_look = (
-            (grid.columns + 1 + grid.by_env) * grid.envs
+            (grid.columns + (2 if grid.by_env else 1)) * grid.envs
             if self._stacks or len(codecs) > 1
             else NEVER
         )
@@ -76,6 +89,11 @@ class Chooser:
     def is_early(self) -> bool:
         return self.written <= EARLY_BATCHES * self._grid.envs
 
+    def grow(self, grid: Grid, codecs: Set[Codec]) -> bool:
+        """False if the larger store has other codecs, and so needs a new chooser."""
+        self._grid = grid
+        return codecs == self._codecs
+
     def allows(self, encoding: Encoding) -> bool:
         return encoding.codec in self._codecs and (self.adapts or encoding.stage == self._stage)
 
@@ -83,27 +101,29 @@ class Chooser:
         """The encoding for the rows to come, or None if there is no news. It resets the counts."""
         age, cost = self.written // self._grid.envs, self._take_cost(counts)
         self._look_in(wait := min(age // 4, self._longest_look_wait(current)))
-        may_fail = self.adapts and not current.stage  # else the tally is not what is held
-        failed = bool(cost and may_fail and cost.size >= _FAILED_SHARE * self._row.size)
-        broken = bool(cost and current.stack != FLAT and 8 * cost.slides < cost.breaks)
+        may_fail = self.adapts and not current.stage  # a stage shrinks what the tally counts
+        saves_little = bool(cost and may_fail and cost.size >= _FAILED_SHARE * self._row.size)
+        stopped_sliding = bool(cost and current.stack != FLAT and 8 * cost.slides < cost.breaks)
         changed = cost and not 1 / _CHANGED < self._surveyed_size / (cost.size + LINE) < _CHANGED
-        if changed:  # the tally is of the data before the change and after it
+        if changed:  # this tally mixes the data before the change and after it, so look again soon
             self._look_in(self._evidence)
         if cost and (changed or age >= self._next_survey):
             self._surveyed_size = cost.size + LINE
 
-        if broken or changed or age >= self._next_stack_look:
+        if stopped_sliding or changed or age >= self._next_stack_look:
             self._next_stack_look = age + min(age // 4, _LONGEST_SURVEY_WAIT)
-            if (stack := self._stack_for(current, cost, broken, sample)) != current.stack:
-                self._next_survey = 0  # to weigh the codecs on its frames
+            if (stack := self._stack_for(current, cost, stopped_sliding, sample)) != current.stack:
+                self._next_survey = 0  # the codecs must be weighed again on the new stack's frames
                 self._look_in(self._evidence)
                 return current._replace(stack=stack)
         if len(self._codecs) == 1 or (cost and self._is_calm(current, cost)):
             self._proposed = None
             return current._replace(stage=self._stage)
-        if not (age >= self._next_survey or self._proposed or failed or changed):
+        if not (age >= self._next_survey or self._proposed or saves_little or changed):
             return None
-        chosen = self._choose(current, cost, sample, failed) if cost or current == DENSE else None
+        chosen = (
+            self._choose(current, cost, sample, saves_little) if cost or current.is_dense else None
+        )
         if chosen is None or self._proposed:
             self._next_survey = 0
             self._look_in(max(self._evidence, wait // 2))
@@ -112,7 +132,7 @@ class Chooser:
         return chosen
 
     def put_off(self, laps: float) -> None:
-        """Do not look for that long."""
+        """Do not look for so many laps."""
         self._look_in(int(laps * self._grid.batches))
 
     def choose_for_all(self, current: Encoding, sample: Sampler) -> Encoding:
@@ -121,19 +141,21 @@ class Chooser:
             return current
         self.is_scattered = True
         chosen, self._proposed = self._choose(current, None, sample, False), None
-        return current if chosen is None or chosen == DENSE else chosen
+        return current if chosen is None or chosen.is_dense else chosen
 
     def _stack_for(
-        self, current: Encoding, cost: Cost | None, broken: bool, sample: Sampler
+        self, current: Encoding, cost: Cost | None, stopped_sliding: bool, sample: Sampler
     ) -> Stack:
         slides = cost and cost.slides > cost.breaks
-        if not self._stacks or self._grid.by_env or current == DENSE or slides:
+        if not self._stacks or self._grid.by_env or current.is_dense or slides:
             return current.stack
         rows = sample(min(3 * self._evidence, self._sample_sizes()[0]), 1)
-        return stack_in(rows, self._row, self._grid.columns) or (FLAT if broken else current.stack)
+        return stack_in(rows, self._row, self._grid.columns) or (
+            FLAT if stopped_sliding else current.stack
+        )
 
     def _choose(
-        self, current: Encoding, cost: Cost | None, sample: Sampler, failed: bool
+        self, current: Encoding, cost: Cost | None, sample: Sampler, saves_little: bool
     ) -> Encoding | None:
         """None if it is too early to tell."""
         grid, row, rows = self._grid, self._row, sample(*self._sample_sizes())
@@ -145,22 +167,30 @@ class Chooser:
             measured = survey_segments(rows, row, stack, delta, Codec.PIXELS in self._codecs)
         else:
             measured = survey(rows, row, stack, grid.columns)
-        if measured.distinct == 0 and not failed and stack == current.stack and current != DENSE:
+        if (
+            measured.distinct == 0
+            and not saves_little
+            and stack == current.stack
+            and not current.is_dense
+        ):
             self._proposed = None
-            return current  # nothing new was seen, which says nothing of how to code what is
-        known = None if self.is_early or failed else current._replace(stack=FLAT)
+            return current  # the sample has no new frame, and so says nothing of any codec
+        known = None if self.is_early or saves_little else Encoding(current.codec, current.stage)
         access = (
             policy.streamed(row.size)
             if grid.by_env
             else policy.sampled(grid.columns, self.is_scattered)
         )
-        chosen = policy.choose(measured, known, access, self._stage)
-        if chosen != DENSE and not (grid.by_env and chosen.codec is Codec.DELTA):
+        chosen = policy.choose(measured, known, access, self._stage).under(current.narrowing)
+        if not chosen.is_dense and not (grid.by_env and chosen.codec is Codec.DELTA):
             chosen = chosen._replace(stack=stack)
-        if failed and chosen == current:
-            chosen = DENSE  # the tally is of all envs, and the sample only of some
-        # Rows in several encodings are sampled more slowly, so one odd survey must not cause that.
-        is_sure = self.is_early or failed or grid.by_env or chosen in (current, self._proposed)
+        if saves_little and chosen == current:
+            # The tally covers all envs and the sample only some, so the tally's failure counts.
+            chosen = DENSE.under(current.narrowing)
+        # Mixed encodings are slow to sample, so a change needs two surveys that agree.
+        is_sure = (
+            self.is_early or saves_little or grid.by_env or chosen in (current, self._proposed)
+        )
         self._proposed = None if is_sure else chosen
         return chosen
 
@@ -176,8 +206,8 @@ class Chooser:
         """Whether deltas do so well that nothing else needs measuring."""
         as_image = Codec.PIXELS in self._codecs and is_image(self._row, current.stack)
         calm = policy.is_calm(self._row.size // current.stack.frames, cost.record, as_image)
-        is_followed = cost.frames * self._grid.columns < _MOST_FOLLOWED
-        return calm and is_followed and current.codec is Codec.DELTA
+        has_few_new_frames = cost.frames * self._grid.columns < _MOST_NEW_FRAMES
+        return calm and has_few_new_frames and current.codec is Codec.DELTA
 
     def _sample_sizes(self) -> tuple[int, int]:
         size, least = self._row.size, self._evidence
@@ -188,19 +218,19 @@ class Chooser:
         return batches, min(_SURVEYED_ENVS, 1 + _SURVEYED_BYTES // (batches * size))
 
     def _look_in(self, batches: int) -> None:
-        odd = batches | 1  # to fall on obs and next_obs alike
+        odd = batches | 1  # so that looks fall on obs and next_obs alike
         self.next_look = self.written + odd * self._grid.envs
 
     def _longest_look_wait(self, current: Encoding) -> int:
-        # Should narrow rows turn to noise, their index soon outweighs `auto`'s bound.
+        # If short rows turn to noise, their index soon passes `auto`'s bound, so look more often.
         looks, width = _LOOKS_A_LAP, self._row.size // current.stack.frames
-        if current != DENSE and not self._grid.by_env:
-            looks = max(looks, _NARROW_LOOK_BYTES // max(width, LINE))
+        if not current.is_dense and not self._grid.by_env:
+            looks = max(looks, _SHORT_FRAME_LOOK_BYTES // max(width, LINE))
         return min(_LONGEST_LOOK_WAIT, self._grid.batches // looks)
 
     def _survey_wait(self, age: int, chosen: Encoding) -> int:
-        """Rows that are held as they are cost the same when they calm down, so only a survey can
-        tell. It has to do so soon, for a lap to give their memory back.
+        """The size of uncoded rows never shows that a codec would now work. Only a survey does, and
+        it has to come soon for the next lap to give their memory back.
         """
         wait = min(age // 4 if self.is_early else age, _LONGEST_SURVEY_WAIT)
         if chosen.codec in (Codec.DENSE, Codec.FRAMES):

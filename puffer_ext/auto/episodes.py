@@ -20,7 +20,7 @@ from puffer_ext.codec.series import DELTAS, PIXELS, RAW, SHUFFLED, Body, Series
 # A dataset in a file is kept, sent and cached, and workers read it, so its size counts for more.
 _TIME_WEIGHT, _FILE_TIME_WEIGHT, _COMPRESSOR_TIME_WEIGHT = 2.5, 0.5, 0.2
 _RUN = 64
-_GENERAL_BLOCK_BYTES = 96 << 10  # that such a library would hand to its compressor
+_GENERAL_BLOCK_BYTES = 96 << 10  # the block of a general array library's compressor
 _MARGIN = 0.92  # by which another plan must seem smaller, as a sample misleads
 _SAMPLED_BYTES, _LEAST_SAMPLED, _MOST_CHUNK_BYTES = 96 << 10, 4, 1 << 22
 _CHUNK_INDEX_BYTES = 16
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     kind: int
     seals: bool
     length: int  # frames in a chunk, at most
-    frame_bytes: float  # that it expects
+    frame_bytes: float  # the stored bytes that are expected for a frame
 
 
 class _Cost(NamedTuple):
@@ -40,7 +40,7 @@ class _Cost(NamedTuple):
 
     size: float
     opening: float  # the time that the second stage takes
-    applying: float  # and that the records do
+    applying: float  # the time to apply its records
 
 
 def stage_for(method: Method) -> Stage | None:
@@ -87,11 +87,14 @@ def _costs(
     places = min(3, max(1, count // (4 * sampled)))
     starts = ((count - sampled) * (2 * n + 1) // (2 * places) for n in range(places))
     samples = [frames[start : start + sampled] for start in starts]
-    kinds = [RAW, *[SHUFFLED] * (series.cell > 1 and has_stage)]
-    kinds += [DELTAS, *[PIXELS] * (image and has_stage)] * (width >= LINE)
+    kinds = [RAW]
+    if has_stage and series.cell > 1:
+        kinds.append(SHUFFLED)
+    if width >= LINE:
+        kinds += [DELTAS, PIXELS] if image and has_stage else [DELTAS]
     for kind in kinds:
         bodies = [[series.body(kind, own[:n]) for own in samples] for n in (1, sampled)]
-        for seals in (False, True)[: 1 + has_stage]:
+        for seals in (False, True) if has_stage else (False,):
             first, whole = (
                 _cost(series, kind, seals, *own) for own in zip(bodies, (1, sampled), strict=True)
             )
@@ -113,7 +116,7 @@ def _cost(series: Series, kind: int, seals: bool, bodies: list[Body], frames: in
 
 
 def _time(first: _Cost, later: _Cost, length: int, depth: int, width: int, rows: int) -> float:
-    """Each chunk that they touch is opened whole, and its records are applied from its start."""
+    """The time to read `rows` rows. Each chunk is opened whole, and applied from its start."""
     frames = rows + depth - 1
     chunks = 1 + (frames - 1) / length
     opening = _CHUNK + first.opening + (length - 1) * later.opening + first.applying

@@ -1,8 +1,11 @@
 """When a store looks for a narrowing of its rows, and which one it takes. It owns no storage.
 
-The first rows that are not one constant decide. After that, it looks whenever a write does not fit,
-and ever more rarely for a narrower one. Rows in several parts are sampled more slowly, so such a
-narrowing is taken only once two looks in a row have found it.
+The first rows that are not one constant decide. After that, the narrower looks whenever a write
+does not fit, and at growing intervals for a narrower narrowing. Rows in several parts are sampled
+more slowly, so a narrower one is taken only once two looks in a row have found it.
+
+Those intervals can outlast many laps of a small store. So several times a lap the narrower also
+glances at a few numbers, and looks at once if they are of another kind than at the last glance.
 """
 
 import copy
@@ -27,26 +30,61 @@ from puffer_ext.codec.narrowing.value_table import (
 from puffer_ext.engines.rows import Rows, RowType, in_planes, narrowed
 
 _LONGEST_WAIT, _LONGEST_CONSTANT_WAIT = 4096, 8  # in writes
-_MOST_NARROWINGS, _TRUSTED_TABLES = 4, 2
-_GLIMPSED, _COUNTED, _STUDIED = 64, 1 << 12, 1 << 15  # numbers
+_GLANCES_A_LAP, _LEAST_GLANCE_WAIT = 8, 16  # the latter in writes
+_MOST_NARROWINGS = 4  # that a store's parts may have at once
+_UNCONFIRMED_TABLES = 2  # that may be taken at first sight. Later ones must be found twice.
+# How many of a write's numbers are tried first, counted for repeats, and tried in the end.
+_QUICK_SAMPLE, _REPEAT_SAMPLE, _FULL_SAMPLE = 64, 1 << 12, 1 << 15
 _LEAST_TABLE_LENGTH, _LEAST_TABLE_STORE_BYTES = 256, 1 << 18
-_MOST_SINGLE = 0.7  # the share of a row's values that come only once, if it is an image
+_MOST_SINGLE = 0.7  # in an image, at most this share of a row's values come only once
 
 
 class Narrower:
-    """The store counts its `writes`, and calls `choose` once they reach `next_look`."""
+    """A store calls `choose` once its `writes` reach `next_look`, and when a write does not fit."""
 
     def __init__(self, row: RowType, slots: int, is_on: bool) -> None:
         self._row, self._casts = row, casts_for(row.dtype)
         self._length = math.prod(row.shape)
-        is_large = slots * row.size >= _LEAST_TABLE_STORE_BYTES
-        self._tables = has_tables(row.dtype) and self._length >= _LEAST_TABLE_LENGTH and is_large
-        is_on = is_on and row.size >= LINE and bool(self._casts or self._tables)
-        self.writes, self.next_look = 0, 0 if is_on else NEVER
-        self._wait = self._constants = 0  # the last wait, and the looks that saw one constant
-        self._misfit_at, self._misfit_wait = 0, 0
-        self._trusted = _TRUSTED_TABLES
-        self.proposed: Narrowing | None = None  # by the last look
+        self._is_on, self._tables = is_on and row.size >= LINE, False
+        self.writes, self.next_look = 0, 0 if self._is_on and self._casts else NEVER
+        self._wait = 0  # the writes between the last two looks, or 0 before the first choice
+        self._constants = 0  # the looks that saw only one constant
+        self._misfit_at, self._misfit_wait = 0, 0  # the last write that did not fit, and its wait
+        self._unconfirmed_tables = _UNCONFIRMED_TABLES
+        self.proposed: Narrowing | None = None  # found by the last look, and not yet confirmed
+        self._rows_since_glance = self._glanced_at = 0
+        self._kind: tuple[bytes, bool] | None = None  # of the numbers at the last glance
+        self.grow(slots)
+
+    def grow(self, slots: int) -> None:
+        """Only a large store is worth a table."""
+        self._glance_rows = slots // _GLANCES_A_LAP
+        is_large = slots * self._row.size >= _LEAST_TABLE_STORE_BYTES
+        suits = has_tables(self._row.dtype) and self._length >= _LEAST_TABLE_LENGTH
+        if self._is_on and is_large and suits and not self._tables:
+            self._tables, self.next_look, self._wait = True, self.writes, 0
+
+    def note_write(self, count: int) -> bool:
+        """Count a write of so many rows, and say whether a `glance` is due."""
+        self.writes += 1
+        self._rows_since_glance += count
+        if self._rows_since_glance < self._glance_rows or self.next_look == NEVER:
+            return False
+        return self.writes >= self._glanced_at + _LEAST_GLANCE_WAIT
+
+    def glance(self, rows: Rows) -> None:
+        """Look at once if the numbers' blank bytes or repeats differ from the last glance's.
+
+        Whole and short numbers have bytes that are always blank, and images repeat values.
+        """
+        bits = rows[0].view(bits_type(self._row.dtype))
+        some = _spread(bits, _QUICK_SAMPLE).copy()
+        places = some.view(np.uint8).reshape(len(some), -1)
+        blank = ((places == 0) | (places == 255)).all(axis=0)
+        kind = blank.tobytes(), len({*some.tolist()}) < len(some)
+        if self._kind not in (None, kind):
+            self.next_look, self._wait = self.writes, min(self._wait, 1)
+        self._kind, self._rows_since_glance, self._glanced_at = kind, 0, self.writes
 
     def copy(self) -> "Narrower":
         twin = copy.copy(self)
@@ -60,7 +98,10 @@ class Narrower:
     def choose(
         self, rows: Rows, current: Narrowing | None, fits: bool, held: Collection[Narrowing]
     ) -> Narrowing | None:
-        """One that takes those rows. `fits` says if the current one does, and parts have `held`."""
+        """A narrowing that takes those rows, or None to keep them wide.
+
+        `fits` says whether the current one takes them, and `held` has those of all the parts.
+        """
         first, second, _ = in_planes(rows)
         bits = (second if len(second) else first).view(bits_type(self._row.dtype))
         if fits and bits[0] == bits[-1] and (bits == bits[0]).all():
@@ -74,20 +115,21 @@ class Narrower:
         options = (own for own in self._options(bits, held, size) if fits or own is not current)
         found = next((own for own in options if narrowed(rows, own)), None)
 
-        is_pressing = not (fits and self._wait)
+        must_decide = not fits or not self._wait  # a misfit or the first choice cannot wait
         if isinstance(found, ValueTable) and found not in held:
-            # Values that keep coming are not an image's.
+            # An image soon shows all its values. If new ones keep coming, the table would overflow.
             is_settled = found is proposed and 8 * found.is_known.sum() <= 9 * known
-            is_sure = is_settled or (is_pressing and self._trusted > 0)
-            self._trusted -= is_sure
+            is_sure = is_settled or (must_decide and self._unconfirmed_tables > 0)
+            if is_sure:
+                self._unconfirmed_tables -= 1
         else:
-            is_sure = found is not None and (found is proposed or is_pressing)
+            is_sure = found is not None and (found is proposed or must_decide)
         self.proposed = None if is_sure else found
         chosen = found if is_sure else current if fits else None
         if not fits:
             self._after_misfit()
         elif not (self.proposed and proposed is None and self._wait):
-            self.put_off()
+            self.put_off()  # but not while a new proposal waits to be confirmed
         is_narrowest = chosen and chosen.narrow.itemsize == 1
         self.next_look = NEVER if is_narrowest else self.writes + self._wait
         return chosen
@@ -101,9 +143,9 @@ class Narrower:
     def _options(
         self, bits: np.ndarray, held: Collection[Narrowing], size: int
     ) -> Iterator[Narrowing]:
-        """Those narrower than `size` that are worth a try, the narrowest first."""
+        """The narrowings to fewer than `size` bytes that are worth a try, the narrowest first."""
         has_room, numbers = len(held) < _MOST_NARROWINGS, bits.view(self._row.dtype)
-        samples = _spread(numbers, _GLIMPSED).copy(), _spread(numbers, _STUDIED)
+        samples = _spread(numbers, _QUICK_SAMPLE).copy(), _spread(numbers, _FULL_SAMPLE)
         casts = [cast for cast in self._casts.values() if has_room or cast in held]
         for own_size in (1, 2, 4):
             if own_size < size:
@@ -115,14 +157,14 @@ class Narrower:
                     yield table
 
     def _is_image(self, bits: np.ndarray) -> bool:
-        times = np.unique(_spread(bits[-self._length :], _COUNTED), return_counts=True)[1]
+        times = np.unique(_spread(bits[-self._length :], _REPEAT_SAMPLE), return_counts=True)[1]
         return np.count_nonzero(times == 1) <= _MOST_SINGLE * len(times)
 
     def _new_table(self, bits: np.ndarray) -> ValueTable | None:
-        """With channels that seem to have scales of their own, or else with the fewest that do."""
-        bits = bits[-self._length * (1 + _STUDIED // self._length) :]
+        """A table whose channels seem to have scales of their own, or else the fewest that fit."""
+        bits = bits[-self._length * (1 + _FULL_SAMPLE // self._length) :]
         values = {
-            channels: [distinct(_spread(own.ravel(), _STUDIED)) for own in channels.of(bits)]
+            channels: [distinct(_spread(own.ravel(), _FULL_SAMPLE)) for own in channels.of(bits)]
             for channels in _possible_channels(self._row.shape)
         }
         fitting = [channels for channels, own in values.items() if max(map(len, own)) <= CODES]
@@ -140,7 +182,7 @@ def _are_apart(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _spread(bits: np.ndarray, most: int) -> np.ndarray:
-    """About that many, at a step that falls on every channel."""
+    """About `most` of the numbers, at a step that falls on every channel."""
     step = len(bits) // most
     while step > 1 and math.gcd(step, 30) > 1:
         step += 1
@@ -148,7 +190,10 @@ def _spread(bits: np.ndarray, most: int) -> np.ndarray:
 
 
 def _possible_channels(shape: tuple[int, ...]) -> list[Channels]:
-    """The fewest first. An axis may hold a stack of colour frames, and a row a flattened image."""
+    """The ways to split a row into channels, the fewest first.
+
+    An axis may hold a stack of colour frames, and a row may be a flattened image.
+    """
     length = math.prod(shape)
     found = {Channels()}
     for axis, size in enumerate(shape):

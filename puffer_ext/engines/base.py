@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,9 @@ from puffer_ext.engines.encoding import Codec, Encoding
 from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.rows import Rows, RowType
 from puffer_ext.engines.tally import new_tally
+from puffer_ext.forking import cached_property
 from puffer_ext.memory.scratch import Scratch
 from puffer_ext.memory.slots import Slots
-
-if TYPE_CHECKING:
-    from puffer_ext.engines.frames.packing import PackedPixels
 
 
 class Grid(NamedTuple):
@@ -48,7 +46,7 @@ class Grid(NamedTuple):
 class PackedFrames(NamedTuple):
     """Observations for another decoder."""
 
-    packed: "Packed | PackedPixels"
+    packed: Packed
     depth: int  # frames in each
     order: Interleaving  # how the observation interleaves their bytes
     narrowing: Narrowing | None = None  # which is still to be undone
@@ -63,8 +61,6 @@ class Engine(ABC):
 
     leaves_holes: ClassVar[bool] = False
     """Whether an overwritten row's bytes stay until those that were written beside it go too."""
-    narrowing: Narrowing | None = None
-    """What its store makes its rows with, before they come here."""
 
     def __init__(
         self, grid: Grid, row: RowType, encoding: Encoding, folder: Path | None = None
@@ -74,6 +70,11 @@ class Engine(ABC):
         self.stage: Stage | None = encoding.stage  # of all the packets that it holds
         self.tally = new_tally()
         self._made_at_fork = Scratch.forks if folder else None
+
+    @cached_property
+    def narrowing(self) -> Narrowing | None:
+        """Its encoding's, which never changes. The store applies it before the rows come here."""
+        return self.encoding.narrowing
 
     @property
     @abstractmethod
@@ -112,10 +113,10 @@ class Engine(ABC):
         """Make sure of the room to write those slots, so that running out changes nothing."""
 
     @abstractmethod
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         """Copy a row into each slot, in that order.
 
-        Rows that are written `aside` are old ones. They are compared only with each other.
+        Rows that `are_old` are only being moved, and are compared only with each other.
         """
 
     def forget(self) -> None:
@@ -174,5 +175,5 @@ class ReadOnlyEngine(Engine):
     def reserve(self, slots: Slots) -> None:
         raise NotImplementedError
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         raise NotImplementedError

@@ -19,7 +19,8 @@ if sys.platform == "linux":
 RESERVE = 64 << 20  # left free when growth is refused, so that sampling and saving still work
 
 _WORTH_CHECKING = 1 << 24
-_RECENT_SECONDS, _ROUTINE_SHARE = 5.0, 16
+_RECENT_SECONDS = 5.0
+UNASKED_SHARE = 16  # of the free memory, which may be taken before the system is asked again
 _OWN_GROUPS, _GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # Past `high` a process is not killed, but is slowed to a crawl.
 _LIMITS_V2 = (
@@ -65,7 +66,7 @@ def _psutil() -> Any:
 
 @cache
 def _knows_swap(ask: Callable[[], object]) -> bool:
-    """In some sandboxes it warns at every call."""
+    """Whether `swap_memory` works without the warning that some sandboxes give at every call."""
     with unforked, warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always")
         ask()
@@ -87,7 +88,7 @@ def _container_room(swap: int) -> int:
     """Each of a process's cgroups may limit its memory, its swap, or under v1 their sum."""
     memory, both = sys.maxsize, sys.maxsize
     for group, is_v1 in _groups():
-        cached = partial(_cached, group, "total_" * is_v1)
+        cached = partial(_cached, group, "total_" if is_v1 else "")
         for limit, usage, kind in _LIMITS_V1 if is_v1 else _LIMITS_V2:
             with suppress(OSError, ValueError):  # it is not mounted, or its limit is "max"
                 left = _left(group, f"memory.{limit}", f"memory.{usage}")
@@ -101,7 +102,7 @@ def _container_room(swap: int) -> int:
 
 
 def _groups() -> Iterator[tuple[Path, bool]]:
-    """The folders of its own cgroups and their parents. Inside a container only the root exists."""
+    """The folders of this process's cgroups and their parents. A container has only the root."""
     lines = []
     with suppress(OSError):
         lines = _OWN_GROUPS.read_text().splitlines()
@@ -121,24 +122,37 @@ def _cached(group: Path, prefix: str) -> int:
     return sum(int(counts.get(f"{prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
 
 
-class _LastAnswer:
+class LastAnswer:
+    """What the system last said was free, and when. Asking it takes milliseconds."""
+
     size, at = 0, 0.0
+
+    @classmethod
+    def renew(cls) -> Headroom:
+        room = headroom()
+        cls.size, cls.at = room.size, monotonic()
+        return room
+
+    @classmethod
+    def age(cls) -> float:
+        return monotonic() - cls.at
 
 
 def require_memory(size: int, is_routine: bool = False) -> None:
     """Refuse what the system would grant now and kill the process for once it is written.
 
-    Asking takes milliseconds. So a request that comes again and again, as for a batch, is granted
-    unasked if it is a small share of the room that there was a moment ago.
+    A request that comes again and again, as for a batch, is granted without asking the system if it
+    is a small share of the room that there was a moment ago.
     """
     if size < _WORTH_CHECKING:
         return
-    is_recent = monotonic() < _LastAnswer.at + _RECENT_SECONDS
-    if is_routine and is_recent and size < _LastAnswer.size // _ROUTINE_SHARE:
+    if (
+        is_routine
+        and LastAnswer.age() < _RECENT_SECONDS
+        and size < LastAnswer.size // UNASKED_SHARE
+    ):
         return
-    room = headroom()
-    _LastAnswer.size, _LastAnswer.at = room.size, monotonic()
-    if size > room.size:
+    if size > (room := LastAnswer.renew()).size:
         raise MemoryError(f"needs {size_text(size)} more, and {room}")
 
 
@@ -165,10 +179,8 @@ def refused_mapping(size: int) -> MemoryError:
                 "takes a few. Keep the observations in fewer, larger arrays, or raise the limit "
                 "with `sysctl vm.max_map_count`."
             )
-    is_limited = address_room() < size + RESERVE
-    return MemoryError(
-        f"could not map {size_text(size)} more" + " under this process's ulimit" * is_limited
-    )
+    cause = " under this process's ulimit" if address_room() < size + RESERVE else ""
+    return MemoryError(f"could not map {size_text(size)} more{cause}")
 
 
 def size_text(size: float) -> str:

@@ -19,7 +19,7 @@ from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import RowType, require_positive
 from puffer_ext.errors import UsageError
 from puffer_ext.forking import cached_property
-from puffer_ext.memory.slots import Slots, compact
+from puffer_ext.memory.slots import Slots, as_array, compact
 from puffer_ext.store.loans import Loans
 from puffer_ext.store.locks import ReadWriteLock, read_all
 from puffer_ext.store.notices import Notices
@@ -50,7 +50,7 @@ class Store(ABC):
     changes = 0  # grows with every write, so that a copy can tell that it is stale
     loans: Loans | None = None
     _followers: WeakSet[Follower] | None = None  # those that are told before the next write
-    _source_followers: WeakSet[Follower] | None = None  # while it shares another store's bytes
+    _source_followers: WeakSet[Follower] | None = None  # while this twin shares bytes
 
     def __init__(
         self,
@@ -76,9 +76,9 @@ class Store(ABC):
         self._lock = ReadWriteLock()
         self._seconds = 0.0
 
-    @abstractmethod
     def successor(self) -> "Store":
-        """An empty store for the next rollout. It goes on with this one's encoding and figures."""
+        """An empty store for SB3's next rollout, with this one's encoding and figures."""
+        raise NotImplementedError
 
     @property
     @abstractmethod
@@ -109,7 +109,7 @@ class Store(ABC):
             loans.overwrite(slots, partial(self.write_stored, slots, *values))
 
     def _write_unless_lent(self, slots: Slots, values: tuple[Any, ...]) -> Loans | None:
-        """Returns the loans instead, if there are any. Only under the lock is that sure."""
+        """Write, or return the ledger if rows are on loan. Call this under the lock."""
         if self.loans and self.loans.out:
             return self.loans
         if self._followers is not None:
@@ -156,7 +156,7 @@ class Store(ABC):
         return np.empty((count, *self.shape), self.dtype)
 
     def _cast(self, value: Any) -> Any:
-        """As `_new_rows` can be assigned it."""
+        """Convert `value`, so that it can be assigned into the array from `_new_rows`."""
         return value
 
     def write_steps(self, start: int, *columns: np.ndarray) -> None:
@@ -174,6 +174,15 @@ class Store(ABC):
             slots = range((start + block.start) * step_slots, (start + block.stop) * step_slots)
             rows = np.stack([part[block] for part in columns], axis=1)
             self.write(slots, rows.reshape(len(slots), *self.shape))
+
+    def copy_rows(self, read: Callable[[np.ndarray], np.ndarray], count: int) -> None:
+        """Write the first `count` slots, a few whole steps at a time. `read` gives their bytes."""
+        step_slots = self.columns * self.envs
+        steps = 1 + AT_ONCE_BYTES // max(1, step_slots * self.row_type.size)
+        for block in blocks(count, steps * step_slots):
+            slots = range(block.start, block.stop)
+            rows = read(as_array(slots))
+            self.write(slots, np.ndarray((len(slots), *self.shape), self.dtype, rows))
 
     def best_order(self, slots: np.ndarray) -> np.ndarray | slice:
         """The order in which to write ascending slots that were given at once."""
@@ -201,7 +210,7 @@ class Store(ABC):
         """`read` with no look at the loans."""
 
     def read_bytes(self, slots: np.ndarray) -> np.ndarray:
-        """The same as bytes of any shape, for the ledger, which keeps all writers out."""
+        """`read_stored` as raw bytes. Only for the ledger, which keeps all writers out."""
         return self.read_stored(slots).reshape(-1).view(np.uint8)
 
     def ledger(self) -> Loans:
@@ -232,7 +241,7 @@ class Store(ABC):
         return holding([self], make)
 
     def add_follower(self, follower: Follower) -> None:
-        """It is told once, before the next write, if it is still alive. Call this in `holding`."""
+        """Tell a live `follower` once, before the next write. Call this in `holding`."""
         self._all_followers().add(follower)
 
     def _all_followers(self) -> WeakSet[Follower]:
@@ -273,11 +282,11 @@ class Store(ABC):
     def check(self) -> None:
         """Assert the store's invariants."""
 
-    @abstractmethod
     def export(self) -> tuple[Json, Exported]:
         """A description that fits in JSON, and arrays of the filled steps. Call it and read those
         within `holding`, as they may be made while they are read.
         """
+        raise NotImplementedError
 
     def _settle_for_export(self) -> None:
         if self.loans and self.loans.out:

@@ -20,6 +20,7 @@ from weakref import ref
 import numpy as np
 from xxhash import xxh3_128_digest as digest_of
 
+from puffer_ext.errors import UsageError
 from puffer_ext.memory.mappings import PAGE
 from puffer_ext.memory.slots import Slots, as_array, compact, runs
 from puffer_ext.memory.window import Window, new_window
@@ -58,10 +59,10 @@ class _Block:
 class _Loan(ref):  # type: ignore[type-arg]
     """A weak reference to the array that was lent."""
 
-    __slots__ = "blocks", "is_counted", "is_large"
+    __slots__ = "are_pages_kept", "blocks", "is_large"
     blocks: list[_Block]
     is_large: bool  # whether it is taken back as soon as it is dropped
-    is_counted: bool  # whether its pages are among the kept ones already
+    are_pages_kept: bool  # whether its pages are among the kept ones already
 
 
 class Loans:
@@ -74,7 +75,7 @@ class Loans:
         self._store: Callable[[], Any] = ref(store)
         self._lock, self._order = store._lock, store.order
         self._dtype, self._size = store.dtype, store.row_type.size
-        self._block_rows = max(1, _BLOCK_BYTES // self._size)
+        self._block_rows = max(1, _BLOCK_BYTES // max(1, self._size))
         self.out: dict[int, _Loan] = {}  # by id
         self._dropped: deque[_Loan] = deque()
         self._starts: list[int] = []  # of the blocks, ascending
@@ -87,19 +88,37 @@ class Loans:
 
     def lend_run(self, first: int, slots: range, shape: Shape) -> np.ndarray:
         """Those slots, which have consecutive places from `first` on, as one plain array."""
-        return self._lock.keep_books(self._lend_run, first, slots, shape)
+        return self._lock.update_loans(self._lend_run, first, slots, shape)
 
     def lend(self, first: int, lead: Shape, strides: Shape, item: Shape) -> np.ndarray:
         """The same for the rows at any strides of places."""
-        return self._lock.keep_books(self._lend, first, lead, strides, item)
+        return self._lock.update_loans(self._lend, first, lead, strides, item)
 
     def settle(self, slots: Slots | None) -> None:
         """Store what has been written to the loans of those slots, or of all."""
-        self._lock.keep_books(self._settle, slots)
+        self._lock.update_loans(self._settle, slots)
 
     def overwrite(self, slots: Slots, write: Callable[[], T]) -> T:
         """Make a write to the store, and show it in the loans."""
-        return self._lock.keep_books(self._overwrite, slots, write)
+        return self._lock.update_loans(self._overwrite, slots, write)
+
+    def reorder(self, change: Callable[[], None]) -> None:
+        """Make a change to the store's order, which moves each row's place."""
+
+        def reorder() -> None:
+            self._take_back()
+            if self.out:
+                raise UsageError(
+                    "These observations cannot be resized while rows of them are on loan. Drop all "
+                    "that integers, slices and np.asarray gave, or keep a copy() of them."
+                )
+            self._window, self._kept = None, set()
+            try:
+                change()
+            finally:
+                self._order = self._store().order
+
+        self._lock.update_loans(reorder)
 
     def distrust(self) -> None:
         """The stored rows are about to be erased. Those on loan will be stored again."""
@@ -162,8 +181,10 @@ class Loans:
         before = bisect_left(self._starts, stop)
         overlaps = before > 0 and self._blocks[self._starts[before - 1]].stop > start
         mapping, at = window.mapping_for(low, high, overlaps)
-        # Its base is no array, so NumPy makes it the base of all its views, and it outlives them.
-        array = np.ndarray(shape, self._dtype, mapping, at + (first - start) * size, strides)
+        # This array's base is no array, so all its views refer to it, and keep it alive.
+        array: np.ndarray = np.ndarray(
+            shape, self._dtype, mapping, at + (first - start) * size, strides
+        )
         loan = _Loan(array, self._dropped.append)
         loan.blocks, loan.is_large = [], (self._lent_rows + rows) * size > _MOST_WAITING_BYTES
         self.out[id(loan)] = loan
@@ -172,7 +193,7 @@ class Loans:
         is_warm = low // _KEPT_UNIT in self._kept and (high - 1) // _KEPT_UNIT in self._kept
         if not (is_warm or overlaps) and rows == stop - start:
             window.expect(low, high)
-        loan.is_counted = is_warm and high - low <= _KEPT_UNIT
+        loan.are_pages_kept = is_warm and high - low <= _KEPT_UNIT
         return array, loan, overlaps
 
     def _hold(self, loan: _Loan, spans: list[Span]) -> None:
@@ -198,7 +219,7 @@ class Loans:
         loan.blocks.append(block)
         insort(self._starts, start)
         self._lent_rows += stop - start
-        if not (loan.is_large or loan.is_counted):  # it may be dropped, and then wait for long
+        if not (loan.is_large or loan.are_pages_kept):  # it may be dropped, and then wait for long
             self._keep(block)
 
     def _blocks_between(self, start: int, stop: int) -> list[_Block]:
@@ -223,7 +244,7 @@ class Loans:
                 first, rows = after, 0
 
     def _slots(self, spans: list[Span]) -> Slots:
-        """Of spans that ascend."""
+        """The slots of those ascending spans of places."""
         start, stop = spans[0][0], spans[-1][1]
         if len(spans) == 1 or stop - start == sum(high - low for low, high in spans):
             return self._order.slots_between(start, stop)
@@ -282,7 +303,8 @@ class Loans:
         copies = [bytes(self._view(block)) for block in blocks]
         rows = np.frombuffer(b"".join(copies), np.uint8).reshape(len(slots), self._size)
         if len(slots) > 1 or blocks[0].digest is None:  # else that one row is known to differ
-            stored, slots = np.reshape(self._stored(slots), rows.shape), as_array(slots)
+            stored = np.frombuffer(self._stored(slots), np.uint8).reshape(rows.shape)
+            slots = as_array(slots)
             differing = np.flatnonzero((rows != stored).any(axis=1))
             differing = differing[slots[differing].argsort()]
             slots, rows = compact(slots[differing]), rows[differing]

@@ -10,7 +10,7 @@ import numpy as np
 
 from puffer_ext.codec.narrowing.base import Narrowing
 from puffer_ext.codec.planes import PLANAR
-from puffer_ext.engines.base import Engine, ReadOnlyEngine
+from puffer_ext.engines.base import Engine, Grid, ReadOnlyEngine
 from puffer_ext.engines.pieces import blocks
 from puffer_ext.engines.rows import Rows
 from puffer_ext.memory.region import SparseRegion
@@ -20,26 +20,40 @@ _MOST_UNRELEASED_BYTES, _UNRELEASED_SHARE = 1 << 20, 128
 
 
 class Parts:
+    _owners: SparseRegion | None  # for each slot, its part's number. None while there is one part.
+    # For each part's number, the slots that it has. A Ctrl-C can leave a count too high but never
+    # too low, so no part is dropped too early.
+    _slots: Counter[int]
+
     def __init__(self, first: Engine) -> None:
         self.grid, self._total = first.grid, first.grid.slots
         self.size = first.size  # of a row that is not narrowed
         if narrowing := first.narrowing:
             self.size = first.size // narrowing.narrow.itemsize * narrowing.wide.itemsize
         self.peak_bytes = 0
+        self.bytes_outside_parts = (
+            0  # what the store holds outside its parts, which counts in the peak
+        )
         self.filled = 0  # one more than the highest slot that has been written
-        self._unreleased = 0  # bytes of the rows that were erased
+        self._unreleased = 0  # bytes of the rows that were erased since the last `release`
         self.keep_only(first)
 
+    def grow(self, grid: Grid) -> None:
+        """The new slots are part 0's, like all unwritten ones, unless that part is gone."""
+        added, number = range(self._total, grid.slots), 0 if 0 in self.by_number else self._number
+        if self._owners and number:
+            self._owners.put_rows(added, number)
+        self._slots[number] += len(added)
+        self.grid, self._total = grid, grid.slots
+        for engine in self.by_number.values():
+            engine.grid = grid
+
     def keep_only(self, engine: Engine) -> None:
-        """Every row that is not zeros must be in it."""
-        # While there are several parts: the number of each slot's, and how many slots each has.
-        # A Ctrl-C can leave a count too high but never too low, so no part is dropped too early.
-        # One assignment, so that a Ctrl-C cannot leave the counts of other parts.
+        """Drop all other parts. That engine must have every row that is not zeros."""
+        # One assignment, so that a Ctrl-C cannot leave the counts of the other parts behind.
         alone = engine, 0, {0: engine}, None, Counter({0: self._total})
         self.current, self._number, self.by_number, self._owners, self._slots = alone
         self._frozen: set[Engine] = set()
-
-    _owners: SparseRegion | None
 
     @property
     def older(self) -> list[Engine]:
@@ -50,6 +64,12 @@ class Parts:
         """The older parts whose every row the current one would take."""
         own = self.current.narrowing
         return [engine for engine in self.older if own is None or own.covers(engine.narrowing)]
+
+    @property
+    def unmovable(self) -> list[Engine]:
+        """The other older parts."""
+        movable = self.movable
+        return [engine for engine in self.older if engine not in movable]
 
     @property
     def narrowings(self) -> list[Narrowing]:
@@ -68,7 +88,8 @@ class Parts:
 
     def release(self) -> None:
         """Give free memory back to the system."""
-        self.peak_bytes, self._unreleased = max(self.peak_bytes, self.held_bytes), 0
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes + self.bytes_outside_parts)
+        self._unreleased = 0
         for engine in self.by_number.values():
             engine.release(draining=engine is not self.current)
 
@@ -80,10 +101,15 @@ class Parts:
 
     def switch(self, engine: Engine) -> None:
         """Make a part, new or not, the one that rows go to."""
-        self._number, self.current = self._numbered(engine), engine
+        self._number, self.current = self._register(engine), engine
         self._drop_empty_parts()
 
-    def _numbered(self, engine: Engine) -> int:
+    def replace_current(self, engine: Engine) -> None:
+        """Replace the current part with an engine that has the same rows."""
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes + engine.held_bytes)
+        self.by_number[self._number] = self.current = engine
+
+    def _register(self, engine: Engine) -> int:
         numbers = {known: number for number, known in self.by_number.items()}
         number = numbers.get(engine, min({*range(1, len(numbers) + 2)} - {*self.by_number}))
         self._owners = self._owners or SparseRegion(np.uint8)
@@ -92,9 +118,9 @@ class Parts:
         return number
 
     def give(self, engine: Engine, slots: Slots) -> None:
-        """Make those slots that part's, which has their rows without a write."""
+        """Hand those slots to an engine that already has their rows, as a constant one does."""
         self.filled = max(self.filled, end_of(slots))
-        self.take_over(slots, self._numbered(engine))
+        self.take_over(slots, self._register(engine))
 
     def freeze(self, engine: Engine) -> None:
         """Never change that part's bytes again, as a forked process may read them."""
@@ -105,18 +131,18 @@ class Parts:
             self._owners.prepare(slots)
         self.current.reserve(slots)
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
         """Rows that have the current part's narrowing."""
         if self._owners:
             self._owners.prepare(slots)
         if self.filled < self._total:  # first, so that a Ctrl-C leaves no row beyond it
             self.filled = max(self.filled, end_of(slots))
-        self.current.write(slots, rows, aside)
+        self.current.write(slots, rows, are_old)
         if self._owners:
             self.take_over(slots)
 
     def take_over(self, slots: Slots, taker: int | None = None) -> None:
-        """Make those slots the current part's, or the `taker`'s, which has their rows."""
+        """Hand those slots to the current part, or to part number `taker`, which has their rows."""
         if (owners := self._owners) is None:
             return
         taker = self._number if taker is None else taker
@@ -132,7 +158,7 @@ class Parts:
         for number, engine in self.by_number.items():
             if number != taker and (lost := old.count(number)):
                 self._slots[number] -= lost
-                is_due |= not self._slots[number]
+                is_due = is_due or not self._slots[number]
                 if engine not in self._frozen:
                     engine.erase(slots)
         if is_due:
@@ -160,7 +186,8 @@ class Parts:
         every = slots if run == 1 else self.grid.spread(slots, run)
         numbers = self._owners.take(every)
         found = numbers.tobytes()
-        # The part that has the most reads them all: slots that it lacks are blank, and so quick.
+        # The part with the most of these rows reads all the slots. Those that it lacks are blank
+        # there, which is quick, and the other parts then fill them in.
         main, *others = sorted(filter(found.count, self.by_number), key=found.count, reverse=True)
         out = self.by_number[main].read_wide(slots, run)
         for number in others:
@@ -171,7 +198,7 @@ class Parts:
         return out
 
     def read_as_current(self, slots: np.ndarray) -> np.ndarray:
-        """The rows as the current part would hold them. Those that it could not are zeros."""
+        """The rows under the current part's narrowing. Those of an unmovable part are zeros."""
         narrowing = self.current.narrowing
         if narrowing is None:
             return self.read(slots)

@@ -25,7 +25,8 @@ from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.pieces import Pieces, blocks, whole
 from puffer_ext.engines.registry import LAYOUTS
 from puffer_ext.engines.rows import RowType
-from puffer_ext.store import state_narrowings, state_v1
+from puffer_ext.legacy import state_v1
+from puffer_ext.store import state_narrowings
 from puffer_ext.store.parts import Parts
 
 VERSION = 3
@@ -78,7 +79,10 @@ def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path |
     if meta["version"] == 1:
         meta, arrays = state_v1.upgraded(meta, arrays, row.size, grid.envs)
     described = meta["parts"]
-    require(type(described) is list and 0 < len(described) <= MOST_PARTS, "it has no parts")
+    require(
+        type(described) is list and 0 < len(described) <= MOST_PARTS,
+        "it has too few or too many parts",
+    )
     if len(described) > 1:
         owners = whole(checked_array(arrays, "owners", np.uint8, None))
         require(owners.max(initial=0) < len(described), "a row is in no part")
@@ -93,6 +97,6 @@ def restore(meta: Json, arrays: Arrays, grid: Grid, row: RowType, folder: Path |
         narrowing = narrowings[description["narrowing"]] if "narrowing" in description else None
         own = under(str(number), arrays), Owned(owners, number, run), grid, row.under(narrowing)
         engines.append(LAYOUTS[description["layout"]].restore(description, *own, folder))
-        engines[-1].narrowing = narrowing
+        engines[-1].encoding = engines[-1].encoding.under(narrowing)
     require(not isinstance(engines[-1], ReadOnlyEngine), "no part takes new rows")
     return Parts.of(engines, owners, run)

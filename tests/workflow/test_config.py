@@ -1,3 +1,4 @@
+import configparser
 import sys
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import torch
 
 from puffer_ext.errors import UsageError
 from puffer_ext.pufferl import load_config
+from puffer_ext.runs.ini import literal
+from puffer_ext.trainer.config import files
 from puffer_ext.trainer.config import loading as config
 from puffer_ext.trainer.config.files import upstream_envs
 from puffer_ext.trainer.upstream.library import pufferlib, stock
@@ -46,6 +49,7 @@ def big_machine(monkeypatch):
 def test_on_a_big_machine_every_default_is_upstreams(env, big_machine, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["puffer"])
     theirs, ours = flat(stock.load_config(env)), flat(load_config(env))
+    del theirs["neptune_name"], theirs["neptune_project"]
     assert {name: ours[name] for name in theirs} == theirs
 
 
@@ -117,8 +121,6 @@ def test_defaults_then_file_then_flags():
 
 SAVED_FORMS = {
     "bom": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "cp1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "case": CLEAN.replace("[train]", "[ Train ]").replace("frames", "FRAMES").replace("ad", "Ad"),
@@ -175,6 +177,8 @@ def test_a_list_may_span_lines():
         ("[env]\nsizes = [1,\n", "never closed"),
         ("[sweep.train.gama]\nmin = 0", "Did you mean 'train.gamma'"),
         ("[base]\nenv_name = puffer_pong", "is for puffer_pong, not 'puffer_breakout'"),
+        ("[train]\ndata_dir = опыты".encode("cp1251"), "Save the config as UTF-8"),
+        *((CLEAN.encode(name), "as UTF-8") for name in ("cp1252", "utf-16", "utf-16-le")),
         (b"PK\x03\x04\0\0", "not a text file"),
         pytest.param(b"#" * 2**21, "too large", id="huge"),
     ],
@@ -253,8 +257,7 @@ def test_help_fits_a_screen_and_shows_the_commands_own_flags(name, own, foreign,
 def test_help_all_has_every_setting(help_of):
     text = help_of("train", "puffer_breakout", "--help-all")
     flags = {"--" + name.replace("/", ".").replace("_", "-") for name in flat(breakout())}
-    assert flags - set(text.split()) == {"--train.env"}
-    assert "service closed" in text
+    assert flags - set(text.split()) == {"--train.env", "--neptune"}
 
 
 def test_a_switch_does_not_swallow_the_envs_name():
@@ -269,11 +272,18 @@ def test_a_gymnasium_id_is_an_env_unless_pufferlib_has_that_name():
 
 
 def test_only_a_trainer_of_ones_own_has_settings_of_its_own(capsys):
-    forked = ["--trainer-class", "mine:Fork", "--train.aux-coef", "0.5", "--train.ent-coeff", "1"]
-    assert breakout(*forked)["train"]["aux_coef"] == 0.5
+    subclassed = [
+        "--trainer-class",
+        "mine:Trainer",
+        "--train.aux-coef",
+        "0.5",
+        "--train.ent-coeff",
+        "1",
+    ]
+    assert breakout(*subclassed)["train"]["aux_coef"] == 0.5
     assert "ent_coeff is left to your trainer. Did you mean" in capsys.readouterr().err
     with pytest.raises(UsageError, match=r"Unknown flag --train\.aux-coef"):
-        breakout(*forked[2:])
+        breakout(*subclassed[2:])
 
 
 def test_a_file_wins_over_the_shipped_config_of_that_name():
@@ -293,3 +303,16 @@ def test_a_given_value_is_swept_only_if_its_range_is_given_too():
     assert "gamma" not in breakout("--train.gamma", "0.9")["sweep"]["train"]
     both = breakout("--train.gamma", "0.9", "--sweep.train.gamma.min", "0.5")
     assert both["sweep"]["train"]["gamma"]["min"] == 0.5
+
+
+def test_pufferlibs_files_read_as_configparser_reads_them():
+    Path("wrapped.ini").write_text("[base]\nenv_name = one\n    two\n[env]\nSize: 3")
+    assert files._read_upstream(Path("wrapped.ini")) == {"env_name": "one two", "env.size": 3}
+    for path in {*upstream_envs().values()}:
+        parser = configparser.ConfigParser()
+        parser.read(path)
+        assert files._read_upstream(path) == {
+            f"{section}.{key}".removeprefix("base."): literal(text)
+            for section in parser.sections()
+            for key, text in parser[section].items()
+        }

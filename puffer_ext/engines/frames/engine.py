@@ -9,14 +9,13 @@ from puffer_ext.codec.pixel.canvas import canvas_for, space_for
 from puffer_ext.codec.planes import from_planes
 from puffer_ext.codec.runtime.teams import THREADS, team_for
 from puffer_ext.engines import table
-from puffer_ext.engines.base import Grid, PackedFrames
+from puffer_ext.engines.base import Grid
 from puffer_ext.engines.checks import Arrays, Exported, Json
 from puffer_ext.engines.encoding import Codec, Encoding
 from puffer_ext.engines.frames import reader, seen, state, writer
 from puffer_ext.engines.frames import tables as t
 from puffer_ext.engines.frames.chains import Coder
 from puffer_ext.engines.frames.packets import Packets, split_by_sizes
-from puffer_ext.engines.frames.packing import pack_pixels
 from puffer_ext.engines.framing import Framing, framing_for
 from puffer_ext.engines.owned import Owned
 from puffer_ext.engines.pieces import blocks
@@ -77,23 +76,23 @@ class FramesEngine(TableEngine):
         vars(self).pop("_streams", None)
         super()._add_streams()
 
-    def _writing(self, aside: bool) -> writer.Streams:
+    def _writing(self, are_old: bool) -> writer.Streams:
         envs = self.grid.envs
-        own = slice(envs, 2 * envs) if aside else slice(envs)
+        own = slice(envs, 2 * envs) if are_old else slice(envs)
         return writer.Streams(
             self.streams[own],
             self.latest.reshape(-1, self.size)[own].ravel(),
             self._seen,
-            new_tally() if aside else self.tally,
+            new_tally() if are_old else self.tally,
             np.zeros((self.depth, 2), np.int32),
             self._window,
             self.grid.by_env or bool(self.stage),
         )
 
-    def write(self, slots: Slots, rows: Rows, aside: bool = False) -> None:
-        if aside and len(self.streams) == self.grid.envs:
+    def write(self, slots: Slots, rows: Rows, are_old: bool = False) -> None:
+        if are_old and len(self.streams) == self.grid.envs:
             self._add_streams()
-        streams = self._writing(True) if aside else self._streams
+        streams = self._writing(True) if are_old else self._streams
         first, second, order = to_code(rows, self.size, self.framing.order)
         self._claim(slots)
         add = (writer.add_coded if self._canvas else writer.add_uncoded).unchecked
@@ -179,12 +178,6 @@ class FramesEngine(TableEngine):
             team = team_for(places.size * self.size)
             coder = self._coder(team.item(THREADS), needed)
             reader.read_coded(team, self._tables, coder, walk, slots, out)
-
-    def pack(self, slots: np.ndarray, run: int = 1) -> PackedFrames | None:
-        if self._canvas is None or self.stage:
-            return None
-        packed = pack_pixels(self, self.grid.spread(slots, run), self.framing.geometry)
-        return packed and PackedFrames(packed, self.depth, self.framing.order)
 
     def check(self) -> None:
         entries, streams = self.entries, self.streams
