@@ -71,9 +71,6 @@ class ReadOnlyStore(Store):
     def _write(self, slots: Slots, values: tuple[Any, ...]) -> None:
         self.write(slots)
 
-    def successor(self) -> Store:
-        raise NotImplementedError
-
 
 class EpisodeStore(ReadOnlyStore):
     _REFUSAL = (
