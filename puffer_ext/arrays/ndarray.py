@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from puffer_ext.arrays import growing
 from puffer_ext.arrays.copying import copied_in_pieces
 from puffer_ext.arrays.layout import Layout, Shape, dense_strides
 from puffer_ext.arrays.nesting import map_nested
@@ -164,7 +165,9 @@ class StoredArray(NDArrayOperatorsMixin):
             return np.asarray(self)[index]
         slots, within, is_view = selection = select(layout, index, store.row_type.size)
         is_number = within is None and not (slots.ndim or layout.item or store.dtype.names)
-        if is_view and not is_number:
+        parts = index if type(index) is tuple else (index,)
+        # NumPy copies for an array of no axes too, where torch takes that for an integer.
+        if is_view and not (is_number or any(type(part) is np.ndarray for part in parts)):
             block = view_of_slots(store, layout, slots)
         else:
             block = read_block(store, layout, selection)
@@ -253,6 +256,14 @@ class StoredArray(NDArrayOperatorsMixin):
         number = np.empty((), self.dtype)
         number.fill(value)
         self[...] = number
+
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        """Along time. Rows on loan are in the way, whatever `refcheck` says."""
+        vars(self).pop("_pinned", None)  # as with a dense array, earlier addresses are void
+        growing.resize(self, self._shared, shape)
+
+    def _take_layout(self, layout: Layout) -> None:
+        self.layout = layout
 
     def reshape(self, *shape: Any, order: str = "C", **options: Any) -> Any:
         layout = None
@@ -357,7 +368,7 @@ class StoredArray(NDArrayOperatorsMixin):
 
 def restore(shared: Shared, layout: tuple[Any, ...]) -> StoredArray:
     shared = shared.showing(view := Layout(*layout))
-    return StoredArray(shared.store, view, shared)
+    return growing.resizable(StoredArray(shared.store, view, shared), shared, view)
 
 
 def column_of(store: Store, number: int) -> StoredArray:

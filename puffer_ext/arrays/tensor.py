@@ -18,6 +18,7 @@ from typing_extensions import Self
 
 from puffer_ext.arrays import growing, on_device, processes
 from puffer_ext.arrays import torch_functions as known
+from puffer_ext.arrays.copying import copied_in_pieces
 from puffer_ext.arrays.guard import Decoded
 from puffer_ext.arrays.layout import Layout, Shape
 from puffer_ext.arrays.nesting import map_nested
@@ -104,6 +105,8 @@ class StoredTensor(Tensor):
             is_own = isinstance(value, StoredTensor) and value._rows is rows
             if is_own and value._layout == self._sliced(index):
                 return None  # the end of `rows[i] += 1`, which has been stored
+            if isinstance(value, StoredTensor) and self._copy_in_pieces(index, value):
+                return None
             value = self._as_tensor(value)
         if rows.store.loans and rows.store.loans.out:
             rows.count_write(layout)
@@ -116,6 +119,19 @@ class StoredTensor(Tensor):
             if run and value.shape == run[1] + layout.item:
                 return rows.write(run[0], value)
         self._assign(self._select(index, decodes=False), value)
+
+    def _copy_in_pieces(self, index: Any, value: "StoredTensor") -> bool:
+        """False if the value has to be decoded at once."""
+        if value.dtype is not self.dtype and not self._sliced(index):
+            return False  # torch casts only into a view
+
+        def copy(slots: np.ndarray, store: Store, layout: Layout) -> None:
+            piece = StoredTensor.of(value._rows.with_store(store), layout)._decoded()
+            self._rows.count_write(self._layout)
+            self._assign(Selection(slots, None, True), piece.to(self.dtype))
+
+        target = self._rows.store, self._layout, partial(self._select, index, decodes=False)
+        return copied_in_pieces(*target, value._store, value._layout, copy) is not None
 
     def _as_tensor(self, value: Any) -> Any:
         if type(value) in (int, float, bool):

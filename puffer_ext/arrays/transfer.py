@@ -97,7 +97,9 @@ class TensorRows(Shared):
         return sum_stats([self.store.stats(), self._reader.stats()])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (self.payload(), self.like, None, self._sealed_order())
+        call = restore, (self.payload(), self.like, None, self._sealed_order())
+        is_episode_with_views = self.has_views and self.store.is_read_only
+        return (*call, {"has_views": True}) if is_episode_with_views else call
 
 
 def placed(store: Store, device: torch.device) -> Store:

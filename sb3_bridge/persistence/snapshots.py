@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from stable_baselines3.common.preprocessing import get_obs_shape
 
+from puffer_ext.arrays.ndarray import StoredArray
 from puffer_ext.engines.pieces import row_blocks, whole
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files.buffer import SavedBuffer, row_array_names
@@ -58,8 +59,9 @@ def snapshot(buffer: Any, info_format: InfoFormat, exactly: bool = False) -> Sav
     variant = variant_of(type(buffer))
     arrays: dict[str, Any] = {}
     for name in row_array_names(variant):
-        array = getattr(buffer, name, None)
-        if not isinstance(array, np.ndarray) or (exactly and len(array) != buffer.buffer_size):
+        array: Any = getattr(buffer, name, None)
+        is_plain = isinstance(array, np.ndarray) and not isinstance(array, StoredArray)
+        if not is_plain or (exactly and len(array) != buffer.buffer_size):
             raise UsageError(f"Its {name} are no NumPy array of stock's shape. Pickle the buffer.")
         arrays[name] = array
     rows = rows_written(buffer, arrays.values())

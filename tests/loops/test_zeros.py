@@ -369,7 +369,8 @@ def test_rarer_calls_do_as_a_dense_arrays_or_are_refused():
     with pytest.raises(RuntimeError, match="cannot change their shape in place"):
         ours[:2].transpose_(0, 2)
     assert torch.equal(ours.clone(), dense)
-    assert not hasattr(puffer_ext.zeros(4, 3, "f4"), "setflags")
+    with pytest.raises(UsageError, match="setflags"):
+        puffer_ext.zeros(4, 3, "f4").setflags(write=False)
 
 
 def test_a_dtype_with_titles_comes_back(tmp_path):

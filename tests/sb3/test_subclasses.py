@@ -123,7 +123,7 @@ def test_a_replay_class_behaves_as_it_does_alone(theirs, mix, method):
     assert_same_samples(ours, alone)
     assert_same(getattr(ours, "seen", None), getattr(alone, "seen", None))
     assert ours.options["compression_method"] == method
-    assert not isinstance(ours.observations, np.ndarray)
+    assert type(ours.observations) is not np.ndarray
 
 
 @pytest.mark.parametrize("root", [object, ABC])
