@@ -162,7 +162,8 @@ class Chooser:
         grid, row, rows = self._grid, self._row, sample(*self._sample_sizes())
         if len(rows) < min(self._evidence, grid.batches):
             return None
-        stack = (stack_in(rows, row, grid.columns) if self._stacks else None) or current.stack
+        found = stack_in(rows, row, grid.columns, grid.envs == 1) if self._stacks else None
+        stack = found or current.stack
         if grid.by_env:
             delta = cost.record if cost and current.codec is Codec.DELTA else None
             measured = survey_segments(rows, row, stack, delta, Codec.PIXELS in self._codecs)

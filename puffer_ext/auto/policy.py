@@ -40,13 +40,14 @@ _CALM_DELTA, _CALM_IMAGE_DELTA = 1 / 8, 1 / 32
 # An encoding is left only for a clear gain, so that borderline data does not go back and forth.
 _MARGIN = 0.85
 _MOST_KEPT = 0.75  # of the dense size. An encoding that keeps more is not used.
+_SURELY_WORTH = 2 / 3
 _SEALED_CHUNK = 0.7  # what a compressor leaves of calm deltas
 _PIXEL_FRAME_BYTES = 60  # beside a frame's record: its entry, packet header and chain start
 _LEAST_ATLAS_ROWS = 4  # for each env, or its frames would do little but fill new atlases
 # Sprites are tried once other codecs keep this share of a frame. Runs save less in a single plane.
 _BUSY_FRAME, _BUSY_GREY_FRAME = 1 / 12, 1 / 5
 # A sprite record takes so many times its best, and so large a share of the frames joins the atlas.
-_SPRITE_RECORD, _ATLAS_SHARE, _KEPT_ATLAS_SHARE = 1.2, 0.03, 0.015
+_SPRITE_RECORD, _ATLAS_SHARE = 1.2, 0.03
 _CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
 
 # Nanoseconds, roughly as on the portable path.
@@ -138,12 +139,16 @@ def choose(
 
     dense = access.columns * measured.depth * measured.width
     usual = access.step_time + access.byte_time * dense
+    options = [*_options(measured, access)]
+    # Memory comes first, so wide rows are not left dense for speed where a fast codec saves much.
+    saves_much = any(size < _SURELY_WORTH * dense for own, size, _ in options if not own.stage)
+    may_be_dense = not (saves_much and access.sampled and measured.width >= WIDE_FRAME)
     scores = {
         (size + access.step_bytes)
         * (time + usual) ** access.time_weight
         * (_MARGIN if encoding == current else 1): encoding
-        for encoding, size, time in _options(measured, access)
-        if encoding == DENSE or size < _MOST_KEPT * dense
+        for encoding, size, time in options
+        if (may_be_dense if encoding == DENSE else size < _MOST_KEPT * dense)
     }
     return scores[min(scores)]
 
@@ -159,14 +164,17 @@ def with_sprites(
     frame of any env has lately taken, and `at_best` measures the sample's records.
     """
     width, pixels = measured.width, measured.pixels
-    if current is Codec.SPRITES:
-        # The sample may be of one env at rest, so sprites are left only for a clear gain.
-        size = at_best() + _KEPT_ATLAS_SHARE * width
-        return measured._replace(sprite_bytes=actual if actual and 4 * actual > width else size)
+    if current is Codec.SPRITES and actual:
+        # Other codecs are measured on the sample alone, which may be of one env at rest.
+        size = actual if 4 * actual > width else (actual + at_best()) / 2
+        return measured._replace(sprite_bytes=size)
     if not pixels or 4 * width > MOST_ATLAS_BYTES:
         return measured
     fast = max(min(measured.delta_bytes, pixels.record_bytes), actual or 0)
-    if fast < (_BUSY_GREY_FRAME if is_grey else _BUSY_FRAME) * width:
+    if (
+        current is not Codec.SPRITES
+        and fast < (_BUSY_GREY_FRAME if is_grey else _BUSY_FRAME) * width
+    ):
         return measured
     return measured._replace(sprite_bytes=_SPRITE_RECORD * at_best() + _ATLAS_SHARE * width)
 

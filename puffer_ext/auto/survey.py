@@ -22,14 +22,19 @@ _CODED_PAIRS, _CODED_BYTES, _PACKED_FRAMES = 8, 1 << 22, 3
 _COUNTED_STEPS = 8  # the steps before them only show which frames are known
 _SEGMENT_STEPS = 16
 _ATLAS_FRAMES = 24
-_STACK_TRIES, _CHECKED_STEPS = 3, 12
+_STACK_TRIES, _CHECKED_STEPS, _MOST_TURNS = 3, 12, 32
 # Where the frames engine would hold this much less than chunks, it is worth trying on any data.
 _MUCH_SHARING = 0.6
 
 
-def stack_in(sample: np.ndarray, row: RowType, columns: int) -> Stack | None:
-    """In (batches, streams, size) bytes: from one write to the next, or from step to step."""
-    writes, lags = range(len(sample) - 1, columns - 1, -1), {1, columns}
+def stack_in(sample: np.ndarray, row: RowType, columns: int, is_flat: bool = False) -> Stack | None:
+    """In (batches, streams, size) bytes: from one write to the next, or from step to step. In an
+    array that `is_flat`, with no axis of envs, several envs may take turns.
+    """
+    lags = range(
+        1, 1 + (min(_MOST_TURNS, len(sample) // 2) if is_flat and columns == 1 else columns)
+    )
+    writes = range(len(sample) - 1, len(lags) - 1, -1)
     tries = writes[: _STACK_TRIES * columns]
     pairs = ((sample[at - lag, 0], sample[at, 0]) for at in tries for lag in lags)
     if not (stack := next(filter(None, (find_stack(row.shape, *pair) for pair in pairs)), None)):

@@ -15,16 +15,18 @@ _FEW_WRITES = 4  # room is reserved for so many small writes, where they cannot 
 class Backlog:
     """There is room from slot `start` to `stop`, and the slots before `next` have been written.
 
-    While it has `rows`, those writes wait there to be stored in one call. The store does that
-    before anything else, so nobody can tell that they waited.
+    While it has `rows`, those writes wait there to be stored in one call. If it has `unpaired` too,
+    the rows are bytes for those slots of one column, and wait for the other column's. The store
+    flushes them before any read or other write, so nobody can tell that they waited.
     """
 
-    __slots__ = "_most_waiting", "_row", "next", "rows", "start", "stop"
+    __slots__ = "_most_waiting", "_row", "next", "rows", "start", "stop", "unpaired"
 
     def __init__(self, row: RowType, slots: int) -> None:
         most = min(max(slots * row.size // 100, _LEAST_WAITING_BYTES), _MOST_WAITING_BYTES)
         self._row, self._most_waiting = row, min(most, slots * row.size // 8)
         self.rows: np.ndarray | None = None
+        self.unpaired: np.ndarray | None = None
         self.start = self.next = self.stop = 0
 
     def room_for(self, slots: range, most: int, credit: int, may_wait: bool) -> tuple[range, bool]:
@@ -47,4 +49,4 @@ class Backlog:
         self.stop = room.stop
 
     def close(self) -> None:
-        self.stop, self.rows = 0, None
+        self.stop, self.rows, self.unpaired = 0, None, None

@@ -146,8 +146,7 @@ class Store(ABC):
         """Write to slots of the first column and to the same of the second, step by step, as frames
         are shared only in that order.
         """
-        steps = np.cumsum(np.diff(slots // self.envs, prepend=-1) != 0, dtype=np.int64)
-        order = np.concatenate([steps, steps]).argsort(kind="stable")
+        order = order_by_step(slots, self.envs)
         places, rows = order.argsort(), self._new_rows(len(order))
         rows[places[: len(slots)]], rows[places[len(slots) :]] = map(self._cast, (obs, next_obs))
         self.write(compact(np.concatenate([slots, slots + self.envs])[order]), rows)
@@ -308,3 +307,9 @@ def holding(stores: Iterable[Store], work: Callable[[], T]) -> T:
             return work()
 
     return read_all({store._lock: store._settle_for_export for store in every}, held)
+
+
+def order_by_step(slots: np.ndarray, envs: int) -> np.ndarray:
+    """For the rows of those slots in both columns, end to end: the order that goes step by step."""
+    steps = np.cumsum(np.diff(slots // envs, prepend=-1) != 0, dtype=np.int64)
+    return np.concatenate([steps, steps]).argsort(kind="stable")

@@ -24,10 +24,10 @@ from puffer_ext.errors import UsageError
 from puffer_ext.memory.forecast import Forecast, Size
 from puffer_ext.memory.guard import MOST_CREDIT, Guard
 from puffer_ext.memory.scratch import Scratch, checked_folder
-from puffer_ext.memory.slots import Slots
+from puffer_ext.memory.slots import Slots, compact
 from puffer_ext.store import state
 from puffer_ext.store.backlog import Backlog
-from puffer_ext.store.base import AT_ONCE_BYTES, MOST_SLOTS, Store
+from puffer_ext.store.base import AT_ONCE_BYTES, MOST_SLOTS, Store, order_by_step
 from puffer_ext.store.order import Order
 from puffer_ext.store.parted import PartedStore
 from puffer_ext.store.parts import Parts
@@ -38,6 +38,7 @@ T = TypeVar("T")
 
 _MOST_BATCHES_UNREVIEWED = 1024
 _MOST_PARTS_FOR_FILL = 8  # each fill is a part, for as long as one of its rows is left
+_WAITING_SHARE = 16  # of all rows, the most that may wait for their other column
 _LEAST_PIECE_BYTES, _PIECE_SHARE = 1 << 14, 128  # a long write's pieces are a share of the whole
 
 
@@ -102,6 +103,9 @@ class HostStore(PartedStore):
             backlog.close()  # the room that was made ahead is in the parent's files
         try:
             if type(slots) is not range or slots.start != backlog.next or slots.stop > backlog.stop:
+                if self.columns == 2 and type(slots) is not range and self._is_one_column(slots):
+                    self._write_column(slots, self.row_type.rows(values, count))
+                    return
                 if count > self.columns * self.envs:
                     self._write_in_pieces(slots, self.row_type.rows(values, count))
                     return
@@ -117,6 +121,46 @@ class HostStore(PartedStore):
             backlog.next += count
         except MemoryError as error:
             raise self._out_of_memory(error, self._upkeep.held_bytes) from None
+
+    def _is_one_column(self, slots: np.ndarray) -> bool:
+        """Whether the slots are of several steps, and all of obs or all of next_obs."""
+        batches = slots // self.envs - slots[0] // self.envs
+        return self.method.name != "none" and batches.any() and not (batches % 2).any()
+
+    def _write_column(self, slots: np.ndarray, rows: Rows) -> None:
+        """Frames are shared only if each step's obs and next_obs are coded one after the other. So
+        a small block of one column waits for the other's. If that does not come, a block of
+        next_obs takes its obs from the store, which codes those a second time.
+        """
+        backlog, matrix = self._backlog, as_matrix(rows, len(slots))
+        partners, most = self._partners(slots), 2 * AT_ONCE_BYTES
+        if backlog.unpaired is not None and np.array_equal(backlog.unpaired, partners):
+            self._put(*self._paired(slots, matrix, backlog.rows))
+            backlog.close()
+        elif self._scratch or matrix.size > most or _WAITING_SHARE * len(slots) > self.grid.slots:
+            self._flush()
+            self._write_in_pieces(*self._paired(slots, matrix, None))
+        else:
+            self._make_room(np.concatenate([slots, partners]), ahead=False)
+            backlog.unpaired, backlog.rows = slots.copy(), matrix.copy()
+
+    def _partners(self, slots: np.ndarray) -> np.ndarray:
+        """The same steps' slots in the other column."""
+        return slots - self.envs if slots[0] // self.envs % 2 else slots + self.envs
+
+    def _paired(
+        self, slots: np.ndarray, rows: np.ndarray, others: np.ndarray | None
+    ) -> tuple[Slots, Rows]:
+        """One column's rows and the other's, step by step. A block of obs may go alone."""
+        partners = self._partners(slots)
+        if slots[0] > partners[0]:
+            obs = self._read(partners, 1) if others is None else others
+            slots, partners, rows, others = partners, slots, obs, rows
+        if others is None:
+            return slots, (rows.ravel(), NO_BYTES, PLANAR)
+        order = order_by_step(slots, self.envs)
+        both = np.concatenate([rows, others])[order].ravel()
+        return compact(np.concatenate([slots, partners])[order]), (both, NO_BYTES, PLANAR)
 
     def _write_in_pieces(self, slots: Slots, rows: Rows) -> None:
         """Whole steps at a time, so that a long write gets the upkeep that short ones do."""
@@ -200,7 +244,9 @@ class HostStore(PartedStore):
 
     def _flush(self) -> None:
         backlog = self._backlog
-        if backlog.rows is not None and (slots := range(backlog.start, backlog.next)):
+        if backlog.rows is not None and backlog.unpaired is not None:
+            self._put(*self._paired(backlog.unpaired, backlog.rows, None))
+        elif backlog.rows is not None and (slots := range(backlog.start, backlog.next)):
             self._put(slots, self.row_type.rows([backlog.rows[: len(slots)]], len(slots)))
         backlog.close()
 
@@ -275,9 +321,10 @@ class HostStore(PartedStore):
 
     def best_order(self, slots: np.ndarray) -> np.ndarray | slice:
         """A write that wraps around the ring goes on from where the last write ended."""
-        following = self._reading(lambda: self._upkeep.journal.next)
+        is_waiting = self._backlog.rows is not None and self._backlog.unpaired is None
+        following = self._backlog.next if is_waiting else self._upkeep.journal.next
         at = int(slots.searchsorted(following))
-        if 0 < at < len(slots) and slots[at] == following:
+        if 0 < at < len(slots) and slots[at] - following in (0, (self.columns - 1) * self.envs):
             return np.roll(np.arange(len(slots), dtype=np.int64), -at)
         return slice(None)
 

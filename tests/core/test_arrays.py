@@ -77,8 +77,10 @@ def test_any_assignment_is_stored_alike(item, method, rearrange, data):
         with pytest.raises(IndexError):
             stored[index] = 1
     else:
-        whole = -1 - np.arange(np.prod(shape), dtype=np.float64).reshape(shape)
-        value = data.draw(st.sampled_from([None, whole, -0.5, whole.tolist() if whole.size else 7]))
+        negative = -1 - np.arange(np.prod(shape), dtype=np.float64).reshape(shape)
+        value = data.draw(
+            st.sampled_from([None, negative, -0.5, negative.tolist() if negative.size else 7])
+        )
         for array in (stored, dense):
             if value is None:
                 array[index] += 0.5

@@ -19,7 +19,7 @@ LAYERS = [
     ["memory", "runs"],
     ["engines"],
     ["auto"],
-    ["store"],
+    ["store", "legacy"],
     ["files", "device"],
     ["arrays"],
     ["trainer", "sb3_bridge", "torchrl"],

@@ -4,6 +4,8 @@ At each pixel the encoder takes the run that saves most. It tries the latest shi
 an index of the atlas only if those give a short run. Nothing that is stored depends on this tuning.
 """
 
+from statistics import median
+
 import numpy as np
 from numba import types
 
@@ -11,7 +13,7 @@ from puffer_ext.codec.delta.records import Bytes
 from puffer_ext.codec.pixel.canvas import Geometry, space_for
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.image_simd import BLOCK, copy_block, differing_block, trailing_zeros
-from puffer_ext.codec.runtime.jit import BYTES, INPUT, INT, inline, kernel, out_of_line
+from puffer_ext.codec.runtime.jit import BYTES, INPUT, INT, INTS, inline, kernel, out_of_line
 from puffer_ext.codec.sprites import records as r
 from puffer_ext.codec.sprites.records import CODE_BITS, LENGTHS, SHEET, SHIFT_MASK, Sheet
 
@@ -24,10 +26,11 @@ _LARGEST_SHARE = 4  # a frame joins at once if its record would pass this share 
 _CODES = np.searchsorted(LENGTHS, np.arange(LENGTHS[-1] + 1), "right") - 1  # of the longest within
 _LONGEST, _LONGEST_LITERAL = int(LENGTHS[-1]), 24
 _ENOUGH = 16  # pixels in a run, after which no other is tried
+_FUTILE = 3  # bytes. A run that saves no more is not worth the time to draw it.
 _HASHED = 8  # pixels
 _ODD = 0x1E3779B97F4A7C15
 _TAG_BITS = 8  # of a hash, which the index keeps so that few false hints cost a look in the atlas
-_TRIED_FRAMES, _TRIAL_INDEX_BYTES = 4, 1 << 18
+_TRIED_FRAMES, _TRIAL_INDEX_BYTES = 5, 1 << 18
 
 
 @inline
@@ -78,7 +81,7 @@ def _encode(
     r.fill_shifts(space, sheet.listed, sheet.path, key)
     done = literals = column = 0
     while done < pixels and to <= limit:
-        most, length, saved, kind, shift = min(pixels - done, _LONGEST), 0, 2, r.LITERAL, 0
+        most, length, saved, kind, shift = min(pixels - done, _LONGEST), 0, _FUTILE, r.LITERAL, 0
         while column >= above:
             column -= above
         for choice in range(r.REPEAT + 1):
@@ -192,14 +195,17 @@ def join(
 
 
 def least_bytes(frames: np.ndarray, geometry: Geometry) -> float:
-    """The mean record of the last of (count, width) frames, with all before each in the atlas."""
+    """The median record among the last of some frames, with all before each in the atlas."""
     sheet, tried = r.sheet_for(geometry), min(_TRIED_FRAMES, len(frames) // 2)
     atlas, index = np.empty(frames.size + r.PADDING, np.uint8), np.zeros(_TRIAL_INDEX_BYTES, "u1")
-    given = frames.ravel(), frames[:-tried].size, space_for(sheet)[0], sheet, atlas, index
-    return _try(*given, np.zeros(3, np.int32)) / tried
+    sizes, stream = np.zeros(len(frames), np.int64), np.zeros(3, np.int32)
+    _try(
+        frames.ravel(), len(frames) - tried, space_for(sheet)[0], sheet, atlas, index, stream, sizes
+    )
+    return median(sizes[-tried:].tolist())
 
 
-@kernel(INPUT, INT, BYTES, SHEET, BYTES, BYTES, types.Array(types.int32, 1, "C"))
+@kernel(INPUT, INT, BYTES, SHEET, BYTES, BYTES, types.Array(types.int32, 1, "C"), INTS)
 def _try(
     frames: Bytes,
     first: int,
@@ -208,11 +214,11 @@ def _try(
     atlas: Bytes,
     index: Bytes,
     stream: np.ndarray,
-) -> int:
-    total = 0
-    for at in range(0, len(frames), sheet.width):
+    sizes: np.ndarray,
+) -> None:
+    for frame in range(len(sizes)):
+        at = frame * sheet.width
         simd.copy(space, 0, frames, at, sheet.width)
-        size = encode(space, sheet, atlas, at, index, stream)[0] if at >= first else 0
+        size = encode(space, sheet, atlas, at, index, stream)[0] if frame >= first else 0
         join(space, sheet, size, atlas, at, index, stream)
-        total += sheet.width if size > sheet.width // _LARGEST_SHARE else size
-    return total
+        sizes[frame] = sheet.width if size > sheet.width // _LARGEST_SHARE else size

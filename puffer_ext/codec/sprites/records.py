@@ -102,6 +102,8 @@ def _draw(space: Bytes, sheet: Sheet, planes: int, size: int, atlas: Bytes, used
             source, start, stride = atlas, shift + done & SHIFT_MASK, pixels
             if start + length > last_start:
                 return False
+            for plane in range(planes):  # a sprite's later rows lie under this one
+                simd.prefetch(atlas, start + plane * pixels + 2 * sheet.above)
         else:
             source, start = space, at + 1 if kind == LITERAL else done - sheet.above
             stride = length if kind == LITERAL else gap
