@@ -2,7 +2,7 @@
 
 `make bench-data` runs this file in an environment of its own, so it imports nothing of the project.
 Each data set is one .npz: `observations` (steps + 1), `dones` (steps), and `finals`, which holds
-the last observation of each episode that ended.
+the last observation of each episode that ended. A run of 8 Procgen envs has only `observations`.
 """
 
 import argparse
@@ -20,6 +20,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 STEPS = 2000
+PROCGEN_GAMES = [
+    *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
+    *("heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
+]
 
 # Each observation, with the final one of the episode before it if it begins another.
 Stream = Iterator[tuple[np.ndarray, np.ndarray | None]]
@@ -100,6 +104,17 @@ def procgen(name: str) -> Stream:
         yield obs["rgb"][0], before if first[0] else None  # Procgen draws no final frame
         before = obs["rgb"][0].copy()
         env.act(random.integers(env.ac_space.eltype.n, size=1))
+
+
+def procgen_run(name: str, steps: int = 1500, envs: int = 8) -> np.ndarray:
+    from procgen import ProcgenGym3Env
+
+    env = ProcgenGym3Env(envs, name, distribution_mode="easy", num_levels=200, rand_seed=0)
+    random, frames = np.random.default_rng(0), []
+    for _ in range(steps):
+        frames.append(env.observe()[1]["rgb"].copy())
+        env.act(random.integers(env.ac_space.eltype.n, size=envs))
+    return np.stack(frames)
 
 
 def dm_control(domain: str, task: str) -> Stream:
@@ -206,24 +221,32 @@ SOURCES = {
 }
 
 
-def _capture(name: str, path: Path) -> None:
+_NAMES = [*SOURCES, *(f"procgen-{game}" for game in PROCGEN_GAMES)]
+
+
+def _arrays(name: str) -> dict[str, Any]:
+    if name not in SOURCES:
+        return {"observations": procgen_run(name.removeprefix("procgen-"))}
     played = [(np.array(obs), final) for obs, final in islice(SOURCES[name].play(), STEPS + 1)]
     observations = np.stack([obs for obs, _ in played])
     finals = [final for _, final in played[1:] if final is not None]
+    return {
+        "observations": observations,
+        "dones": np.array([final is not None for _, final in played[1:]]),
+        "finals": np.array(finals, observations.dtype).reshape(-1, *observations.shape[1:]),
+    }
+
+
+def _capture(name: str, path: Path) -> None:
     with path.with_suffix(".partial").open("wb") as file:
-        np.savez_compressed(
-            file,
-            observations=observations,
-            dones=np.array([final is not None for _, final in played[1:]]),
-            finals=np.array(finals, observations.dtype).reshape(-1, *observations.shape[1:]),
-        )
+        np.savez_compressed(file, **_arrays(name))
     path.with_suffix(".partial").replace(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", choices=SOURCES)
+    parser.add_argument("--only", choices=_NAMES)
     args = parser.parse_args()
     folder = args.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
@@ -232,7 +255,7 @@ def main() -> None:
         return
     # Each in a process of its own, as their renderers clash, and in a folder for ViZDoom's files.
     environment = {"SDL_VIDEODRIVER": "offscreen", "MUJOCO_GL": "osmesa", **os.environ}
-    for name in SOURCES:
+    for name in _NAMES:
         if not (folder / f"{name}.npz").exists():
             command = [sys.executable, str(Path(__file__).resolve()), str(folder), "--only", name]
             with TemporaryDirectory() as scratch:

@@ -182,7 +182,7 @@ def positions(index: np.ndarray, size: int) -> np.ndarray:
     """Integers of any shape, as a new int64 array counted from the start."""
     picked = index.astype(np.int64)
     # Seen as unsigned, a negative index is too large, so one pass finds both kinds.
-    if np.maximum.reduce(picked.view(np.uint64), None, initial=0) >= size:
+    if picked.size and np.maximum.reduce(picked.view(np.uint64), None) >= size:
         position(int(index.min()), size)
         position(int(index.max()), size)
         picked %= size

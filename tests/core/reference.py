@@ -127,3 +127,61 @@ def scrolling(seed, steps, shape, speed=(1, 2), envs=1):
     ground = (grey + random.integers(0, 256, (envs, planes, 1, 1))).astype(np.uint8)
     corners = np.outer(range(steps), speed)
     return np.stack([ground[..., y : y + rows, x : x + columns] for y, x in corners])
+
+
+SPRITE_LENGTHS = [*range(1, 25), 28, 32, 40, 48, 64, 96, 128, 256]
+
+
+def sprite_frame(record, atlas, geometry):
+    """A sprite record's frame as docs/format.md specifies it, or None if it is damaged."""
+    width, _, row, plane = geometry
+    pixels = plane if plane and width % plane == 0 and width <= 16 * plane else width
+    planes, above, record = width // pixels, row * -(-32 // row), bytes(record)
+    frame, first = np.zeros((planes, pixels), np.uint8), int.from_bytes(record[:3], "little")
+    recent, listed, at, done = [first] * 3, [first] * 256, 3, 0
+    while at < len(record):
+        kind, length = record[at] >> 5, SPRITE_LENGTHS[record[at] & 31]
+        size = {3: 1, 4: 3, 5: planes * length}.get(kind, 0)
+        operand, at = record[at + 1 : at + 1 + size], at + 1 + size
+        if at > len(record) or done + length > pixels:
+            return None
+        if kind <= 4:
+            shift = recent.pop(min(kind, 2))
+            if kind > 2:
+                shift = listed[operand[0]] if kind == 3 else int.from_bytes(operand, "little")
+            recent.insert(0, shift)
+            listed[(shift ^ shift >> 8 ^ shift >> 16) & 255] = shift
+            places = (shift + done) % 2**24 + np.add.outer(
+                np.arange(planes) * pixels, range(length)
+            )
+            if places.max() >= len(atlas):
+                return None
+            frame[:, done : done + length] = atlas[places]
+        elif kind == 5:
+            frame[:, done : done + length] = np.frombuffer(operand, np.uint8).reshape(planes, -1)
+        else:
+            back = above if kind == 6 else 1
+            if done < back:
+                return None
+            for pixel in range(done, done + length):
+                frame[:, pixel] = frame[:, pixel - back]
+        done += length
+    return frame.ravel() if done == pixels else None
+
+
+def sprite_play(seed, steps, shape=(3, 32, 48), envs=2, level_steps=150):
+    """(steps, envs, *shape): a camera that jumps about on noisy ground, with sprites on it."""
+    planes, rows, columns = shape
+    random = np.random.default_rng(seed)
+    sprites = random.integers(0, 256, (3, planes, 5, 6), np.uint8)
+    frames = np.empty((steps, envs, *shape), np.uint8)
+    for step in range(steps):
+        if step % level_steps == 0:
+            ground = random.integers(0, 256, (planes, rows + 3, columns + 6), np.uint8)
+        for frame in frames[step]:
+            y, x = random.integers(4), random.integers(7)
+            frame[:] = ground[:, y : y + rows, x : x + columns]
+            for sprite in sprites:
+                y, x = random.integers(rows - 5), random.integers(columns - 6)
+                frame[:, y : y + 5, x : x + 6] = sprite
+    return frames

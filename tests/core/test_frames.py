@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from puffer_ext.arrays.ndarray import column_of
 from puffer_ext.auto.policy import STAGE
 from puffer_ext.engines.base import Grid
-from puffer_ext.engines.encoding import FRAMES, PIXELS
+from puffer_ext.engines.encoding import FRAMES, PIXELS, SPRITES
 from puffer_ext.engines.frames import seen
 from puffer_ext.engines.frames.engine import FramesEngine
 from puffer_ext.engines.rows import RowType
@@ -22,7 +22,7 @@ from tests.core.reference import assert_same, drifting, scrolling, state_of
 from tests.core.test_store import extend, reloaded, replay, stacked
 
 RGB = 3, 40, 48
-ENCODINGS = [FRAMES, PIXELS, PIXELS._replace(stage=STAGE)]
+ENCODINGS = [FRAMES, PIXELS, PIXELS._replace(stage=STAGE), SPRITES]
 
 
 def layouts(store):

@@ -1,5 +1,6 @@
 """Loans under threads, forks, other processes, signals and limits."""
 
+import copy
 import gc
 import itertools
 import pickle
@@ -401,3 +402,45 @@ def test_a_guarded_view_is_stored_and_shows_later_writes():
         t[2, 1, 3:] += 4
         results.append(torch.cat([t.flatten().clone(), part[0].clone()]))
     assert torch.equal(*results)
+
+
+def test_overlapping_views_share_an_address_after_a_far_row_was_lent(any_window):
+    array, dense = puffer_ext.zeros(500, 20000, np.uint8), np.zeros((500, 20000), np.uint8)
+    for own in (array, dense):
+        own[:10] = np.arange(10, dtype=np.uint8)[:, None]
+        earlier = own[0:9]
+        own[400].sum()
+        later = own[1:10]
+        later += earlier
+    assert_same(array[:10], dense[:10])
+
+
+@pytest.mark.linux
+def test_a_row_that_outlives_its_array_keeps_only_its_own_pages():
+    kept, before = [], resident()
+    for _ in range(8):
+        array = puffer_ext.zeros(1000, 20000, np.uint8)
+        kept.append(array[5])
+        array.max()
+    del array
+    assert resident() - before < 35e6
+
+
+def test_an_index_array_of_no_axes_gives_a_copy_as_in_numpy():
+    array = puffer_ext.zeros(8, 64, np.uint8)
+    row = array[np.array(1)]
+    row += 1
+    assert not array[1].any()
+
+
+@pytest.mark.parametrize("part", [..., 1])
+def test_a_shallow_copy_of_a_tensor_shares_its_rows(part):
+    tensor = puffer_ext.zeros((8, 3), 64, torch.uint8)
+    copy.copy(tensor[part]).add_(1)
+    assert tensor[1].all()
+
+
+def test_a_write_through_an_episodes_data_is_refused():
+    episode = puffer_ext.compress(torch.zeros(8, 64))
+    with pytest.raises(ValueError, match="cannot be changed"):
+        episode[3].data[0] = 2

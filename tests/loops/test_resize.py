@@ -61,7 +61,8 @@ def test_an_array_that_grows_by_episodes_takes_what_a_new_one_does(data, episode
     monkeypatch.undo()
     new[:] = rows
     assert_same(grown[np.arange(1500)], rows)
-    assert grown.stats()["held_bytes"] <= 1.2 * new.stats()["held_bytes"] + 100_000
+    early = 1 << 18  # the rows that came while it was too small to be worth a table stay dense
+    assert grown.stats()["held_bytes"] <= 1.2 * new.stats()["held_bytes"] + early
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, torch.uint8])

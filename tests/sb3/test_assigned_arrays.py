@@ -56,6 +56,19 @@ def test_an_assigned_array_is_read_only_while_the_buffer_has_its_rows():
     part[0] = demos[1] = 2
 
 
+def test_it_stays_read_only_while_any_buffer_has_its_rows():
+    buffers = [CompressedReplayBuffer(8, IMAGE, ACTIONS) for _ in range(2)]
+    demos = np.ones((8, 1, *IMAGE.shape), "u1")
+    for buffer in (buffers[0], *buffers):
+        buffer.observations = demos
+    del buffers[0]
+    gc.collect()
+    assert not demos.flags.writeable
+    del buffers, buffer
+    gc.collect()
+    assert demos.flags.writeable
+
+
 @pytest.mark.parametrize("loaded", [False, True])
 def test_an_array_that_is_assigned_to_a_key_is_compressed(loaded):
     buffer = CompressedDictReplayBuffer(900, spaces.Dict(image=IMAGE), ACTIONS)

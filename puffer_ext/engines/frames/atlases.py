@@ -30,7 +30,7 @@ from puffer_ext.memory.region import Region
 OWNER, USED, RESIDENT = range(3)
 # An atlas stays until its last frame has gone, so in a ring it takes a small share of the dense
 # size. All frames of a rollout go at once.
-_RING_SHARE, _ROLLOUT_SHARE = 32, 4
+_RING_SHARE, _ROLLOUT_SHARE = 32, 8
 _HINT_SHARE, _LEAST_HINT_BYTES = 12, 1 << 10  # the index takes at most that share of an atlas
 
 
@@ -96,17 +96,16 @@ class Atlases:
         """A file keeps its space for the next atlases."""
         kept = np.where(self.are_live(entries), self.slabs[:, USED], 0)
         for slab in np.flatnonzero(kept < self.slabs[:, RESIDENT]).tolist():
-            if not self._data.is_file:
-                first = -(-kept.item(slab) // PAGE)
-                self._data.release(
-                    slab * self._stride // PAGE + first, self._stride // PAGE - first
-                )
+            first, end = (
+                -(-own // PAGE) for own in (kept.item(slab), self.slabs.item(slab, RESIDENT))
+            )
+            if first < end and not self._data.is_file:
+                self._data.release(slab * self._stride // PAGE + first, end - first)
             self.slabs[slab, RESIDENT] = kept[slab]
 
     def idle_bytes(self, entries: np.ndarray) -> int:
-        return (
-            self.held_bytes - self._hint_bytes - int(self.slabs[self.are_live(entries), USED].sum())
-        )
+        used = int(self.slabs[self.are_live(entries), USED].sum())
+        return self.held_bytes - self._hint_bytes - used
 
     def bytes_of(self, slab: int) -> np.ndarray:
         return self._data.array[slab * self._stride :][: self.slabs[slab, USED]]
