@@ -6,6 +6,7 @@ are coded again if a write does not fit the narrowing. In its first half, they a
 narrower narrowing, and for images that deltas do not shrink.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -34,6 +35,8 @@ from puffer_ext.store.parted import PartedStore
 from puffer_ext.store.parts import Parts
 from puffer_ext.store.stats import Stats, make_stats
 
+# Shorter rows come from envs that are so quick that narrowing would slow a rollout by a third.
+_LEAST_NARROWED_NUMBERS = 1024
 _FOR_IMAGES = Codec.FRAMES, Codec.PIXELS, Codec.SPRITES
 
 
@@ -60,7 +63,8 @@ class SegmentStore(PartedStore):
         self.order = Order([((self.envs, self.steps), (1, self.envs), 0)])
         self._packable, self._guard = packable, Guard()
         self._new_engine = partial(new_engine, self.grid, self.row_type)
-        self._narrower = Narrower(self.row_type, self.grid.slots, self.method.name != "none")
+        narrows = self.method.name != "none" and math.prod(self.shape) >= _LEAST_NARROWED_NUMBERS
+        self._narrower = Narrower(self.row_type, self.grid.slots, narrows)
         self._chooser = self._new_chooser(None)
         self._next = self._chooser.first  # the next rollout's encoding
         self._rows_in_rollout = 0
