@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from puffer_ext.auto import policy
+from puffer_ext.auto.policy import Measurement
 from puffer_ext.auto.survey import sprite_bytes, stack_in, survey, survey_segments
 from puffer_ext.codec.compressors.stages import Stage
 from puffer_ext.codec.delta.records import LINE
@@ -84,6 +85,7 @@ class Chooser:
         )
         self._next_stack_look = self._next_survey = 0  # in batches
         self._surveyed_size = 0.0
+        self._next_sprite_trial = self._bad_sprite_trials = 0  # the former in rows
         self._proposed: Encoding | None = None  # by the last survey, and not yet confirmed
 
     @property
@@ -178,10 +180,7 @@ class Chooser:
             self._proposed = None
             return current  # the sample has no new frame, and so says nothing of any codec
         if Codec.SPRITES in self._codecs and len(rows) >= 2 * grid.columns:
-            at_best = partial(sprite_bytes, rows, row, stack, grid.columns)
-            is_grey = not framing_for(row, stack).geometry.plane
-            actual = cost.record if cost and not self.is_early else None
-            measured = policy.with_sprites(measured, current.codec, actual, is_grey, at_best)
+            measured = self._with_sprites(measured, current._replace(stack=stack), cost, rows)
         known = None if self.is_early or saves_little else Encoding(current.codec, current.stage)
         access = (
             policy.streamed(row.size)
@@ -200,6 +199,24 @@ class Chooser:
         )
         self._proposed = None if is_sure else chosen
         return chosen
+
+    def _with_sprites(
+        self, measured: Measurement, current: Encoding, cost: Cost | None, rows: np.ndarray
+    ) -> Measurement:
+        """A trial takes as long as some dozen writes, so after two bad ones they become rare."""
+        if current.codec is not Codec.SPRITES and self.written < self._next_sprite_trial:
+            return measured
+        at_best = partial(sprite_bytes, rows, self._row, current.stack, self._grid.columns)
+        is_grey = not framing_for(self._row, current.stack).geometry.plane
+        actual = cost.record if cost and not self.is_early else None
+        measured = policy.with_sprites(measured, current.codec, actual, is_grey, at_best)
+        if measured.sprite_bytes and measured.pixels:
+            is_bad = measured.sprite_bytes > measured.pixels.record_bytes
+            self._bad_sprite_trials = self._bad_sprite_trials + 1 if is_bad else 0
+            if self._bad_sprite_trials >= 2:
+                lap = self._grid.slots
+                self._next_sprite_trial = self.written + min(3 * self.written, lap)
+        return measured
 
     def _take_cost(self, counts: np.ndarray) -> Cost | None:
         slides, breaks, observations, frames, records, size = counts[: tally.REPEATS].tolist()

@@ -152,7 +152,8 @@ class Parts:
             return
         self._slots[taker] += gained
         owners.array[as_index(slots)] = taker
-        self._unreleased += gained * self.size
+        if not self.grid.by_env:  # an earlier rollout is freed whole
+            self._unreleased += gained * self.size
         most = min(_MOST_UNRELEASED_BYTES, self._total * self.size // _UNRELEASED_SHARE)
         is_due = self._unreleased > most
         for number, engine in self.by_number.items():
