@@ -30,7 +30,7 @@ def parts_of(value: Any) -> dict[Key, Any]:
     return dict(value.items()) if isinstance(value, dict | spaces.Dict) else {None: value}
 
 
-def joined(parts: Mapping[Key, Any]) -> Any:
+def from_parts(parts: Mapping[Key, Any]) -> Any:
     """The inverse of `parts_of`."""
     return parts[None] if list(parts) == [None] else dict(parts)
 
@@ -62,7 +62,9 @@ def attach(buffer: Any, stores: Mapping[Key, Store]) -> None:
     stores = {key: _placed_for(buffer, store) for key, store in stores.items()}
     for number, name in enumerate(ARRAY_NAMES[: max(store.columns for store in stores.values())]):
         setattr(
-            buffer, name, joined({key: column_of(store, number) for key, store in stores.items()})
+            buffer,
+            name,
+            from_parts({key: column_of(store, number) for key, store in stores.items()}),
         )
 
 
@@ -121,7 +123,7 @@ class ObservationArrays:
         given = parts_of(value)
         stored = {key: self.compressed(buffer, array) for key, array in given.items()}
         changed = any(stored[key] is not given[key] for key in given)
-        buffer.__dict__[self._name] = joined(stored) if changed else value
+        buffer.__dict__[self._name] = from_parts(stored) if changed else value
         self.__get__(buffer)
 
     def __delete__(self, buffer: Any) -> None:

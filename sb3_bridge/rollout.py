@@ -16,7 +16,7 @@ from sb3_bridge.base import (
     converted,
     new_stores,
 )
-from sb3_bridge.observations import DICTS, attach, is_column, joined
+from sb3_bridge.observations import DICTS, attach, from_parts, is_column
 from sb3_bridge.persistence import pickles
 from sb3_bridge.picking import Picker, decoded, has_stock_hooks
 
@@ -90,7 +90,7 @@ def _takes(array: Any, batch: Any, space: spaces.Space | None) -> bool:
 def _reset(buffer: Any, stock_reset: Callable[[], None]) -> None:
     stores, shape = new_stores(buffer, 1), buffer.obs_shape
     # Stock allocates here. With an empty shape it allocates everything but observations.
-    buffer.obs_shape = joined(dict.fromkeys(stores, (0,)))
+    buffer.obs_shape = from_parts(dict.fromkeys(stores, (0,)))
     try:
         stock_reset()
     finally:

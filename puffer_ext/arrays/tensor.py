@@ -187,7 +187,7 @@ class StoredTensor(Tensor):
 
     def resize(self, *shape: Any, refcheck: bool = True) -> Tensor:  # type: ignore[override]
         """torch's own is a reshape, and refuses any other number of elements."""
-        if np.prod(shape) == self._blank.numel():
+        if np.prod(shape, dtype=np.int64) == self._blank.numel():
             return self.reshape(*shape)
         return self.resize_(*shape)
 

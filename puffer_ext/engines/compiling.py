@@ -18,6 +18,7 @@ from puffer_ext.codec.narrowing import casts, value_table
 from puffer_ext.codec.pixel import frames
 from puffer_ext.codec.runtime import caching
 from puffer_ext.codec.runtime.jit import Kernel, announce
+from puffer_ext.codec.sprites import encoder
 from puffer_ext.cores import usable_cores
 from puffer_ext.engines import registry, table  # noqa: F401 (and so have all the engines)
 from puffer_ext.engines.chunks import reader, tables, writer
@@ -42,19 +43,25 @@ def every_kernel() -> list[Kernel]:
     return [*dict.fromkeys([*slowest, *own])]
 
 
-def expect(codecs: Set[Codec], is_image: bool) -> None:
+def expect(codecs: Set[Codec], is_image: bool, is_colour: bool) -> None:
     """A store will sample rows with those codecs. Once it has to wait for one of the kernels that
     this usually takes, the others are compiled in the same pause.
     """
     if Codec.DELTA in codecs:
-        _expect(Codec.PIXELS in codecs and is_image, Codec.FRAMES in codecs and not is_image)
+        pixels, uncoded = (
+            Codec.PIXELS in codecs and is_image,
+            Codec.FRAMES in codecs and not is_image,
+        )
+        _expect(pixels, uncoded, pixels and is_colour and Codec.SPRITES in codecs)
 
 
 @cache
-def _expect(pixels: bool, uncoded: bool) -> None:
+def _expect(pixels: bool, uncoded: bool, tries_sprites: bool) -> None:
     kernels = [writer.add]
     if pixels:
         kernels += [frames_writer.add_coded, frames_reader.read_coded, frames._encode]
+    if tries_sprites:
+        kernels.append(encoder._try)
     if uncoded:
         kernels += [frames_writer.add_uncoded, frames_reader.read_uncoded]
     kernels += [reader.decode, reader.make_keys]

@@ -79,5 +79,5 @@ class ShardRows:
         return (self.run(self.slots[at : at + size]) for at in range(skip, len(self.slots), size))
 
 
-def joined(parts: Sequence[Transitions]) -> Transitions:
+def concatenated(parts: Sequence[Transitions]) -> Transitions:
     return Transitions(*map(np.concatenate, zip(*parts, strict=True)))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from puffer_ext.files.shard import Shard
-from puffer_ext.files.transitions import ShardRows, Transitions, joined
+from puffer_ext.files.transitions import ShardRows, Transitions, concatenated
 from puffer_ext.memory.slots import as_array
 
 Begun = list[tuple[ShardRows, np.ndarray]]  # an episode's slots so far, shard by shard
@@ -58,5 +58,5 @@ class _Block:
 
 
 def _episode(begun: Begun) -> Transitions:
-    episode = joined([rows.run(slots) for rows, slots in begun])
+    episode = concatenated([rows.run(slots) for rows, slots in begun])
     return episode._replace(continues=np.append(np.diff(episode.steps) == 1, False))

@@ -81,7 +81,7 @@ class Upkeep:
             codecs = policy.sampled_codecs(self._method, self._grid, row)
             chooser = Chooser(self._grid, row, codecs, self._method.stage, narrowing)
             self._choosers[narrowing] = chooser
-            compiling.expect(codecs, is_image(row, FLAT))
+            compiling.expect(codecs, is_image(row, FLAT), is_colour=3 in row.shape)
         return self._choosers[narrowing]
 
     @property

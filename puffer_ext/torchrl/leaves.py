@@ -57,18 +57,18 @@ def leading_axes(contents: Any, key: Key, axes: int) -> int:
     return axes
 
 
-def joined(contents: Any) -> Any:
+def with_stacks_merged(contents: Any) -> Any:
     """A copy in which each lazy stack of like members is one TensorDict, as TorchRL stores it."""
     if not is_tensor_collection(contents) or is_non_tensor(contents):
         return contents
     if not any(_is_uneven(node) for _, node in _walk(contents)):
         return contents.contiguous()
     if _is_lazy(contents):
-        members = map(joined, contents.tensordicts)
+        members = map(with_stacks_merged, contents.tensordicts)
         return LazyStackedTensorDict(*members, stack_dim=contents.stack_dim)
     contents = contents.clone(recurse=False)
     for name, child in list(contents.items()):
-        contents.set(name, joined(child))
+        contents.set(name, with_stacks_merged(child))
     return contents
 
 

@@ -115,7 +115,7 @@ class CompressedStorage(LazyTensorStorage):
 
     def _init(self, data: Any) -> None:
         """`data` is one step."""
-        data = leaves.joined(data)
+        data = leaves.with_stacks_merged(data)
         axes = len(data.shape) if is_tensor_collection(data) else self.ndim - 1
         items = {
             key: leaf[(0,) * leaves.leading_axes(data, key, axes)]

@@ -93,7 +93,7 @@ def rank_device(requested: str | int) -> str | int:
 
 
 @contextmanager
-def joined(policy: torch.nn.Module, device: str | int) -> Iterator[torch.nn.Module]:
+def in_job(policy: torch.nn.Module, device: str | int) -> Iterator[torch.nn.Module]:
     """Yield the policy to train: under torchrun, one whose gradients the ranks average."""
     if not under_torchrun():
         yield policy

@@ -94,7 +94,7 @@ def train(
             unowned.pop_all()
             unowned.callback(vecenv.close)
 
-        with distributed.joined(policy, config["device"]) as policy:
+        with distributed.in_job(policy, config["device"]) as policy:
             trainer = trainer_type(args["train"], vecenv, policy, logger)
             unowned.pop_all()
             cleanup.callback(trainer.release)

@@ -26,7 +26,7 @@ from puffer_ext.files.buffer import SavedBuffer
 from puffer_ext.files.stores import dump_stores, load_stores
 from puffer_ext.legacy.orders import store_without_order
 from sb3_bridge.base import Compression
-from sb3_bridge.observations import DICTS, joined, parts_of, placed
+from sb3_bridge.observations import DICTS, from_parts, parts_of, placed
 from sb3_bridge.options import Options
 from sb3_bridge.persistence.snapshots import (
     PICKLED_INFOS,
@@ -106,7 +106,7 @@ def _as_stores(buffer: Any, state: State) -> _Call:
     views = []
     for name, value in state.items():
         if stored := _stored_parts(value):
-            state[name] = joined(parts_of(value) | dict.fromkeys(stored))
+            state[name] = from_parts(parts_of(value) | dict.fromkeys(stored))
         elif name in _STEP_ARRAYS and isinstance(value, np.ndarray):
             state[name] = buffer._compression.timeouts_lock.read(value.copy)
         for key, array in stored.items():
@@ -171,7 +171,7 @@ def from_rings(
             array = column_of(stores[number], form)
         else:
             array = StoredArray(store_without_order(stores[number], Layout(*form)), Layout(*form))
-        state[name] = joined(parts_of(state[name]) | {key: array})
+        state[name] = from_parts(parts_of(state[name]) | {key: array})
     return state | {"_compression": compression}
 
 
@@ -189,7 +189,7 @@ def upgraded_rollout(state: State) -> State:
     arrays: list[Any] = [column_of(store, 0) for store in load_stores(state["observations"])]
     if state["generator_ready"]:  # `get` had flattened them
         arrays = [ReplayBuffer.swap_and_flatten(array) for array in arrays]
-    observations = joined(dict(zip(parts_of(state["observation_space"]), arrays, strict=True)))
+    observations = from_parts(dict(zip(parts_of(state["observation_space"]), arrays, strict=True)))
     return state | {
         "observations": observations,
         "_compression": Compression(state["options"], True),

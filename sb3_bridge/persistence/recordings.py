@@ -13,7 +13,7 @@ from puffer_ext.errors import UsageError
 from puffer_ext.files import Recording, Transitions
 from puffer_ext.files.dict_rows import DictRows
 from puffer_ext.files.progress import progress
-from puffer_ext.files.transitions import joined
+from puffer_ext.files.transitions import concatenated
 from sb3_bridge.observations import parts_of
 from sb3_bridge.options import require_count
 
@@ -78,7 +78,7 @@ def _whole_rows(batches: Iterable[Transitions], n_envs: int) -> Iterator[Transit
     left_over: Transitions | None = None
     for batch in batches:
         if left_over is not None:
-            batch = joined([left_over, batch])
+            batch = concatenated([left_over, batch])
         count = len(batch.rewards)
         whole = count - count % n_envs
         left_over = Transitions(*(field[whole:] for field in batch)) if whole < count else None

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import (
 
 from puffer_ext.errors import UsageError
 from puffer_ext.files.progress import progress
-from sb3_bridge.observations import joined, parts_of
+from sb3_bridge.observations import from_parts, parts_of
 
 __all__ = ["eval_model"]
 
@@ -97,7 +97,7 @@ def _as_stored(env: VecEnv, obs: Any) -> Any:
 
 
 def _copied(obs: Any) -> Any:
-    return joined({key: part.copy("K") for key, part in parts_of(obs).items()})
+    return from_parts({key: part.copy("K") for key, part in parts_of(obs).items()})
 
 
 def _with_final_observations(env: VecEnv, obs: Any, infos: list[dict[str, Any]]) -> Any:
@@ -121,5 +121,7 @@ def _add(buffer: Any, step: tuple[Any, ...]) -> float:
     began = perf_counter()
     for start in range(0, len(step[-1]), buffer.n_envs):
         envs = slice(start, start + buffer.n_envs)
-        buffer.add(*(joined({k: v[envs] for k, v in parts_of(field).items()}) for field in step))
+        buffer.add(
+            *(from_parts({k: v[envs] for k, v in parts_of(field).items()}) for field in step)
+        )
     return perf_counter() - began

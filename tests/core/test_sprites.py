@@ -21,7 +21,7 @@ from tests.core.reference import assert_same, sprite_frame, sprite_play, state_o
 from tests.core.test_frames import ORDERS
 from tests.core.test_store import extend, reloaded, replay
 
-FROZEN = Path(__file__).parents[1] / "fixtures/files/v3/sprites.safetensors"
+FROZEN = Path(__file__).parents[1] / "fixtures/files/v3/arrays-sprites.safetensors"
 GEOMETRY = Geometry(3 * 32 * 48, 1, 48, 32 * 48)
 
 

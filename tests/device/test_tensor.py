@@ -126,7 +126,7 @@ def evaluate(source, tensor):
 def test_describing_and_rearranging_decode_nothing(source):
     stored, dense = pair()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stored._rows.store, "_reading", None)
+        patch.setattr(type(stored._rows.store), "_reading", None)
         result = evaluate(source, stored)
     assert_equal(result, evaluate(source, dense))
 

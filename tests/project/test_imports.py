@@ -19,7 +19,7 @@ LAYERS = [
     ["memory", "runs"],
     ["engines"],
     ["auto"],
-    ["store", "legacy"],
+    ["store"],
     ["files", "device"],
     ["arrays"],
     ["trainer", "sb3_bridge", "torchrl"],
@@ -66,7 +66,8 @@ def all_imports(guards=(SCRIPT_GUARD,)):
 
 def points_the_wrong_way(module, name):
     source, target = part_of(module), part_of(name)
-    if target is None or target == source:
+    # Each reader of an earlier format belongs to the layer that calls it, and is only kept apart.
+    if target is None or target == source or "legacy" in (source, target):
         return False
     if source is None:  # the root offers the arrays, and imports them when they are first used
         return target not in ("arrays", "forking")

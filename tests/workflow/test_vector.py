@@ -150,11 +150,13 @@ def test_an_env_that_cannot_work_is_refused_before_any_worker_starts(factory, me
 )
 def test_auto_sizes_fit_the_cores(cores, given, expected, monkeypatch):
     monkeypatch.setattr(vec_sizes, "cores", lambda: cores)
+    monkeypatch.setattr(vec_sizes, "usable_cores", lambda: cores)
     assert vec_sizes.worker_sizes(*given, overwork=False) == expected
 
 
 def test_ranks_on_one_machine_share_its_cores(monkeypatch):
     monkeypatch.setattr(vec_sizes, "cores", lambda: 8)
+    monkeypatch.setattr(vec_sizes, "usable_cores", lambda: 8)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert vec_sizes.worker_sizes(8, "auto", "auto", overwork=False) == (4, 4)
 

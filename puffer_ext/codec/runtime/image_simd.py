@@ -35,7 +35,7 @@ def _pick(e: Emitter, left: Any, right: Any, places: Iterable[int]) -> Any:
     return e.ir.shuffle_vector(left, right, ir.VectorType(I32, len(order))(order))
 
 
-def _joined(e: Emitter, vectors: list[Any]) -> Any:
+def _end_to_end(e: Emitter, vectors: list[Any]) -> Any:
     """A power of two of them, end to end."""
     while len(vectors) > 1:
         whole = range(2 * vectors[0].type.count)
@@ -75,7 +75,7 @@ def joiner(channels: int) -> Callable[..., Any]:
         planes = [e.load(source, _row(e, at, stride, c), kind) for c in range(channels)]
         planes += [kind(ir.Undefined)] * (4 - channels)
         order = (i % channels * SPLIT_PIXELS + i // channels for i in range(size))
-        pixels = _pick(e, _joined(e, planes[:2]), _joined(e, planes[2:]), order)
+        pixels = _pick(e, _end_to_end(e, planes[:2]), _end_to_end(e, planes[2:]), order)
         e.ir.store(pixels, e.address(target, to, size, pixels.type), align=1)
 
     return instruction(join)
@@ -190,7 +190,7 @@ def _expanded(e: Emitter, data: Any, at: Any, mask: Any) -> Any:
         order = e.ir.add(*(e.ir.load(e.ir.gep(table, [row])) for row in rows))
         before = e.ir.ctpop(e.ir.and_(mask, I64((1 << first) - 1)))
         parts.append(e.look_up(e.load(data, e.ir.add(at, before), LANES), order))
-    return _joined(e, parts)
+    return _end_to_end(e, parts)
 
 
 @instruction

@@ -79,7 +79,7 @@ class Atlases:
 
     def are_live(self, entries: np.ndarray) -> np.ndarray:
         """For each slab. The entry of an atlas that was freed may be another's by now."""
-        forms = np.arange(len(self.slabs)) << table.KIND_BITS | t.ATLAS
+        forms = np.arange(len(self.slabs), dtype=np.int64) << table.KIND_BITS | t.ATLAS
         return entries[self.slabs[:, OWNER], table.FORM] == forms
 
     def grow(self, count: int) -> None:
