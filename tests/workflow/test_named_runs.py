@@ -186,7 +186,7 @@ def test_any_argument_of_an_env_reads_back_or_is_named(tmp_path_factory, value):
     values = {"env_name": "toy", "env_factory": "a:b", "env.Some_key": value}
     path.write_text(text := config_text(values, [], []))
     found = load_command("train", ["--config", str(path)])[1]["env"]
-    assert found == {"Some_key": value} if found else "objects: env.Some_key" in text
+    assert found == {"Some_key": "<python object>" if "objects: env.Some_key" in text else value}
 
 
 def test_a_loop_of_ones_own_remembers_what_it_was_built_from(command):
