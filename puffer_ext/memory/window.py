@@ -203,7 +203,7 @@ class FileWindow(Window):
 
 def _sparse_file(size: int) -> Any:
     with naming_limits(PAGE):
-        if sys.platform == "linux":
+        if hasattr(os, "memfd_create"):  # which some builds of Python for Linux lack too
             file = open(os.memfd_create("puffer-ext"), "r+b", buffering=0)  # noqa: SIM115
         else:
             file = scratch_file(None)

@@ -13,18 +13,22 @@ from typing import Any
 from weakref import ref
 
 _waiting: dict[int, "ref[Any]"] = {}  # a reference calls back only if it outlives its object
+_latest_failed: list[object] = []
 
 
 def when_dropped(target: object, work: Callable[[], None]) -> None:
     """What `work` raises is raised in the code that dropped the object."""
     # A function could be interrupted before its `try` begins. A generator can wait inside it.
-    waiter = _wait_and_do(work)
+    waiter = _wait_and_do(work, lambda: weak())
+    weak: ref[Any] = ref(waiter)
     next(waiter)
     reference = ref(target, waiter.send)
     _waiting[id(reference)] = reference
 
 
-def _wait_and_do(work: Callable[[], None]) -> Generator[object, Any, None]:
+def _wait_and_do(
+    work: Callable[[], None], itself: Callable[[], Any]
+) -> Generator[object, Any, None]:
     try:
         del _waiting[id((yield None))]
         if not sys.is_finalizing():
@@ -32,6 +36,8 @@ def _wait_and_do(work: Callable[[], None]) -> Generator[object, Any, None]:
     except GeneratorExit:
         return
     except BaseException as error:
+        # Under Python 3.10, closing this generator would take the error. So it is kept for now.
+        _latest_failed[:] = [itself()]
         yield _raising_when_freed(error)
     yield None  # to end here would raise StopIteration
 

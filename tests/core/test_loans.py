@@ -274,5 +274,6 @@ def test_an_address_stays_good_while_its_tensor_lives(tmp_path):
     tensors = {"all": stored, "episode": puffer_ext.compress(dense)}
     save_file(tensors, tmp_path / "a")
     assert all(torch.equal(own, dense) for own in load_file(tmp_path / "a").values())
-    with pytest.raises(RuntimeError, match="data pointer"):
-        to_dlpack(stored[0])
+    if not torch.__version__.startswith("2.4."):  # which offers no way to refuse it
+        with pytest.raises(RuntimeError, match="data pointer"):
+            to_dlpack(stored[0])

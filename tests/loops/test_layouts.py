@@ -81,7 +81,7 @@ SERIES = {
 @pytest.mark.parametrize("layout", [env_first, taking_turns, in_blocks, flattened])
 def test_each_layout_holds_what_time_first_does(layout, data, columns, framework):
     ours, usual = (held(way, framework, SERIES[data](), columns) for way in (layout, time_first))
-    assert ours <= 1.15 * usual
+    assert ours <= 1.15 * usual + 8192  # free pages go back only when the memory is next checked
 
 
 @settings(max_examples=5 * settings().max_examples)
