@@ -1,8 +1,11 @@
 """Every form of index, for hypothesis."""
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+
+from tests.core.reference import assert_same
 
 
 @st.composite
@@ -54,3 +57,14 @@ REARRANGEMENTS = [
     lambda a: a.swapaxes(0, 1).reshape(-1, *a.shape[2:]),
     lambda a: a.swapaxes(0, 1).reshape(2, 3, -1, *a.shape[2:]).swapaxes(0, 2),
 ]
+
+
+def assert_reads_alike(ours, dense, index):
+    """Both give the same values, or both refuse the index."""
+    try:
+        expected = dense[index]
+    except IndexError:
+        with pytest.raises(IndexError):
+            ours[index]
+    else:
+        assert_same(np.asarray(ours[index]), np.asarray(expected))

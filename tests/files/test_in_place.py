@@ -19,7 +19,7 @@ import puffer_ext
 from puffer_ext.cli.main import main
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.files import container, spans
-from tests.core.indices import indices
+from tests.core.indices import assert_reads_alike, indices
 from tests.core.reference import assert_same, drifting
 from tests.files.make_fixtures import FIXTURES, every_array
 from tests.files.test_arrays import FROZEN, assert_same_nest
@@ -85,14 +85,7 @@ def twins(tmp_path_factory):
 @given(st.sampled_from(["calm", "raw", "plain"]), st.data())
 def test_any_index_reads_alike(twins, name, data):
     opened, dense = (own[name] for own in twins)
-    index = data.draw(indices(dense.shape))
-    try:
-        expected = dense[index]
-    except IndexError:
-        with pytest.raises(IndexError):
-            opened[index]
-    else:
-        assert_same(np.asarray(opened[index]), np.asarray(expected))
+    assert_reads_alike(opened, dense, data.draw(indices(dense.shape)))
 
 
 def test_a_long_array_is_read_and_checked_by_part(tmp_path, bytes_read):

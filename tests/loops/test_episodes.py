@@ -26,7 +26,7 @@ from puffer_ext.codec import series
 from puffer_ext.errors import DamagedDataError, UsageError
 from puffer_ext.store import episode_writer
 from puffer_ext.store.episodes import SIZE, EpisodeStore
-from tests.core.indices import indices
+from tests.core.indices import assert_reads_alike, indices
 from tests.core.reference import assert_same, drifting, scrolling
 from tests.core.test_frames import ORDERS, RGB
 from tests.core.test_narrowed import IMAGE, SCALINGS, latents
@@ -69,14 +69,7 @@ def test_any_array_reads_alike_under_any_index(shape, dtype, method, data):
     assert (episode.shape, episode.dtype, len(episode)) == (shape, dtype, shape[0])
     assert_same(np.asarray(episode), dense)
     if dense.size and dtype.kind in "uifcb" and dtype.isnative:
-        index = data.draw(indices(shape))
-        try:
-            expected = dense[index]
-        except IndexError:
-            with pytest.raises(IndexError):
-                episode[index]
-        else:
-            assert_same(np.asarray(episode[index]), np.asarray(expected))
+        assert_reads_alike(episode, dense, data.draw(indices(shape)))
 
 
 @given(
