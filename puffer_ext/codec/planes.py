@@ -43,6 +43,19 @@ def from_planes(rows: np.ndarray, order: Interleaving) -> np.ndarray:
     return rows
 
 
+def is_colour_frame(order: Interleaving, width: int) -> bool:
+    """Whether `join_colours` undoes `to_planes` for a frame of that many bytes."""
+    return order == (width / 3, 3, 1) and order.pixels >= SPLIT_PIXELS
+
+
+@inline
+def join_colours(out: Bytes, to: int, planes: Bytes, at: int, stride: int, pixels: int) -> None:
+    """Interleave three planes, which start `stride` apart, into another array."""
+    for pixel in range(0, pixels, SPLIT_PIXELS):
+        first = min(pixel, pixels - SPLIT_PIXELS)
+        _join_three(out, to + 3 * first, planes, at + first, stride)
+
+
 @inline
 def _move_cells(
     out: Bytes, to: int, out_step: int, data: Bytes, at: int, step: int, count: int, cell: int

@@ -252,7 +252,7 @@ def kinds_of(entries: np.ndarray, ids: np.ndarray | slice) -> np.ndarray:
     return entries[ids, FORM] % (1 << KIND_BITS)
 
 
-def counts_of(entries: np.ndarray, ids: np.ndarray | slice | int) -> np.ndarray:
+def counts_of(entries: np.ndarray, ids: np.ndarray | slice) -> np.ndarray:
     return entries[ids, FORM] >> KIND_BITS
 
 

@@ -13,6 +13,7 @@ from numba import types
 
 from puffer_ext.codec.delta.records import DAMAGED, LINE, Bytes
 from puffer_ext.codec.pixel.canvas import PATH_BYTES, Geometry
+from puffer_ext.codec.planes import join_colours
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.image_simd import BLOCK, copy_block, fill_block
 from puffer_ext.codec.runtime.jit import INT, inline, out_of_line
@@ -102,21 +103,23 @@ def _draw(space: Bytes, sheet: Sheet, planes: int, size: int, atlas: Bytes, used
             source, start, stride = atlas, shift + done & SHIFT_MASK, pixels
             if start + length > last_start:
                 return False
-            for plane in range(planes):  # a sprite's later rows lie under this one
-                simd.prefetch(atlas, start + plane * pixels + 2 * sheet.above)
+            for plane in range(planes):  # a sprite's next row lies under this one
+                simd.prefetch(atlas, start + plane * pixels + sheet.above)
         else:
             source, start = space, at + 1 if kind == LITERAL else done - sheet.above
             stride = length if kind == LITERAL else gap
             if (done - 1 if kind == REPEAT else start) < 0:
                 return False
         # Whole blocks are written. The next token writes over what that adds.
-        for block in range(0, length, BLOCK):
+        block = 0
+        while not block or block < length:  # most runs are one block, so the first is not tested
             for plane in range(planes):
                 to = plane * gap + done + block
                 if kind == REPEAT:
                     fill_block(space, to, simd.load_byte(space, to - 1))
                 else:
                     copy_block(space, to, source, start + plane * stride + block)
+            block += BLOCK
         at, done = after, done + length
     return done == pixels
 
@@ -130,8 +133,11 @@ def draw(space: Bytes, sheet: Sheet, size: int, atlas: Bytes, used: int) -> int:
 
 
 @inline
-def copy_frame(space: Bytes, sheet: Sheet, out: Bytes, to: int) -> None:
-    """The frame that was drawn."""
+def copy_frame(space: Bytes, sheet: Sheet, out: Bytes, to: int, joins: bool) -> None:
+    """The frame that was drawn. With `joins` it has three planes, and they are interleaved."""
+    if joins:
+        join_colours(out, to, space, 0, sheet.pixels + LINE, sheet.pixels)
+        return
     for plane in range(sheet.planes):
         at = plane * (sheet.pixels + LINE)
         simd.copy(out, to + plane * sheet.pixels, space, at, sheet.pixels)

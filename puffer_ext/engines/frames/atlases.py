@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from puffer_ext.codec.delta.records import DAMAGED, Bytes
+from puffer_ext.codec.delta.records import DAMAGED, LINE, Bytes
 from puffer_ext.codec.pixel.canvas import SPACE, Geometry, space_for
 from puffer_ext.codec.runtime import simd
 from puffer_ext.codec.runtime.jit import BYTES, INPUT, INT, INTS, inline, kernel
@@ -162,15 +162,17 @@ def _draw(entries: np.ndarray, sprites: Sprites, space: Bytes, entry: int, size:
 
 @inline
 def read_frame(
-    tables: Tables, sprites: Sprites, space: Bytes, entry: int, out: Bytes, to: int
+    tables: Tables, sprites: Sprites, space: Bytes, entry: int, out: Bytes, to: int, joins: bool
 ) -> None:
-    entries = tables.entries
+    entries, sheet = tables.entries, sprites.sheet
+    extents.copy_out(tables.log, entries, entry, space, sheet.record)
     if table.kind_of(entries, entry) == t.RAW:
-        extents.copy_out(tables.log, entries, entry, out, to)
+        for plane in range(sheet.planes):
+            at = plane * sheet.pixels
+            simd.copy(space, at + plane * LINE, space, sheet.record + at, sheet.pixels)
     else:
-        extents.copy_out(tables.log, entries, entry, space, sprites.sheet.record)
         _draw(entries, sprites, space, entry, entries[entry, extents.SIZE])
-        records.copy_frame(space, sprites.sheet, out, to)
+    records.copy_frame(space, sheet, out, to, joins)
 
 
 @kernel(INT32S, SPRITES, INTS, INPUT, INTS, INTS)

@@ -7,7 +7,7 @@ import numpy as np
 
 from puffer_ext.codec.delta.workspace import aligned_empty
 from puffer_ext.codec.pixel.canvas import canvas_for, space_for
-from puffer_ext.codec.planes import from_planes
+from puffer_ext.codec.planes import from_planes, is_colour_frame
 from puffer_ext.codec.runtime.teams import THREADS, team_for
 from puffer_ext.engines import table
 from puffer_ext.engines.base import Grid
@@ -57,6 +57,10 @@ class FramesEngine(TableEngine):
         if encoding.codec is Codec.SPRITES:
             capacity = max(atlas_bytes(grid, row.size), largest_atlas)
             self._atlases = Atlases(geometry, capacity, folder)
+        is_colour = (
+            is_colour_frame(self.framing.order, self.width) and 3 * geometry.plane == self.width
+        )
+        self._reader_joins = is_colour and encoding.codec is not Codec.FRAMES
         self._add_streams()
 
         window = min(int(grid.slots * self.size * _WINDOW_SHARE), _WIDEST_WINDOW)
@@ -159,7 +163,8 @@ class FramesEngine(TableEngine):
         """How many of so many rows to write next. First it opens a new atlas, if one is due."""
         counters, lap = self._counters, self.grid.slots
         entry, age, record_bytes = counters[t.OPEN_ATLAS :].tolist()
-        used = own.slabs.item(table.counts_of(self.entries, entry), USED) if entry else own.capacity
+        slab = self.entries.item(entry, table.FORM) >> table.KIND_BITS
+        used = own.slabs.item(slab, USED) if entry else own.capacity
         # While a ring overwrites an atlas's frames, it holds that atlas beside the next one. So an
         # atlas serves for one lap, and for half of one where it is most of what is held.
         is_old = age >= lap or (2 * age >= lap and used > record_bytes and not self.grid.by_env)
@@ -225,13 +230,11 @@ class FramesEngine(TableEngine):
             if self.stage:
                 self._read_packets(walk, wanted, out.ravel())
             else:
-                read, threads = (
-                    reader.read_sprites if self._atlases else reader.read_coded,
-                    team.item(THREADS),
-                )
+                read = (reader.read_sprites if self._atlases else reader.read_coded).unchecked
+                threads = team.item(THREADS)
                 coders = self._coder(threads), self._atlases and self._atlases.for_kernels(threads)
-                read.unchecked(team, self._tables, *coders, walk, wanted, out.ravel())
-        return from_planes(out, self.framing.order)
+                read(team, self._tables, *coders, walk, wanted, out.ravel(), self._reader_joins)
+        return out if self._reader_joins else from_planes(out, self.framing.order)
 
     def _read_packets(self, whole: reader.Walk, slots: np.ndarray, out: np.ndarray) -> None:
         step = 1 + _STAGED_AT_ONCE_BYTES // (whole.members * self.size)
@@ -244,7 +247,7 @@ class FramesEngine(TableEngine):
             needed = t.observed(self.entries, self.slots.take(slots[places.ravel()]), self.depth)
             team = team_for(places.size * self.size)
             coder = self._coder(team.item(THREADS), needed)
-            reader.read_coded(team, self._tables, coder, None, walk, slots, out)
+            reader.read_coded(team, self._tables, coder, None, walk, slots, out, self._reader_joins)
 
     def check(self) -> None:
         entries, streams = self.entries, self.streams

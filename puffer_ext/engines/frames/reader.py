@@ -6,8 +6,9 @@ import numpy as np
 from numba import types
 
 from puffer_ext.codec.delta.records import Bytes
+from puffer_ext.codec.planes import join_colours
 from puffer_ext.codec.runtime import simd
-from puffer_ext.codec.runtime.jit import BYTES, INT, INTS, Kernel, kernel
+from puffer_ext.codec.runtime.jit import BYTES, INT, INTS, Kernel, inline, kernel
 from puffer_ext.codec.runtime.teams import TEAM, Team, teamwork
 from puffer_ext.engines import table
 from puffer_ext.engines.frames import atlases, chains
@@ -34,20 +35,23 @@ class Walk(NamedTuple):
     member_step: int
 
 
+@inline
+def _prefetch(tables: Tables, wanted: np.ndarray, place: int, step: int) -> None:
+    """Each step to a frame misses the cache, so later observations take theirs meanwhile."""
+    entries, last = tables.entries, len(wanted) - 1
+    simd.prefetch(tables.slots, 4 * wanted[min(place + 3 * step, last)])
+    later = t.newest_of(tables, wanted[min(place + 2 * step, last)])
+    simd.prefetch(entries, entries.strides[0] * later)
+    extents.prefetch(tables.log, entries, t.newest_of(tables, wanted[min(place + step, last)]), 256)
+
+
 @teamwork
 def _copy_frames(
     start: int, stop: int, _: int, tables: Tables, wanted: np.ndarray, out: Bytes
 ) -> int:
     depth, width, entries = tables.depth, tables.width, tables.entries
     for i in range(start, stop):
-        # Each step to a frame misses the cache, so later observations take theirs meanwhile.
-        simd.prefetch(tables.slots, 4 * wanted[min(i + 3 * _AHEAD, stop - 1)])
-        simd.prefetch(
-            entries, entries.strides[0] * t.newest_of(tables, wanted[min(i + 2 * _AHEAD, stop - 1)])
-        )
-        extents.prefetch(
-            tables.log, entries, t.newest_of(tables, wanted[min(i + _AHEAD, stop - 1)]), 256
-        )
+        _prefetch(tables, wanted, i, _AHEAD)
         entry = t.newest_of(tables, wanted[i])
         for frame in range((i + 1) * depth - 1, i * depth - 1, -1):
             if entry:
@@ -74,7 +78,9 @@ def _decode_items(
     walk: Walk,
     wanted: np.ndarray,
     out: Bytes,
+    joins: bool,
 ) -> int:
+    """With `joins`, each frame's colours are interleaved while it is still in the cache."""
     depth, width, entries = tables.depth, tables.width, tables.entries
     if coder is not None:
         space, path = coder.space[thread], coder.canvas.path
@@ -86,6 +92,7 @@ def _decode_items(
     for item in range(walk.first + start, walk.first + stop):
         for member in range(walk.members):
             place = item * walk.item_step + member * walk.member_step
+            _prefetch(tables, wanted, place, walk.item_step)
             entry = t.newest_of(tables, wanted[place])
             for frame in range(depth - 1, -1, -1):
                 simd.store_position(space, listed + 4 * frame, t.target_of(entries, entry))
@@ -100,11 +107,14 @@ def _decode_items(
                 elif shared >= 0:
                     simd.copy(out, to * width, out, (last * depth + shared) * width, width)
                 elif sprites is not None:
-                    atlases.read_frame(tables, sprites, space, entry, out, to * width)
+                    atlases.read_frame(tables, sprites, space, entry, out, to * width, joins)
                 elif coder is not None:
                     chains.draw(tables, coder, space, entry, drawn)
-                    simd.copy(out, to * width, space, coder.canvas.frame, width)
-                    drawn = entry
+                    at, drawn = coder.canvas.frame, entry
+                    if joins:
+                        join_colours(out, to * width, space, at, width // 3, width // 3)
+                    else:
+                        simd.copy(out, to * width, space, at, width)
             listed, earlier, last = earlier, listed, place
     return 0
 
@@ -117,10 +127,11 @@ def _read(
     walk: Walk,
     wanted: np.ndarray,
     out: Bytes,
+    joins: bool,
 ) -> None:
-    _decode_items(team, walk.items, (tables, coder, sprites, walk, wanted, out))
+    _decode_items(team, walk.items, (tables, coder, sprites, walk, wanted, out, joins))
 
 
-_REST = types.NamedUniTuple(INT, 5, Walk), INTS, BYTES
+_REST = types.NamedUniTuple(INT, 5, Walk), INTS, BYTES, types.boolean
 read_coded = Kernel(_read, (TEAM, TABLES, CODER, types.none, *_REST))
 read_sprites = Kernel(_read, (TEAM, TABLES, types.none, SPRITES, *_REST))

@@ -57,7 +57,7 @@ def _equal_entry(
             extents.copy_out(tables.log, tables.entries, entry, spare, 0)
         else:
             target = t.target_of(tables.entries, entry)
-            atlases.read_frame(tables, sprites, sprites.space[0], target, spare, 0)
+            atlases.read_frame(tables, sprites, sprites.space[0], target, spare, 0, False)
         return entry if records.same(batch, at, spare, 0, tables.width) else 0
     else:
         target, space = t.target_of(tables.entries, entry), coder.space[0]
