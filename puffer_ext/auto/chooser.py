@@ -5,8 +5,8 @@ deltas do well, a survey follows once the tally has changed or enough time has p
 sample for `policy.choose`. Neither does work in proportion to the store.
 """
 
+from collections import deque
 from collections.abc import Callable, Set
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -85,7 +85,7 @@ class Chooser:
         )
         self._next_stack_look = self._next_survey = 0  # in batches
         self._surveyed_size = 0.0
-        self._next_sprite_trial = self._bad_sprite_trials = 0  # the former in rows
+        self._next_sprite_trial, self._sprite_trials = 0, deque[float](maxlen=2)  # in rows; bytes
         self._proposed: Encoding | None = None  # by the last survey, and not yet confirmed
 
     @property
@@ -170,7 +170,10 @@ class Chooser:
             delta = cost.record if cost and current.codec is Codec.DELTA else None
             measured = survey_segments(rows, row, stack, delta, Codec.PIXELS in self._codecs)
         else:
-            measured = survey(rows, row, stack, grid.columns)
+            batches = 2 * grid.columns
+            envs = min(_SURVEYED_ENVS, grid.envs, 2 * _SURVEYED_BYTES // (batches * row.size))
+            across = sample(batches, envs) if envs > 2 * rows.shape[1] else None
+            measured = survey(rows, row, stack, grid.columns, across)
         if (
             measured.distinct == 0
             and not saves_little
@@ -203,20 +206,22 @@ class Chooser:
     def _with_sprites(
         self, measured: Measurement, current: Encoding, cost: Cost | None, rows: np.ndarray
     ) -> Measurement:
-        """A trial takes as long as some dozen writes, so after two bad ones they become rare."""
-        if current.codec is not Codec.SPRITES and self.written < self._next_sprite_trial:
+        """A trial takes as long as some dozen writes, so they soon become rare."""
+        is_favoured = Codec.SPRITES in (current.codec, self._proposed and self._proposed.codec)
+        if not is_favoured and self.written < self._next_sprite_trial:
             return measured
-        at_best = partial(sprite_bytes, rows, self._row, current.stack, self._grid.columns)
+        trials, columns = self._sprite_trials, self._grid.columns
+
+        def at_best() -> float:
+            """A trial sees one env, so a bad one counts only if the one before was bad too."""
+            trials.append(sprite_bytes(rows, self._row, current.stack, columns))
+            wait = self.written // 2 if self.is_early else 5 * self.written
+            self._next_sprite_trial = self.written + min(wait, self._grid.slots)
+            return min(trials)
+
         is_grey = not framing_for(self._row, current.stack).geometry.plane
         actual = cost.record if cost and not self.is_early else None
-        measured = policy.with_sprites(measured, current.codec, actual, is_grey, at_best)
-        if measured.sprite_bytes and measured.pixels:
-            is_bad = measured.sprite_bytes > measured.pixels.record_bytes
-            self._bad_sprite_trials = self._bad_sprite_trials + 1 if is_bad else 0
-            if self._bad_sprite_trials >= 2:
-                lap = self._grid.slots
-                self._next_sprite_trial = self.written + min(3 * self.written, lap)
-        return measured
+        return policy.with_sprites(measured, current.codec, actual, columns, is_grey, at_best)
 
     def _take_cost(self, counts: np.ndarray) -> Cost | None:
         slides, breaks, observations, frames, records, size = counts[: tally.REPEATS].tolist()

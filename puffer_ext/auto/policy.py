@@ -45,9 +45,8 @@ _SEALED_CHUNK = 0.7  # what a compressor leaves of calm deltas
 _PIXEL_FRAME_BYTES = 60  # beside a frame's record: its entry, packet header and chain start
 _LEAST_ATLAS_ROWS = 4  # for each env, or its frames would do little but fill new atlases
 # Sprites are tried once other codecs keep this share of a frame. Runs save less in a single plane.
-_BUSY_FRAME, _BUSY_GREY_FRAME = 1 / 12, 1 / 5
-# A sprite record takes so many times its best, and so large a share of the frames joins the atlas.
-_SPRITE_RECORD, _ATLAS_SHARE = 1.2, 0.03
+_BUSY_FRAME, _BUSY_GREY_FRAME = 1 / 24, 1 / 5
+_ATLAS_SHARE = 0.015  # of the frames, which join the atlas
 _CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
 
 # Nanoseconds, roughly as on the portable path.
@@ -157,6 +156,7 @@ def with_sprites(
     measured: Measurement,
     current: Codec,
     actual: float | None,
+    columns: int,
     is_grey: bool,
     at_best: Callable[[], float],
 ) -> Measurement:
@@ -165,18 +165,19 @@ def with_sprites(
     """
     width, pixels = measured.width, measured.pixels
     if current is Codec.SPRITES and actual:
-        # Other codecs are measured on the sample alone, which may be of one env at rest.
-        size = actual if 4 * actual > width else (actual + at_best()) / 2
-        return measured._replace(sprite_bytes=size)
+        # While an atlas is young, many frames join it, and so `actual` is more than it will be.
+        return measured._replace(sprite_bytes=(actual + at_best()) / 2)
     if not pixels or 4 * width > MOST_ATLAS_BYTES:
         return measured
+    # Frames that are found again cost no codec anything, and an atlas has to earn its keep.
     fast = max(min(measured.delta_bytes, pixels.record_bytes), actual or 0)
+    fast *= min(1, columns * (measured.distinct or 0))
     if (
         current is not Codec.SPRITES
         and fast < (_BUSY_GREY_FRAME if is_grey else _BUSY_FRAME) * width
     ):
         return measured
-    return measured._replace(sprite_bytes=_SPRITE_RECORD * at_best() + _ATLAS_SHARE * width)
+    return measured._replace(sprite_bytes=at_best() + _ATLAS_SHARE * width)
 
 
 def _is_smaller_as_pixels(measured: Measurement, was_pixels: bool) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
+from xxhash import xxh3_64_intdigest as digest_of
 
 from puffer_ext.auto import policy
 from puffer_ext.auto.policy import Measurement, PixelCost
@@ -14,7 +15,7 @@ from puffer_ext.codec.pixel.frames import encoded
 from puffer_ext.codec.planes import to_planes
 from puffer_ext.codec.sprites.encoder import least_bytes
 from puffer_ext.engines.encoding import WIDE_FRAME
-from puffer_ext.engines.framing import framing_for, is_image
+from puffer_ext.engines.framing import Framing, framing_for, is_image
 from puffer_ext.engines.rows import RowType
 from puffer_ext.engines.stacks import Stack, find_stack
 
@@ -55,12 +56,19 @@ def _slid(before: np.ndarray, after: np.ndarray) -> bool:
     return np.array_equal(before[:, 1:], after[:, :-1])
 
 
-def survey(sample: np.ndarray, row: RowType, stack: Stack, columns: int) -> Measurement:
-    """Measure the later half of (batches, streams, size) bytes. The others are their past."""
+def survey(
+    sample: np.ndarray, row: RowType, stack: Stack, columns: int, across: np.ndarray | None = None
+) -> Measurement:
+    """Measure the later half of (batches, streams, size) bytes. The others are their past.
+
+    Wide rows leave room for few streams, which may be at rest. So codecs are tried on `across`, if
+    it is given, which is two steps of more streams.
+    """
     counted = max(2, min(len(sample) // (2 * columns), _COUNTED_STEPS) * columns)
     framing, depth = framing_for(row, stack), stack.frames
-    frames = to_planes(sample, framing.order).reshape(*sample.shape[:2], depth, -1)
-    width, (new_frames, distinct, pairs) = frames.shape[-1], _sharing(frames, counted)
+    width, (new_frames, distinct, pairs) = row.size // depth, _sharing(sample, framing, counted)
+    if across is not None:
+        pairs = _sharing(across, framing, columns)[2] or pairs
     pairs = pairs[:: 1 + len(pairs) // (1 + min(_CODED_PAIRS, 1 + _CODED_BYTES // width))]
     if not pairs:
         return Measurement(width, depth, new_frames, distinct, 0)
@@ -97,7 +105,11 @@ def sprite_bytes(sample: np.ndarray, row: RowType, stack: Stack, columns: int) -
     frames = to_planes(np.ascontiguousarray(rows), framing.order).reshape(
         len(rows), stack.frames, -1
     )
-    return least_bytes(np.ascontiguousarray(frames[:, -1]), framing.geometry)
+    # Every codec finds a whole frame again, so only the first of equal ones is tried.
+    distinct = [*{digest_of(frame): frame for frame in frames[:, -1]}.values()]
+    if len(distinct) < 2:
+        return framing.geometry.width
+    return least_bytes(np.stack(distinct), framing.geometry)
 
 
 def _packed_bytes(frames: Sequence[np.ndarray] | np.ndarray, fast_bytes: float) -> float | None:
@@ -107,17 +119,17 @@ def _packed_bytes(frames: Sequence[np.ndarray] | np.ndarray, fast_bytes: float) 
     return fmean(len(policy.STAGE.seal(frame.data)) for frame in frames[:_PACKED_FRAMES])
 
 
-def _sharing(frames: np.ndarray, counted: int) -> tuple[float, float, list[list[np.ndarray]]]:
+def _sharing(
+    sample: np.ndarray, framing: Framing, counted: int
+) -> tuple[float, float, list[list[np.ndarray]]]:
     """`new_frames`, `distinct`, and each distinct frame after the one it would be coded from."""
+    frames = to_planes(sample, framing.order).reshape(*sample.shape[:2], framing.stack.frames, -1)
     batches, streams, depth, width = frames.shape
-    blank = hash(bytes(width))
+    blank = digest_of(bytes(width))
     new_frames, distinct, pairs, known = 0, 0, [], {blank}
     for stream in range(streams):
         before: list[int] = []
-        # Python's hash is seeded anew in each process, but only equality counts here.
-        hashes = [
-            *map(hash, np.ascontiguousarray(frames[:, stream]).view(f"V{width}").ravel().tolist())
-        ]
+        hashes = [*map(digest_of, np.ascontiguousarray(frames[:, stream]).reshape(-1, width))]
         for batch in range(batches):
             names = hashes[batch * depth : (batch + 1) * depth]
             if batch >= batches - counted and names != before:
@@ -138,5 +150,6 @@ def _pixel_cost(pairs: list[list[np.ndarray]], geometry: Geometry) -> PixelCost:
     sizes, lines = zip(
         *((min(len(data), geometry.width), lines) for data, lines in records), strict=True
     )
+    # One frame may be far plainer than the others, but none is larger for having a base.
     alone = min(len(encoded(pairs[-1][1], None, geometry)[0]), geometry.width)
-    return PixelCost(fmean(sizes), alone, fmean(lines))
+    return PixelCost(fmean(sizes), max(alone, fmean(sizes)), fmean(lines))

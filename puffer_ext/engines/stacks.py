@@ -46,8 +46,10 @@ def find_stack(shape: tuple[int, ...], before: np.ndarray, after: np.ndarray) ->
     """The stack that slid by one frame between two observations, given as bytes."""
     for stack in possible_stacks(shape, before.size):
         rest = before.size // (stack.pixels * stack.frames)
-        if before.item(rest) != after.item(0):  # which rules most out at once
-            continue
+        step = stack.frames * rest  # from one pixel to the next
+        middle = stack.pixels // 2 * step + rest // 2
+        if before.item(rest) != after.item(0) or before.item(middle + rest) != after.item(middle):
+            continue  # which rules most out at once
         axes = stack.pixels, stack.frames, -1
         old, new = before.reshape(axes), after.reshape(axes)
         # A frame that equals its neighbour, as the sky's rows do, lines up under any shift.

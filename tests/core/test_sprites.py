@@ -2,6 +2,7 @@
 
 import pickle
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from puffer_ext.codec.sprites import records
 from puffer_ext.engines.frames.atlases import Atlases
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.store import HostStore
-from tests.core.reference import assert_same, sprite_frame, sprite_play, state_of
+from tests.core.reference import assert_same, drifting, sprite_frame, sprite_play, state_of
 from tests.core.test_frames import ORDERS
 from tests.core.test_store import extend, reloaded, replay
 
@@ -50,6 +51,15 @@ def test_auto_takes_them_in_any_order_of_axes(order):
     assert has_sprites(store)
     assert store.stats()["held_bytes"] < frames.size / (2 if "stack" in order else 4)
     extend(reloaded(store), series[:60], 570)
+
+
+def test_envs_at_rest_do_not_hide_what_the_others_need():
+    """A sample of such wide rows has room for the past of only one env."""
+    frames = sprite_play(7, 200, (3, 64, 64), envs=8)
+    frames[:, ::2] = drifting(0, 200, (4, 3, 64, 64), 0.001)
+    array = filled(frames)
+    assert has_sprites(array.store)
+    assert held(array) < frames.size / 8
 
 
 def test_a_rollout_takes_them_with_and_without_clear():
@@ -85,7 +95,7 @@ def test_the_records_are_as_the_format_says():
 @kernel(BYTES, records.SHEET, INT, BYTES, INT, BYTES)
 def _draw(space, sheet, size, atlas, used, out):
     result = records.draw(space, sheet, size, atlas, used)
-    records.copy_frame(space, sheet, out, 0)
+    records.copy_frame(space, sheet, out, 0, False)
     return result
 
 
@@ -159,8 +169,10 @@ def test_atlases_are_freed_under_scattered_writes():
     assert held(array) <= 1.5 * held(filled(frames[np.sort(latest)])) + 115_000
 
 
-def test_frames_are_stored_as_they_are_when_no_atlas_can_be_had(monkeypatch):
-    frames = sprite_play(5, 600, level_steps=10)
+@pytest.mark.parametrize("order", ["channel-first", "channel-last"])
+def test_frames_are_stored_as_they_are_when_no_atlas_can_be_had(order, monkeypatch):
+    play = partial(sprite_play, shape=(3, 33, 47))  # whose pixels make no whole vectors
+    frames = ORDERS[order](np.concatenate([play(5, 100), play(6, 500, level_steps=10)]))
     array = filled(frames[:100], 600)
     assert has_sprites(array.store)
 

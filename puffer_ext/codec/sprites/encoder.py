@@ -21,7 +21,7 @@ from puffer_ext.codec.sprites.records import CODE_BITS, LENGTHS, SHEET, SHIFT_MA
 # record since, and the bytes that its records have taken beyond that one's.
 KEY, LEAST, DEBT = range(3)
 _MOST_DEBT = 1.2  # frames, after which the stream's next frame joins the atlas
-_LARGEST_SHARE = 4  # a frame joins at once if its record would pass this share of its bytes
+_LARGEST_SHARE = 3  # a frame joins at once if its record would pass this share of its bytes
 
 _CODES = np.searchsorted(LENGTHS, np.arange(LENGTHS[-1] + 1), "right") - 1  # of the longest within
 _LONGEST, _LONGEST_LITERAL = int(LENGTHS[-1]), 24
@@ -30,7 +30,7 @@ _FUTILE = 3  # bytes. A run that saves no more is not worth the time to draw it.
 _HASHED = 8  # pixels
 _ODD = 0x1E3779B97F4A7C15
 _TAG_BITS = 8  # of a hash, which the index keeps so that few false hints cost a look in the atlas
-_TRIED_FRAMES, _TRIAL_INDEX_BYTES = 5, 1 << 18
+_TRIED_FRAMES, _TRIAL_INDEX_BYTES = 3, 1 << 18
 
 
 @inline
@@ -195,7 +195,10 @@ def join(
 
 
 def least_bytes(frames: np.ndarray, geometry: Geometry) -> float:
-    """The median record among the last of some frames, with all before each in the atlas."""
+    """The median record among the last of some frames, with all the others in the atlas.
+
+    The last ones stay out of it, or a frame that only drifts would seem to cost one step's change.
+    """
     sheet, tried = r.sheet_for(geometry), min(_TRIED_FRAMES, len(frames) // 2)
     atlas, index = np.empty(frames.size + r.PADDING, np.uint8), np.zeros(_TRIAL_INDEX_BYTES, "u1")
     sizes, stream = np.zeros(len(frames), np.int64), np.zeros(3, np.int32)
@@ -219,6 +222,8 @@ def _try(
     for frame in range(len(sizes)):
         at = frame * sheet.width
         simd.copy(space, 0, frames, at, sheet.width)
-        size = encode(space, sheet, atlas, at, index, stream)[0] if frame >= first else 0
-        join(space, sheet, size, atlas, at, index, stream)
-        sizes[frame] = sheet.width if size > sheet.width // _LARGEST_SHARE else size
+        if frame < first:
+            join(space, sheet, 0, atlas, at, index, stream)
+        else:
+            size = encode(space, sheet, atlas, first * sheet.width, index, stream)[0]
+            sizes[frame] = sheet.width if size > sheet.width // _LARGEST_SHARE else size
