@@ -1,11 +1,12 @@
 """How an episode's frames are best cut into chunks and coded, judged from a sample of them.
 
-Among the plans that take no more than a general array library would, the least of
+Among the plans that take no more than a general array library or `zeros` would, the least of
 bytes * time ** weight wins. The time is the geometric mean of two reads': one row, and a run.
 As in `policy`, times are estimates in nanoseconds, and nothing that is stored depends on them.
 """
 
 from collections.abc import Iterator
+from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
@@ -22,8 +23,15 @@ _TIME_WEIGHT, _FILE_TIME_WEIGHT, _COMPRESSOR_TIME_WEIGHT = 2.5, 0.5, 0.2
 _RUN = 64
 _GENERAL_BLOCK_BYTES = 96 << 10  # the block of a general array library's compressor
 _MARGIN = 0.92  # by which another plan must seem smaller, as a sample misleads
+# Where a grid of symbols comes to a few bytes a step, rare events such as a new screen make up its
+# size, and a sample misses them. Longer chunks of it cost little time, so the margin is wide.
+_WIDEST_GRID, _QUIET_GRID_BYTES, _QUIET_MARGIN = 4096, 64, 0.7
+# `zeros` holds so many times a frame's record, as its chains restart, and an index beside it.
+_ZEROS_RECORDS, _ZEROS_INDEX_BYTES = 1.1, 20
 _SAMPLED_BYTES, _LEAST_SAMPLED, _MOST_CHUNK_BYTES = 96 << 10, 4, 1 << 22
 _CHUNK_INDEX_BYTES = 16
+# Pixel records are not tried on calm deltas, unless a compressor leaves more of the first frame.
+_PLAIN_PICTURE = 1 / 4
 _CALL, _CHUNK, _COPIED_BYTE, _OPENED_BYTE, _SEALED_BYTE = 6000, 5000, 0.05, 0.07, 3.5
 _DELTA, _DELTA_BYTE, _LINE = 25, 0.6, 15
 
@@ -33,6 +41,11 @@ class Plan(NamedTuple):
     seals: bool
     length: int  # frames in a chunk, at most
     frame_bytes: float  # the stored bytes that are expected for a frame
+
+
+class Aim(NamedTuple):
+    time_weight: float
+    steps: int  # in the whole episode
 
 
 class _Cost(NamedTuple):
@@ -47,14 +60,13 @@ def stage_for(method: Method) -> Stage | None:
     return policy.STAGE if method.name == "auto" else method.stage
 
 
-def time_weight(method: Method, is_for_file: bool) -> float:
-    if method.stage:
-        return _COMPRESSOR_TIME_WEIGHT
-    return _FILE_TIME_WEIGHT if is_for_file else _TIME_WEIGHT
+def aim_for(method: Method, steps: int, is_for_file: bool) -> Aim:
+    weight = _FILE_TIME_WEIGHT if is_for_file else _TIME_WEIGHT
+    return Aim(_COMPRESSOR_TIME_WEIGHT if method.stage else weight, max(1, steps))
 
 
 def plan_for(
-    frames: np.ndarray, depth: int, series: Series, method: Method, image: bool, weight: float
+    frames: np.ndarray, depth: int, series: Series, method: Method, image: bool, aim: Aim
 ) -> Plan:
     """For (count, width) bytes, `depth` of which make a row. `image` allows pixel records."""
     count, width = frames.shape
@@ -64,17 +76,28 @@ def plan_for(
     general = min(longest, max(1, round(_GENERAL_BLOCK_BYTES / width)))
     lengths = {general, *(min(longest, round(1.5**n)) for n in range(longest.bit_length() * 2))}
 
-    scores = {}
-    for kind, seals, first, later in _costs(frames, series, image):
-        for length in lengths:
+    costs, scores = [*_costs(frames, series, image)], {}
+    for kind, seals, first, later in costs:
+        for most in lengths:
+            length = count / -(-count // most)  # the frames are shared out evenly
             size = (_CHUNK_INDEX_BYTES + first.size + (length - 1) * later.size) / length
             one, run = (_time(first, later, length, depth, width, rows) for rows in (1, _RUN))
-            scores[Plan(kind, seals, length, size)] = size * (one * run) ** (weight / 2)
-    plain = [plan for plan in scores if plan.kind <= SHUFFLED and plan.length == general]
-    usual = min(plain, key=lambda plan: plan.frame_bytes)
-    small = [plan for plan in scores if plan.frame_bytes <= _MARGIN * usual.frame_bytes]
-    gains_nothing = usual.frame_bytes > _MARGIN * width
-    return min(scores if gains_nothing else [usual, *small], key=scores.__getitem__)
+            scores[Plan(kind, seals, most, size)] = size * (one * run) ** (aim.time_weight / 2)
+
+    def within(plans: list[Plan], size: float) -> list[Plan]:
+        return [plan for plan in plans if plan.frame_bytes <= size]
+
+    plans, by_size = [*scores], attrgetter("frame_bytes")
+    usual = min(
+        (own for own in plans if own.kind <= SHUFFLED and own.length == general), key=by_size
+    )
+    if image and width <= _WIDEST_GRID and usual.frame_bytes < _QUIET_GRID_BYTES:
+        plans = within(plans, _QUIET_MARGIN * usual.frame_bytes) or [min(plans, key=by_size)]
+    elif usual.frame_bytes <= _MARGIN * width:  # else a general library gains nothing
+        plans = [usual, *within(plans, _MARGIN * usual.frame_bytes)]
+    record = min(later.size for _, seals, _, later in costs if not seals)
+    in_zeros = _ZEROS_RECORDS * record + _ZEROS_INDEX_BYTES + width / aim.steps
+    return min(within(plans, in_zeros) or plans, key=scores.__getitem__)
 
 
 def _costs(
@@ -93,6 +116,7 @@ def _costs(
     if width >= LINE:
         kinds += [DELTAS, PIXELS] if image and has_stage else [DELTAS]
     for kind in kinds:
+        is_calm = False
         bodies = [[series.body(kind, own[:n]) for own in samples] for n in (1, sampled)]
         for seals in (False, True) if has_stage else (False,):
             first, whole = (
@@ -101,8 +125,11 @@ def _costs(
             others = (max(0, total - one) for one, total in zip(first, whole, strict=True))
             later = _Cost(*(own / max(1, sampled - 1) for own in others))
             yield kind, seals, first, later
-            if kind == DELTAS and not seals and policy.is_calm(width, later.size, image=True):
-                del kinds[kinds.index(kind) + 1 :]
+            is_calm |= (
+                kind == DELTAS and not seals and policy.is_calm(width, later.size, image=True)
+            )
+        if is_calm and first.size < _PLAIN_PICTURE * width:
+            return
 
 
 def _cost(series: Series, kind: int, seals: bool, bodies: list[Body], frames: int) -> _Cost:
@@ -115,7 +142,7 @@ def _cost(series: Series, kind: int, seals: bool, bodies: list[Body], frames: in
     return _Cost(size, opening, _LINE * fmean(body.lines for body in bodies))
 
 
-def _time(first: _Cost, later: _Cost, length: int, depth: int, width: int, rows: int) -> float:
+def _time(first: _Cost, later: _Cost, length: float, depth: int, width: int, rows: int) -> float:
     """The time to read `rows` rows. Each chunk is opened whole, and applied from its start."""
     frames = rows + depth - 1
     chunks = 1 + (frames - 1) / length

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from puffer_ext.auto.episodes import Plan, plan_for, stage_for, time_weight
+from puffer_ext.auto.episodes import Aim, Plan, aim_for, plan_for, stage_for
 from puffer_ext.auto.narrower import Narrower
 from puffer_ext.auto.survey import stack_in
 from puffer_ext.codec import Method
@@ -30,7 +30,7 @@ _STACK_SAMPLE = 13
 
 class EpisodeWriter:
     def __init__(self, row: RowType, steps: int, method: Method, is_for_file: bool = False) -> None:
-        self._row, self._method, self._weight = row, method, time_weight(method, is_for_file)
+        self._row, self._method, self._aim = row, method, aim_for(method, steps, is_for_file)
         size = max(1, row.size)
         large = min(_LEAST_PIECE_ROWS, _LARGEST_PIECE_BYTES // size)
         self.piece_rows = max(1, _PIECE_BYTES // size, large)  # the most that `add` should get
@@ -62,7 +62,7 @@ class EpisodeWriter:
             coding = _coding(row, stack, self._method)
             form = form_of(row.shape, row.dtype, json.dumps(coding))
             self._part = part = _Part(narrowing, stack, coding, form, is_image(row, stack))
-        for chunk in part.chunks_of(matrix, self._method, self._weight, self._file.tell()):
+        for chunk in part.chunks_of(matrix, self._method, self._aim, self._file.tell()):
             self._append(chunk)
 
     def finish(self) -> bytes:
@@ -107,15 +107,13 @@ class _Part:
         self._plan: Plan | None = None
         self._pieces = 0
 
-    def chunks_of(self, matrix: np.ndarray, method: Method, weight: float, at: int) -> list[bytes]:
+    def chunks_of(self, matrix: np.ndarray, method: Method, aim: Aim, at: int) -> list[bytes]:
         """Note those rows, whose chunks will start at byte `at`."""
         frames, series, made = self._new_frames(matrix), self._form.series, list[bytes]()
         self.rows += len(matrix)
         if not frames.size:
             return made
-        plan = self._plan or plan_for(
-            frames, self._form.depth, series, method, self._is_image, weight
-        )
+        plan = self._plan or plan_for(frames, self._form.depth, series, method, self._is_image, aim)
         count, start = -(-len(frames) // plan.length), at
         for number in range(count):
             own = frames[number * len(frames) // count : (number + 1) * len(frames) // count]
