@@ -1,11 +1,26 @@
-"""How many processes can run at once without taking each other's time."""
+"""This process's cgroups, and how many processes can run without taking each other's time."""
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 _OWN_GROUPS, _GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def own_cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroups and their parents, and whether each is of version 1.
+    A container has only the root.
+    """
+    lines = []
+    with suppress(OSError):
+        lines = _OWN_GROUPS.read_text().splitlines()
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own, root = Path(path.lstrip("/")), _GROUP_ROOT / (controller if controllers else "")
+            yield from ((root / group, bool(controllers)) for group in (own, *own.parents))
 
 
 def usable_cores() -> int:
@@ -13,13 +28,7 @@ def usable_cores() -> int:
     counts = [
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ]
-    folders = []
-    with suppress(OSError):
-        for line in _OWN_GROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            folders += [_GROUP_ROOT / controllers / group for group in (own, *own.parents)]
-    for folder in folders:
+    for folder, _ in own_cgroups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroups v2 and v1
             with suppress(OSError, ValueError):  # it is absent, or the quota is "max"
                 quota, period = " ".join((folder / name).read_text() for name in names).split()

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
+from puffer_ext.cores import own_cgroups
 from puffer_ext.forking import unforked
 
 if sys.platform == "linux":
@@ -21,7 +22,6 @@ RESERVE = 64 << 20  # left free when growth is refused, so that sampling and sav
 _WORTH_CHECKING = 1 << 24
 _RECENT_SECONDS = 5.0
 UNASKED_SHARE = 16  # of the free memory, which may be taken before the system is asked again
-_OWN_GROUPS, _GROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # Past `high` a process is not killed, but is slowed to a crawl.
 _LIMITS_V2 = (
     ("max", "current", "memory"),
@@ -79,7 +79,7 @@ def address_room() -> int:
 def _container_room(swap: int) -> int:
     """Each of a process's cgroups may limit its memory, its swap, or under v1 their sum."""
     memory, both = sys.maxsize, sys.maxsize
-    for group, is_v1 in _groups():
+    for group, is_v1 in own_cgroups("memory"):
         cached = partial(_cached, group, "total_" if is_v1 else "")
         for limit, usage, kind in _LIMITS_V1 if is_v1 else _LIMITS_V2:
             with suppress(OSError, ValueError):  # it is not mounted, or its limit is "max"
@@ -91,18 +91,6 @@ def _container_room(swap: int) -> int:
                 else:
                     memory = min(memory, left + cached())
     return min(memory + swap, both)
-
-
-def _groups() -> Iterator[tuple[Path, bool]]:
-    """The folders of this process's cgroups and their parents. A container has only the root."""
-    lines = []
-    with suppress(OSError):
-        lines = _OWN_GROUPS.read_text().splitlines()
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            own, root = Path(path.lstrip("/")), _GROUP_ROOT / ("memory" if controllers else "")
-            yield from ((root / group, bool(controllers)) for group in (own, *own.parents))
 
 
 def _left(group: Path, limit: str, usage: str) -> int:

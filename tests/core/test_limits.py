@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
+from puffer_ext import cores
 from puffer_ext.memory import limits, mappings
 from puffer_ext.memory.region import SparseRegion
 
@@ -44,8 +45,8 @@ def test_the_tightest_limit_counts_with_its_cache_and_swap(
         (tmp_path / group).mkdir(parents=True, exist_ok=True)
         for name, value in files.items():
             (tmp_path / group / name).write_text(f"{value}\n")
-    monkeypatch.setattr(limits, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(limits, "_GROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cores, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(cores, "_GROUP_ROOT", tmp_path)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=5000))
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=7))
     assert limits.headroom() == (
