@@ -37,6 +37,10 @@ class Encoding(NamedTuple):
     def under(self, narrowing: Narrowing | None) -> "Encoding":
         return self._replace(narrowing=narrowing)
 
+    def for_another_store(self) -> "Encoding":
+        """A narrowing's table grows as rows are written, so no two stores may share one."""
+        return self.under(self.narrowing and self.narrowing.copy())
+
 
 DENSE, DELTA, FRAMES, PIXELS, SPRITES = map(Encoding, Codec)
 

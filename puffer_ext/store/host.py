@@ -79,8 +79,7 @@ class HostStore(PartedStore):
 
     def _empty_like(self) -> "HostStore":
         """An empty store with the same sizes, whose first rows get this one's current encoding."""
-        encoding = self._parts.current.encoding
-        encoding = encoding.under(encoding.narrowing and encoding.narrowing.copy())
+        encoding = self._parts.current.encoding.for_another_store()
         sizes = self.steps, self.envs, self.shape, self.dtype
         return HostStore(*sizes, self.method, self.columns, self.folder, encoding)
 
@@ -289,8 +288,21 @@ class HostStore(PartedStore):
         else:
             meta, arrays = self.export()
             fresh = self.from_state(meta, {name: whole(array) for name, array in arrays.items()})
+        self._take_bytes(fresh)
+
+    def take_rows_of(self, other: "HostStore") -> None:
+        """Have the rows of a loaded store of the same sizes, which must not be used afterwards."""
+
+        def take() -> None:
+            self._backlog.close()
+            self.method = other.method
+            self._take_bytes(other)
+
+        self.ledger().overwrite(range(self.grid.slots), partial(self._change, take))
+
+    def _take_bytes(self, other: "HostStore") -> None:
         names = "_scratch", "_upkeep", "_parts", "_guard", "_forecast"
-        vars(self).update({name: vars(fresh)[name] for name in names})
+        vars(self).update({name: vars(other)[name] for name in names})
 
     # Reading.
 

@@ -242,8 +242,7 @@ class SegmentStore(PartedStore):
 
     def _unite_parts(self) -> None:
         """Put all rows in one new part. That leaves the old ones as they are, for any twin."""
-        old, encoding = self._parts, self._parts.current.encoding
-        encoding = encoding.under(encoding.narrowing and encoding.narrowing.copy())
+        old, encoding = self._parts, self._parts.current.encoding.for_another_store()
         chooser = self._new_chooser(encoding.narrowing)
         if (engine := self._coded_again(old.read, encoding)) is None:
             chooser = self._new_chooser(None)

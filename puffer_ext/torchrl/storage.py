@@ -34,7 +34,7 @@ from puffer_ext.errors import UsageError, warn_caller
 from puffer_ext.files import checks, container
 from puffer_ext.files.stores import read_stores, write_stores
 from puffer_ext.memory.scratch import checked_folder
-from puffer_ext.store import Stats, Store, sum_stats
+from puffer_ext.store import HostStore, Stats, Store, sum_stats
 from puffer_ext.torchrl import leaves
 from puffer_ext.torchrl.checksums import checksums_in, require_unchanged
 from puffer_ext.torchrl.leaves import Key
@@ -258,6 +258,7 @@ class CompressedStorage(LazyTensorStorage):
                         f"it has {store.steps * store.envs:,} steps, and this storage has room for "
                         f"{math.prod(lead + inner_steps):,}. Give it the same max_size and ndim."
                     )
+                store = self._in_place_of([*map(tuple, keys)], store)
                 tensors |= _tensors(map(tuple, keys), store, stub, lead, inner_steps)
             self._storage, self.initialized = leaves.replaced(small._storage, tensors), True
             if self.device == "auto":
@@ -265,6 +266,14 @@ class CompressedStorage(LazyTensorStorage):
         self.max_size, self._len = small.max_size, small._len
         if hasattr(self, "_bump_mutation_revision"):  # Samplers of recent TorchRLs cache by it.
             self._bump_mutation_revision()
+
+    def _in_place_of(self, keys: list[Key], loaded: Store) -> Store:
+        """TorchRL loads into the tensors that it has, so views of those show the loaded rows."""
+        own = next((rows.store for rows, held in self._groups().items() if held == keys), None)
+        if isinstance(own, HostStore) and isinstance(loaded, HostStore) and own.grid == loaded.grid:
+            own.take_rows_of(loaded)
+            return own
+        return loaded
 
     def _share_memory_(self) -> None:
         """For a dataset, whose forked workers share the small keys and inherit the rest."""

@@ -251,6 +251,20 @@ def test_it_loads_its_own_and_stocks_and_goes_on(ndim, route, saved, used, tmp_p
     assert_same_samples(loaded, pair[1])
 
 
+@pytest.mark.parametrize("route", [by_state_dict, by_folder])
+def test_views_that_are_held_across_a_load_show_and_change_the_loaded_rows(route, tmp_path):
+    found = []
+    for number, (saved, used) in enumerate(zip(buffers(), buffers(), strict=True)):
+        saved.extend(steps(0, 30))
+        used.extend(steps(500, 35))
+        lazy, lent = used.storage[2:6]["pixels"], used.storage[7]["next", "pixels"].numpy()
+        route(saved, used, tmp_path / str(number))
+        lazy[0], lent[0] = 3, 4
+        batch = used.storage[torch.arange(30)]
+        found.append([lazy.clone(), torch.tensor(lent), batch["pixels"], batch["next", "pixels"]])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("route", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_a_copy_stays_compressed(route):
     ours, stock = buffers()
