@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.compiler import is_dynamo_compiling
 
 from puffer_ext.arrays import torch_functions as known
 from puffer_ext.arrays.nesting import map_nested
@@ -82,6 +83,11 @@ class Decoded:
         return map_nested(guard, result)
 
 
+def eagerly(function: Any, *arguments: Any) -> Any:
+    """Out of `torch.compile`'s sight. As a decorator, this would slow down every other call."""
+    return torch.compiler.disable(function)(*arguments)
+
+
 def _bytes_of(block: Tensor) -> Tensor:
     return block.reshape(-1).contiguous().view(torch.uint8)
 
@@ -95,8 +101,12 @@ class GuardedTensor(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if is_dynamo_compiling():
+            return eagerly(cls.__torch_function__, function, types, args, kwargs)
         if not all(issubclass(kind, cls) or kind is Tensor for kind in types):
             return NotImplemented
+        if function in known.AS_NO_VIEW:
+            return known.AS_NO_VIEW[function]
         if function in known.DATA:
             function = Tensor.detach
         kwargs, copies = kwargs or {}, dict[Decoded, None]()

@@ -20,8 +20,8 @@ from puffer_ext.arrays.layout import Layout, Shape, dense_strides
 from puffer_ext.arrays.nesting import map_nested
 from puffer_ext.arrays.sealing import Sealed
 from puffer_ext.arrays.selection import (
-    Selection,
     along_axis,
+    change_rows,
     read_block,
     run_to_write,
     select,
@@ -109,9 +109,8 @@ class StoredArray(NDArrayOperatorsMixin):
     def flags(self) -> Any:
         """Those of the dense array, from one whose memory is never touched."""
         blank, is_writable = np.empty(1, self.dtype), not self.store.is_read_only
-        return np.lib.stride_tricks.as_strided(
-            blank, self.shape, self.strides, writeable=is_writable
-        ).flags
+        like = np.lib.stride_tricks.as_strided(blank, self.shape, self.strides, False, is_writable)
+        return _Flags(like.flags, self.setflags)
 
     def setflags(self, write: bool | None = None) -> None:
         if write is not None and bool(write) == self.store.is_read_only:
@@ -209,7 +208,7 @@ class StoredArray(NDArrayOperatorsMixin):
         if isinstance(index, str):
             np.asarray(self)[index] = value
             return None
-        slots, within, is_view = selection = select(self.layout, index)
+        slots, within, is_view = select(self.layout, index)
         if within is None and slots.size > 1:
             write_block(store, slots, self._broadcast(value, slots.shape + self.layout.item))
         elif within is not None and is_view and not store.is_read_only:
@@ -217,7 +216,8 @@ class StoredArray(NDArrayOperatorsMixin):
             view_of_slots(store, self.layout, slots)[within] = value
             store.settle(slots)
         else:
-            store.alone(self._change_rows, selection._replace(is_view=False), value)
+            within = (...,) if within is None else within
+            change_rows(store, self.layout, slots, lambda block: block.__setitem__(within, value))
         return slots
 
     def _copy_in_pieces(self, index: Any, value: "StoredArray") -> Slots | None:
@@ -233,11 +233,6 @@ class StoredArray(NDArrayOperatorsMixin):
 
         selected = partial(select, self.layout, index)
         return copied_in_pieces(self.store, self.layout, selected, value.store, value.layout, copy)
-
-    def _change_rows(self, selection: Selection, value: Any) -> None:
-        block = read_block(self.store, self.layout, selection)
-        block[... if selection.within is None else selection.within] = value
-        write_block(self.store, selection.slots, block)
 
     def _broadcast(self, value: Any, shape: Shape) -> np.ndarray:
         """The value as NumPy would assign it, but never spread out or cast in one piece."""
@@ -364,6 +359,29 @@ class StoredArray(NDArrayOperatorsMixin):
     def _is_copied_dense(self) -> bool:
         """A buffer's array is, apart from its buffer, and so is a small view."""
         return self._shared is None or self._shared.is_copied_dense(self.layout)
+
+
+class _Flags:
+    """NumPy's flags, except that `writeable` is set on the array itself, which may refuse."""
+
+    def __init__(self, flags: Any, set_writable: Callable[[bool], None]) -> None:
+        vars(self).update(_flags=flags, _set_writable=set_writable)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._flags, name)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._flags[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("writeable", "WRITEABLE", "W"):
+            raise UsageError(f"A compressed array cannot have its flag {name!r} set. Use a copy.")
+        self._set_writable(value)
+
+    __setitem__ = __setattr__
+
+    def __repr__(self) -> str:
+        return repr(self._flags)
 
 
 def restore(shared: Shared, layout: tuple[Any, ...]) -> StoredArray:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from puffer_ext.errors import UsageError
-
-MOST_DEPTH = 64  # part of the format of files
+from puffer_ext.files.nests import MOST_DEPTH
 
 
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
@@ -44,19 +43,21 @@ def map_nest(
         try:
             return function(argument)
         except UsageError as error:
-            raise UsageError(f"At {place}: {error}") if path else error from None
+            raise UsageError(f"At {place()}: {error}") if path else error from None
 
     def inner(key: Any) -> Any:
         return map_nest(leaf, value[key], join, (*path, key), (*above, value))
 
-    place = f"{'/'.join(map(str, path))!r:.200}"
+    def place() -> str:
+        return f"{'/'.join(map(str, path))!r:.200}"
+
     if not (isinstance(value, list | tuple) or is_mapping(value)):
         return named(leaf, value)
     if any(value is outer for outer in above):
-        raise UsageError(f"The nest contains itself at {place}. Take that entry out.")
+        raise UsageError(f"The nest contains itself at {place()}. Take that entry out.")
     if len(above) >= MOST_DEPTH:
         raise UsageError(
-            f"The nest is over {MOST_DEPTH} levels deep at {place}, or links back to itself. "
+            f"The nest is over {MOST_DEPTH} levels deep at {place()}, or links back to itself. "
             "Flatten it."
         )
     if isinstance(value, list | tuple):

@@ -79,7 +79,7 @@ class SegmentRows(TensorRows):
 
     def read(self, slots: np.ndarray) -> Tensor:
         self.wait()
-        return self._typed(torch.from_numpy(self.store.read(slots))).to(self.device)
+        return self.typed(torch.from_numpy(self.store.read(slots))).to(self.device)
 
     def read_segments(self, layout: Layout, index: Any) -> Tensor | None:
         if isinstance(index, list | np.ndarray) and np.asarray(index).dtype.kind == "i":
@@ -97,7 +97,7 @@ class SegmentRows(TensorRows):
             return data.view(-1).view(self.dtype).view(shape)
         require_room(store, layout, index.numel() * store.steps)
         batch = torch.from_numpy(store.read_segments(on_host()).reshape(shape))
-        return self._typed(batch).to(self.device)
+        return self.typed(batch).to(self.device)
 
     def write(self, slots: range | np.ndarray, *blocks: Tensor) -> None:
         if self._writer:

@@ -5,6 +5,7 @@ The second half is left to NumPy or torch, so each gives its own result and its 
 
 import math
 import operator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -268,6 +269,25 @@ def write_block(store: Store, slots: np.ndarray, *columns: Any) -> None:
             store.write_pairs(distinct[part], *rows)
         else:
             store.write(compact(distinct[part]), *rows)
+
+
+def change_rows(
+    store: Store, layout: Layout, slots: np.ndarray, change: Callable[[np.ndarray], object]
+) -> None:
+    """Let `change` write to a copy of the rows in those distinct slots, and store it."""
+
+    def read_and_write() -> None:
+        block = read_block(store, layout, Selection(slots, None, False))
+        before = block.copy() if store.loans and store.loans.out else None
+        change(block)
+        if before is None or not (store.loans and block.size):
+            return write_block(store, slots, block)
+        old, new = (own.reshape(slots.size, -1).view(np.uint8) for own in (before, block))
+        is_left = ~store.loans.patch(slots.ravel(), old, new)
+        if is_left.any():
+            write_block(store, slots.ravel()[is_left], block.reshape(-1, *layout.item)[is_left])
+
+    store.alone(read_and_write)
 
 
 def _apart_from(loans: Loans, block: Any) -> Any:

@@ -19,7 +19,7 @@ from typing_extensions import Self
 from puffer_ext.arrays import growing, on_device, processes
 from puffer_ext.arrays import torch_functions as known
 from puffer_ext.arrays.copying import copied_in_pieces
-from puffer_ext.arrays.guard import Decoded
+from puffer_ext.arrays.guard import Decoded, eagerly
 from puffer_ext.arrays.layout import Layout, Shape
 from puffer_ext.arrays.nesting import map_nested
 from puffer_ext.arrays.sealing import Sealed
@@ -28,6 +28,7 @@ from puffer_ext.arrays.selection import (
     Selection,
     along_axis,
     before_decoding,
+    change_rows,
     require_room,
     run_to_write,
     select,
@@ -76,7 +77,7 @@ class StoredTensor(Tensor):
 
     def __getitem__(self, index: Any) -> Tensor:
         if is_dynamo_compiling():
-            return _eagerly(StoredTensor.__getitem__, self, index)
+            return eagerly(StoredTensor.__getitem__, self, index)
         rows = self._rows
         if rows.has_views and (view := self._sliced(index)):
             return StoredTensor.of(rows, view, self._blank[index])
@@ -99,7 +100,7 @@ class StoredTensor(Tensor):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if is_dynamo_compiling():
-            return _eagerly(StoredTensor.__setitem__, self, index, value)
+            return eagerly(StoredTensor.__setitem__, self, index, value)
         rows, layout = self._rows, self._layout
         if type(value) is not Tensor:
             is_own = isinstance(value, StoredTensor) and value._rows is rows
@@ -149,7 +150,7 @@ class StoredTensor(Tensor):
             self._lent(slots)[_in_torch(within)] = value
             return rows.store.settle(slots)
         if within is not None:
-            return self._store.alone(self._change_rows, slots, _in_torch(within), value)
+            return self._change_rows(slots, _in_torch(within), value)
         if isinstance(value, Tensor) and value.dtype is rows.dtype:
             with suppress(RuntimeError):  # the general way takes it, or raises torch's own error
                 block = value.expand(shape)
@@ -163,9 +164,17 @@ class StoredTensor(Tensor):
         rows.write(slots, block)
 
     def _change_rows(self, slots: np.ndarray, within: tuple[Any, ...], value: Any) -> None:
-        block = self._read(Selection(slots, None, False))
-        block[within] = value
-        self._rows.write(slots, block)
+        def on_host(block: np.ndarray) -> None:
+            self._rows.typed(torch.from_numpy(block))[within] = value
+
+        def anywhere() -> None:
+            block = self._read(Selection(slots, None, False))
+            block[within] = value
+            self._rows.write(slots, block)
+
+        if self._rows.can_lend:
+            return change_rows(self._store, self._layout, slots, on_host)
+        self._store.alone(anywhere)
 
     def _write_rows(self, slots: np.ndarray, block: Tensor) -> None:
         if block.requires_grad:
@@ -265,7 +274,7 @@ class StoredTensor(Tensor):
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if is_dynamo_compiling():
-            return _eagerly(cls.__torch_function__, function, types, args, kwargs)
+            return eagerly(cls.__torch_function__, function, types, args, kwargs)
         kwargs = kwargs or {}
         if function in known.DESCRIBING:
             with torch._C.DisableTorchFunctionSubclass():
@@ -467,11 +476,6 @@ def _unsupported(action: str) -> UsageError:
     return UsageError(
         f"A compressed tensor cannot {action}. Use its `clone()`, which is an ordinary tensor."
     )
-
-
-def _eagerly(function: Any, *arguments: Any) -> Any:
-    """Out of `torch.compile`'s sight. As a decorator, this would slow down every other call."""
-    return torch.compiler.disable(function)(*arguments)
 
 
 def _as_number(part: Any) -> Any:

@@ -42,7 +42,7 @@ class TensorRows(Shared):
         """Rows on loan as a tensor that autograd treats as a view of a dense one."""
         with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
             tensor = self._counter(layout).detach()
-            tensor.data = self._typed(torch.from_numpy(loan))
+            tensor.data = self.typed(torch.from_numpy(loan))
             # torch refuses to write a value that needs a gradient to a view that was made so.
             return tensor.view_as(tensor)
 
@@ -62,11 +62,11 @@ class TensorRows(Shared):
 
     def read(self, slots: np.ndarray) -> Tensor:
         """(*slots.shape, *obs)"""
-        return self._typed(self._reader.read(self.current_store(), slots, self.device))
+        return self.typed(self._reader.read(self.current_store(), slots, self.device))
 
     def read_pair(self, slots: np.ndarray) -> list[Tensor]:
         """The batches in (2, count) slots, obs above next_obs."""
-        return [*map(self._typed, self._reader.read_pair(self.store, slots, self.device))]
+        return [*map(self.typed, self._reader.read_pair(self.store, slots, self.device))]
 
     def read_segments(self, layout: Layout, index: Any) -> Tensor | None:
         """The whole segments that an index picks, for rows that have any."""
@@ -85,7 +85,7 @@ class TensorRows(Shared):
         if self.stepping:
             self.stepping.note(slots)
 
-    def _typed(self, batch: Tensor) -> Tensor:
+    def typed(self, batch: Tensor) -> Tensor:
         return batch if self.dtype is self._held_as else batch.view(self.dtype)
 
     def _for_store(self, block: Tensor) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from puffer_ext.engines.checks import as_damage, describe_dtype, dtype_from, require
 from puffer_ext.errors import UsageError
 
-_MOST_DEPTH = 64
+MOST_DEPTH = 64  # part of the format
 _PAIR = struct.Struct("<dd")
 _DECODERS: dict[str, Callable[..., Any]] = {
     "int": lambda digits: int(digits, 16),
@@ -54,7 +54,7 @@ def decoded(node: Any, arrays: int, array: Callable[[int], Any], depth: int = 0)
         return array(node)
     if node is None or type(node) in (bool, str):
         return node
-    require(depth <= _MOST_DEPTH, "its nest is too deep")
+    require(depth <= MOST_DEPTH, "its nest is too deep")
     if type(node) is dict:
         return {key: decoded(item, arrays, array, depth + 1) for key, item in node.items()}
     with as_damage():

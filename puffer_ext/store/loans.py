@@ -21,6 +21,7 @@ import numpy as np
 from xxhash import xxh3_128_digest as digest_of
 
 from puffer_ext.errors import UsageError
+from puffer_ext.forking import unforked
 from puffer_ext.memory.mappings import PAGE
 from puffer_ext.memory.slots import Slots, as_array, compact, runs
 from puffer_ext.memory.window import Window, new_window
@@ -106,6 +107,26 @@ class Loans:
     def overwrite(self, slots: Slots, write: Callable[[], T]) -> T:
         """Make a write to the store, and show it in the loans."""
         return self._lock.update_loans(self._overwrite, slots, write)
+
+    def patch(self, slots: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Of rows that change from `before` to `after`, as (slots, size) bytes, give those on loan
+        only the bytes that differ. That undoes nothing that other threads write to them meanwhile.
+        Returns which of them are on loan, and so are done.
+        """
+
+        def patch() -> np.ndarray:
+            places = self._order.places(slots)
+            is_lent = np.isin(places, [place for place, _ in self._lent_among(slots)])
+            for n in np.flatnonzero(is_lent).tolist():
+                start = self._origin + places.item(n) * self._size
+                assert self._window
+                with unforked:  # as in `Window.put`
+                    row = np.frombuffer(self._window.view(start, start + self._size), np.uint8)
+                    np.copyto(row, after[n], where=after[n] != before[n])
+            self._settle(slots[is_lent])
+            return is_lent
+
+        return self._lock.update_loans(patch)
 
     def reorder(self, change: Callable[[], None]) -> None:
         """Make a change to the store's order, which moves each row's place."""

@@ -58,7 +58,9 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("dtype", [np.int32, torch.int32])
-@pytest.mark.parametrize("writers", ["index index", "view view", "batch batch", "index view"])
+@pytest.mark.parametrize(
+    "writers", ["index index", "view view", "batch batch", "index view", "batch view"]
+)
 def test_threads_that_write_halves_of_one_row_lose_nothing(writers, dtype):
     array, barrier = puffer_ext.zeros(300, (2, 40), dtype), threading.Barrier(2)
 
@@ -69,6 +71,25 @@ def test_threads_that_write_halves_of_one_row_lose_nothing(writers, dtype):
 
     together(*(partial(write, writer, half) for half, writer in enumerate(writers.split())))
     assert (np.asarray(array[[*range(300)]]) == np.arange(1, 301)[:, None, None]).all()
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_write_to_part_of_a_batch_undoes_no_write_through_a_view(is_dropped, any_window):
+    array = puffer_ext.zeros(4, 6, np.uint8)
+    views = [array[1]]
+
+    class WritesMeanwhile:
+        """It is converted between the read of the batch and its write, as a thread might run."""
+
+        def __int__(self):
+            views[0][5] = 9
+            if is_dropped:
+                views.clear()
+            return 7
+
+    array[[1, 3], 0] = np.array(WritesMeanwhile())
+    assert array[[1, 3]].tolist() == [[7, 0, 0, 0, 0, 9], [7, 0, 0, 0, 0, 0]]
+    assert is_dropped or views[0].tolist() == [7, 0, 0, 0, 0, 9]
 
 
 def test_a_thread_that_holds_rows_undoes_no_write_to_their_neighbours():

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 import xxhash
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -134,6 +135,37 @@ def test_a_tensor_gives_a_tensor(dtype):
         for index in (3, slice(5, 20), torch.tensor([9, 2, 9]), (4, 1)):
             torch.testing.assert_close(own[index], dense[index].detach(), rtol=0, atol=0)
     assert size(episode) < episode.stats()["held_bytes"] + 500
+
+
+def test_a_compiled_function_takes_its_slices():
+    dense = torch.arange(4000.0).reshape(40, 100)
+    episode, doubled = compress(dense), torch.compile(lambda rows: rows * 2, backend="eager")
+    for index in (slice(3, 5), 7):
+        assert torch.equal(doubled(episode[index]), dense[index] * 2)
+
+
+@pytest.mark.parametrize("order", ["channel-last", "stack, channel-first"])
+def test_a_still_camera_takes_no_more_than_in_zeros(order):
+    random = np.random.default_rng(0)
+    frames = np.repeat(random.integers(256, size=(1, 1, 3, 64, 64), dtype=np.uint8), 600, axis=0)
+    for step, frame in enumerate(frames):
+        frame[..., 20:26, step % 50 :][..., :6] = random.integers(256, size=(3, 6, 6))
+    dense = ORDERS[order](frames)[:, 0]
+    ring = puffer_ext.zeros(len(dense), dense.shape[1:], dense.dtype)
+    ring[:] = dense
+    assert_exact(episode := compress(dense), dense)
+    assert size(episode) <= ring.stats()["held_bytes"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_quiet_grid_with_rare_screens_takes_less_than_in_blocks_of_zstd(seed):
+    """As NetHack's terminal, whose menus come and go where a sample may not look."""
+    random = np.random.default_rng(seed)
+    screens = np.where(random.random((4, 24, 80)) < 0.2, random.integers(127, size=(4, 24, 80)), 32)
+    dense = screens[random.integers(4, size=900) * (random.random(900) < 0.02)].astype(np.uint8)
+    dense[np.arange(900), 12, np.cumsum(random.integers(-1, 2, 900)) % 80] = 64
+    blocks = (zstandard.compress(dense[at : at + 68].tobytes(), 1) for at in range(0, 900, 68))
+    assert size(compress(dense)) < sum(map(len, blocks))
 
 
 def test_lists_and_compressed_arrays_are_taken_too():

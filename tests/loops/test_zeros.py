@@ -371,6 +371,10 @@ def test_rarer_calls_do_as_a_dense_arrays_or_are_refused():
     assert torch.equal(ours.clone(), dense)
     with pytest.raises(UsageError, match="setflags"):
         puffer_ext.zeros(4, 3, "f4").setflags(write=False)
+    with pytest.raises(UsageError, match="setflags"):
+        puffer_ext.zeros(4, 3, "f4").flags.writeable = False
+    with pytest.raises(UsageError, match="setflags"):
+        puffer_ext.compress(np.ones((4, 3))).flags["WRITEABLE"] = True
 
 
 def test_a_dtype_with_titles_comes_back(tmp_path):
