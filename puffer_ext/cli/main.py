@@ -19,7 +19,7 @@ COMMANDS = {
     "envs": "list the envs that can be trained here, and why the rest cannot",
     "probe": "measure what compression would save and cost on an env",
     "compress": "convert an HDF5, zarr or .npz dataset to a file that opens in place",
-    "inspect": "describe a saved buffer or recording, and check that it is whole",
+    "inspect": "describe saved arrays, a buffer or a recording, and check that it is whole",
     "compile": "compile every host kernel now, so that no run stops for one",
     "setup": "build and install PufferLib against the installed torch",
     "link": "make this environment's `puffer` command use compressed storage",

@@ -96,16 +96,13 @@ def as_damage() -> Iterator[None]:
 
 def checked_array(arrays: Arrays, name: str, dtype: DTypeLike, *shape: int | None) -> Sliceable:
     """An axis that is given as None may have any length."""
-    if name not in arrays:
-        raise DamagedDataError(f"the array {name!r} is missing")
+    require(name in arrays, f"the array {name!r} is missing")
     array = arrays[name]
     fits = len(array.shape) == len(shape) and array.dtype == dtype
-    if not (
-        fits and all(want in (None, own) for want, own in zip(shape, array.shape, strict=True))
-    ):
-        raise DamagedDataError(
-            f"the array {name!r} is {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}"
-        )
+    fits = fits and all(want in (None, own) for want, own in zip(shape, array.shape, strict=True))
+    if not fits:  # tested here, as the message takes time to make
+        found = f"{array.dtype} {array.shape}"
+        require(False, f"the array {name!r} is {found}, not {np.dtype(dtype)} {shape}")
     return array
 
 

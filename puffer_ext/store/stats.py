@@ -15,7 +15,7 @@ class Stats(TypedDict):
             until they are overwritten.
         host_bytes: The held bytes that are in RAM.
         device_bytes: Those on a GPU.
-        disk_bytes: Those in `storage_dir`.
+        disk_bytes: Those in `storage_dir`, or in a file that is opened in place.
         codec_seconds: The time spent writing and reading, without compiling.
     """
 

@@ -274,7 +274,7 @@ def test_a_state_with_a_wrong_number_is_refused_or_is_safe_to_use(states, data):
     try:
         store = HostStore.from_state(meta, arrays)
     except DamagedDataError as error:
-        assert "damaged" in str(error) or "the array" in str(error)
+        assert "damaged" in str(error)
     else:
         assert column_of(store, 0)[:70].shape == (70, 2, 3, 200)
         extend(store, stacked(drifting(1, 81, (2, 1, 200), 0.02), 3, 2))

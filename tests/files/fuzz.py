@@ -1,8 +1,6 @@
 """Feeds mutated files to the readers. test_fuzz.py runs a few cases; for a long run:
 
-    NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR="$(mktemp -d)" python -m tests.files.fuzz --seconds 600
-
-The empty cache makes numba compile its kernels again, with the bounds checks in them.
+    NUMBA_BOUNDSCHECK=1 python -m tests.files.fuzz --seconds 600
 """
 
 import argparse

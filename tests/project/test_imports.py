@@ -26,6 +26,8 @@ LAYERS = [
     ["cli"],
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer}
+# Each reader of an earlier format belongs to the layer that calls it, and is only kept apart.
+LEGACY = {"state_v1": "store", "two_stores": "files", "orders": "arrays"}
 CORE = "codec", "memory", "engines", "auto"
 SCRIPT_GUARD = "__name__ == '__main__'"
 SOURCES = sorted(
@@ -41,6 +43,8 @@ def part_of(module):
     part = rest.partition(".")[0]
     if not part or part.startswith("__"):
         return None
+    if part == "legacy":
+        return LEGACY.get(rest.partition(".")[2].partition(".")[0], part)
     return "trainer" if part in ("pufferl", "vector") else part
 
 
@@ -66,8 +70,7 @@ def all_imports(guards=(SCRIPT_GUARD,)):
 
 def points_the_wrong_way(module, name):
     source, target = part_of(module), part_of(name)
-    # Each reader of an earlier format belongs to the layer that calls it, and is only kept apart.
-    if target is None or target == source or "legacy" in (source, target):
+    if target is None or target == source:
         return False
     if source is None:  # the root offers the arrays, and imports them when they are first used
         return target not in ("arrays", "forking")
@@ -84,6 +87,8 @@ def test_imports_point_one_way():
         ("puffer_ext.codec.x", "from ..store import HostStore", True),
         ("puffer_ext.files.x", "def f():\n    from puffer_ext import device", True),
         ("puffer_ext.codec.x", "if TYPE_CHECKING:\n    import puffer_ext.store", True),
+        ("puffer_ext.legacy.state_v1", "from puffer_ext.files import container", True),
+        ("puffer_ext.store.x", "from puffer_ext.legacy import orders", True),
         ("sb3_bridge.x", "import puffer_ext.pufferl", True),
         ("puffer_ext.__init__", "from puffer_ext import store", True),
         ("puffer_ext.store.x", "from puffer_ext.codec import parse_method", False),
