@@ -7,11 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puffer_ext.arrays.ndarray import column_of
-from puffer_ext.auto.policy import STAGED, Measurement, PixelCost, choose, sampled, streamed
+from puffer_ext.auto.policy import (
+    STAGED,
+    Measurement,
+    PixelCost,
+    choose,
+    sampled,
+    streamed,
+    with_sprites,
+)
 from puffer_ext.auto.survey import stack_in
 from puffer_ext.engines.chunks.engine import ChunksEngine
 from puffer_ext.engines.dense import DenseEngine
-from puffer_ext.engines.encoding import DELTA, DENSE, FRAMES, PIXELS
+from puffer_ext.engines.encoding import DELTA, DENSE, FRAMES, PIXELS, Codec
 from puffer_ext.engines.frames.engine import FramesEngine
 from puffer_ext.engines.rows import RowType
 from puffer_ext.store import HostStore
@@ -206,3 +214,20 @@ def test_zstd_comes_and_goes_chunk_by_chunk():
     names = [meta["parts"][0]["codecs"][codec] for codec in arrays["0/chunks"][:, 0]]
     assert {"delta", "delta+zstd3"} <= set(names)
     assert store.stats()["held_bytes"] < busy.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    ("share", "distinct", "current", "actual", "is_grey", "is_tried"),
+    [
+        (0.25, 0.5, Codec.PIXELS, 0.32, True, False),  # the busiest of Atari
+        (0.05, 0.5, Codec.FRAMES, 1, True, False),  # uncoded frames say nothing of a codec
+        (0.45, 0.5, Codec.PIXELS, None, True, True),
+        (0.06, 0.5, Codec.DELTA, None, False, True),
+        (0.06, 0.1, Codec.PIXELS, None, False, False),  # most frames come again, as in MiniGrid
+    ],
+)
+def test_sprites_are_tried_only_on_busy_frames(share, distinct, current, actual, is_grey, is_tried):
+    width = 84 * 84
+    measured = Measurement(width, 4, 1, distinct, width, PixelCost(share * width, width, 100))
+    found = with_sprites(measured, current, actual and actual * width, 2, is_grey, lambda: 100)
+    assert (found.sprite_bytes is not None) is is_tried

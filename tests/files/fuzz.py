@@ -1,6 +1,6 @@
 """Feeds mutated files to the readers. test_fuzz.py runs a few cases; for a long run:
 
-    NUMBA_BOUNDSCHECK=1 python -m tests.files.fuzz --seconds 600
+NUMBA_BOUNDSCHECK=1 python -m tests.files.fuzz --seconds 600
 """
 
 import argparse
