@@ -85,7 +85,8 @@ class Chooser:
         )
         self._next_stack_look = self._next_survey = 0  # in batches
         self._surveyed_size = 0.0
-        self._next_sprite_trial, self._sprite_trials = 0, deque[float](maxlen=2)  # in rows; bytes
+        self._next_sprite_trial = 0  # in rows
+        self._sprite_trials = deque[float](maxlen=2)  # the record sizes that the latest ones found
         self._proposed: Encoding | None = None  # by the last survey, and not yet confirmed
 
     @property

@@ -1,7 +1,8 @@
 """How an episode's frames are best cut into chunks and coded, judged from a sample of them.
 
-Among the plans that take no more than a general array library or `zeros` would, the least of
-bytes * time ** weight wins. The time is the geometric mean of two reads': one row, and a run.
+A plan may take no more than a general array library would, nor than `zeros` if any plan manages
+that. Among those, the least of bytes * time ** weight wins. The time is the geometric mean of two
+reads': one row, and a run.
 As in `policy`, times are estimates in nanoseconds, and nothing that is stored depends on them.
 """
 
@@ -26,11 +27,11 @@ _MARGIN = 0.92  # by which another plan must seem smaller, as a sample misleads
 # Where a grid of symbols comes to a few bytes a step, rare events such as a new screen make up its
 # size, and a sample misses them. Longer chunks of it cost little time, so the margin is wide.
 _WIDEST_GRID, _QUIET_GRID_BYTES, _QUIET_MARGIN = 4096, 64, 0.7
-# `zeros` holds so many times a frame's record, as its chains restart, and an index beside it.
+# What `zeros` holds for a frame: its record times a factor for whole frames, and an index entry.
 _ZEROS_RECORDS, _ZEROS_INDEX_BYTES = 1.1, 20
 _SAMPLED_BYTES, _LEAST_SAMPLED, _MOST_CHUNK_BYTES = 96 << 10, 4, 1 << 22
 _CHUNK_INDEX_BYTES = 16
-# Pixel records are not tried on calm deltas, unless a compressor leaves more of the first frame.
+# Calm deltas need no pixel records, if the first frame also compresses to this share of its bytes.
 _PLAIN_PICTURE = 1 / 4
 _CALL, _CHUNK, _COPIED_BYTE, _OPENED_BYTE, _SEALED_BYTE = 6000, 5000, 0.05, 0.07, 3.5
 _DELTA, _DELTA_BYTE, _LINE = 25, 0.6, 15
@@ -116,7 +117,7 @@ def _costs(
     if width >= LINE:
         kinds += [DELTAS, PIXELS] if image and has_stage else [DELTAS]
     for kind in kinds:
-        is_calm = False
+        first_sizes, later_sizes = {}, {}  # by whether the chunk is sealed
         bodies = [[series.body(kind, own[:n]) for own in samples] for n in (1, sampled)]
         for seals in (False, True) if has_stage else (False,):
             first, whole = (
@@ -125,11 +126,11 @@ def _costs(
             others = (max(0, total - one) for one, total in zip(first, whole, strict=True))
             later = _Cost(*(own / max(1, sampled - 1) for own in others))
             yield kind, seals, first, later
-            is_calm |= (
-                kind == DELTAS and not seals and policy.is_calm(width, later.size, image=True)
-            )
-        if is_calm and first.size < _PLAIN_PICTURE * width:
-            return
+            first_sizes[seals], later_sizes[seals] = first.size, later.size
+        if kind == DELTAS and has_stage:
+            is_calm = policy.is_calm(width, later_sizes[False], image=True)
+            if is_calm and first_sizes[True] < _PLAIN_PICTURE * width:
+                return
 
 
 def _cost(series: Series, kind: int, seals: bool, bodies: list[Body], frames: int) -> _Cost:

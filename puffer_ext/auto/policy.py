@@ -45,7 +45,7 @@ _SEALED_CHUNK = 0.7  # what a compressor leaves of calm deltas
 _PIXEL_FRAME_BYTES = 60  # beside a frame's record: its entry, packet header and chain start
 _LEAST_ATLAS_ROWS = 4  # for each env, or its frames would do little but fill new atlases
 # Sprites are tried once other codecs keep this share of a frame. Runs save less in a single plane,
-# and Atari's busiest games, which keep up to a quarter, should not wait for the trial to compile.
+# and the higher share keeps even Atari's busiest games from compiling the sprite kernels.
 _BUSY_FRAME, _BUSY_GREY_FRAME = 1 / 24, 1 / 3
 _ATLAS_SHARE = 0.015  # of the frames, which join the atlas
 _CHAIN_LENGTHS = 1, 2, 4, 8, 16, 32
@@ -170,10 +170,10 @@ def with_sprites(
         return measured._replace(sprite_bytes=(actual + at_best()) / 2)
     if not pixels or 4 * width > MOST_ATLAS_BYTES:
         return measured
-    # Frames that are found again cost no codec anything, and an atlas has to earn its keep.
     fast = min(measured.delta_bytes, pixels.record_bytes)
     if actual and current in (Codec.DELTA, Codec.PIXELS):
         fast = max(fast, actual)
+    # A frame that is found again costs no codec anything, so only the distinct ones count.
     fast *= min(1, columns * (measured.distinct or 0))
     if (
         current is not Codec.SPRITES

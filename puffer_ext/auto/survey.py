@@ -67,7 +67,7 @@ def survey(
     counted = max(2, min(len(sample) // (2 * columns), _COUNTED_STEPS) * columns)
     framing, depth = framing_for(row, stack), stack.frames
     width, (new_frames, distinct, pairs) = row.size // depth, _sharing(sample, framing, counted)
-    if across is not None:
+    if across is not None and len(across) > columns:  # scattered rows may have no step before
         pairs = _sharing(across, framing, columns)[2] or pairs
     pairs = pairs[:: 1 + len(pairs) // (1 + min(_CODED_PAIRS, 1 + _CODED_BYTES // width))]
     if not pairs:
@@ -150,6 +150,6 @@ def _pixel_cost(pairs: list[list[np.ndarray]], geometry: Geometry) -> PixelCost:
     sizes, lines = zip(
         *((min(len(data), geometry.width), lines) for data, lines in records), strict=True
     )
-    # One frame may be far plainer than the others, but none is larger for having a base.
+    # The last frame may be far plainer than the others, which alone take at least their records.
     alone = min(len(encoded(pairs[-1][1], None, geometry)[0]), geometry.width)
     return PixelCost(fmean(sizes), max(alone, fmean(sizes)), fmean(lines))

@@ -264,3 +264,14 @@ def test_a_parent_that_only_appends_takes_no_row_from_its_child(data, tmp_path):
     finally:
         child.kill()
         child.join()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_short_runs_of_noise_at_scattered_places_are_kept(seed):
+    """Most rows are blank, so a sample may have no two steps in a row."""
+    random, dense = np.random.default_rng(seed), np.zeros((4000, 8, 256), np.uint8)
+    array = puffer_ext.zeros(dense.shape[:2], 256, np.uint8)
+    for _ in range(60):
+        index = slice(start := int(random.integers(3980)), start + 20), int(random.integers(8))
+        array[index] = dense[index] = random.integers(256, size=(20, 256), dtype=np.uint8)
+    assert np.array_equal(array[np.arange(4000)], dense)

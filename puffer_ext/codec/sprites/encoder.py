@@ -195,7 +195,7 @@ def join(
 
 
 def least_bytes(frames: np.ndarray, geometry: Geometry) -> float:
-    """The median record among the last of some frames, with all the others in the atlas.
+    """The median record among the last of some frames, with the earlier ones in the atlas.
 
     The last ones stay out of it, or a frame that only drifts would seem to cost one step's change.
     """

@@ -133,9 +133,9 @@ def draw(space: Bytes, sheet: Sheet, size: int, atlas: Bytes, used: int) -> int:
 
 
 @inline
-def copy_frame(space: Bytes, sheet: Sheet, out: Bytes, to: int, joins: bool) -> None:
-    """The frame that was drawn. With `joins` it has three planes, and they are interleaved."""
-    if joins:
+def copy_frame(space: Bytes, sheet: Sheet, out: Bytes, to: int, interleaves: bool) -> None:
+    """The frame that was drawn. With `interleaves`, it must have three planes."""
+    if interleaves:
         join_colours(out, to, space, 0, sheet.pixels + LINE, sheet.pixels)
         return
     for plane in range(sheet.planes):

@@ -162,7 +162,13 @@ def _draw(entries: np.ndarray, sprites: Sprites, space: Bytes, entry: int, size:
 
 @inline
 def read_frame(
-    tables: Tables, sprites: Sprites, space: Bytes, entry: int, out: Bytes, to: int, joins: bool
+    tables: Tables,
+    sprites: Sprites,
+    space: Bytes,
+    entry: int,
+    out: Bytes,
+    to: int,
+    interleaves: bool,
 ) -> None:
     entries, sheet = tables.entries, sprites.sheet
     extents.copy_out(tables.log, entries, entry, space, sheet.record)
@@ -172,7 +178,7 @@ def read_frame(
             simd.copy(space, at + plane * LINE, space, sheet.record + at, sheet.pixels)
     else:
         _draw(entries, sprites, space, entry, entries[entry, extents.SIZE])
-    records.copy_frame(space, sheet, out, to, joins)
+    records.copy_frame(space, sheet, out, to, interleaves)
 
 
 @kernel(INT32S, SPRITES, INTS, INPUT, INTS, INTS)

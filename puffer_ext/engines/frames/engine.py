@@ -60,7 +60,7 @@ class FramesEngine(TableEngine):
         is_colour = (
             is_colour_frame(self.framing.order, self.width) and 3 * geometry.plane == self.width
         )
-        self._reader_joins = is_colour and encoding.codec is not Codec.FRAMES
+        self._interleaves = is_colour and encoding.codec is not Codec.FRAMES
         self._add_streams()
 
         window = min(int(grid.slots * self.size * _WINDOW_SHARE), _WIDEST_WINDOW)
@@ -233,8 +233,8 @@ class FramesEngine(TableEngine):
                 read = (reader.read_sprites if self._atlases else reader.read_coded).unchecked
                 threads = team.item(THREADS)
                 coders = self._coder(threads), self._atlases and self._atlases.for_kernels(threads)
-                read(team, self._tables, *coders, walk, wanted, out.ravel(), self._reader_joins)
-        return out if self._reader_joins else from_planes(out, self.framing.order)
+                read(team, self._tables, *coders, walk, wanted, out.ravel(), self._interleaves)
+        return out if self._interleaves else from_planes(out, self.framing.order)
 
     def _read_packets(self, whole: reader.Walk, slots: np.ndarray, out: np.ndarray) -> None:
         step = 1 + _STAGED_AT_ONCE_BYTES // (whole.members * self.size)
@@ -247,7 +247,7 @@ class FramesEngine(TableEngine):
             needed = t.observed(self.entries, self.slots.take(slots[places.ravel()]), self.depth)
             team = team_for(places.size * self.size)
             coder = self._coder(team.item(THREADS), needed)
-            reader.read_coded(team, self._tables, coder, None, walk, slots, out, self._reader_joins)
+            reader.read_coded(team, self._tables, coder, None, walk, slots, out, self._interleaves)
 
     def check(self) -> None:
         entries, streams = self.entries, self.streams

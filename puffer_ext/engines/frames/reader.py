@@ -78,9 +78,9 @@ def _decode_items(
     walk: Walk,
     wanted: np.ndarray,
     out: Bytes,
-    joins: bool,
+    interleaves: bool,
 ) -> int:
-    """With `joins`, each frame's colours are interleaved while it is still in the cache."""
+    """With `interleaves`, each frame's colours leave their planes while it is in the cache."""
     depth, width, entries = tables.depth, tables.width, tables.entries
     if coder is not None:
         space, path = coder.space[thread], coder.canvas.path
@@ -107,11 +107,11 @@ def _decode_items(
                 elif shared >= 0:
                     simd.copy(out, to * width, out, (last * depth + shared) * width, width)
                 elif sprites is not None:
-                    atlases.read_frame(tables, sprites, space, entry, out, to * width, joins)
+                    atlases.read_frame(tables, sprites, space, entry, out, to * width, interleaves)
                 elif coder is not None:
                     chains.draw(tables, coder, space, entry, drawn)
                     at, drawn = coder.canvas.frame, entry
-                    if joins:
+                    if interleaves:
                         join_colours(out, to * width, space, at, width // 3, width // 3)
                     else:
                         simd.copy(out, to * width, space, at, width)
@@ -127,9 +127,9 @@ def _read(
     walk: Walk,
     wanted: np.ndarray,
     out: Bytes,
-    joins: bool,
+    interleaves: bool,
 ) -> None:
-    _decode_items(team, walk.items, (tables, coder, sprites, walk, wanted, out, joins))
+    _decode_items(team, walk.items, (tables, coder, sprites, walk, wanted, out, interleaves))
 
 
 _REST = types.NamedUniTuple(INT, 5, Walk), INTS, BYTES, types.boolean
