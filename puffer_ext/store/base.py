@@ -258,6 +258,11 @@ class Store(ABC):
                 followers.discard(follower)
         self._followers = None
 
+    def prepare_replacement(self) -> None:
+        """Run out of room now, if at all, and not when all rows are replaced."""
+        self.settle()
+        self._change(lambda: None)
+
     def before_source_changes(self) -> None:
         self._lock.write(self._stop_sharing)
 

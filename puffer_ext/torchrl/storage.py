@@ -246,6 +246,8 @@ class CompressedStorage(LazyTensorStorage):
             self._require_alike(stores, meta)
         for flag in _datasets.get(self, ()):
             flag.before_source_changes()
+        for rows in self._groups():
+            rows.store.prepare_replacement()
         small = self._small()
         load_small(small, meta)
         if small.initialized and len(small):
@@ -258,8 +260,10 @@ class CompressedStorage(LazyTensorStorage):
                         f"it has {store.steps * store.envs:,} steps, and this storage has room for "
                         f"{math.prod(lead + inner_steps):,}. Give it the same max_size and ndim."
                     )
-                store = self._in_place_of([*map(tuple, keys)], store)
-                tensors |= _tensors(map(tuple, keys), store, stub, lead, inner_steps)
+                own = [*map(tuple, keys)]
+                tensors |= self._loaded_in_place(own, store) or _tensors(
+                    own, store, stub, lead, inner_steps
+                )
             self._storage, self.initialized = leaves.replaced(small._storage, tensors), True
             if self.device == "auto":
                 self.device = next(iter(stubs.values())).device
@@ -267,13 +271,22 @@ class CompressedStorage(LazyTensorStorage):
         if hasattr(self, "_bump_mutation_revision"):  # Samplers of recent TorchRLs cache by it.
             self._bump_mutation_revision()
 
-    def _in_place_of(self, keys: list[Key], loaded: Store) -> Store:
-        """TorchRL loads into the tensors that it has, so views of those show the loaded rows."""
-        own = next((rows.store for rows, held in self._groups().items() if held == keys), None)
-        if isinstance(own, HostStore) and isinstance(loaded, HostStore) and own.grid == loaded.grid:
-            own.take_rows_of(loaded)
-            return own
-        return loaded
+    def _loaded_in_place(self, keys: list[Key], loaded: Store) -> dict[Key, Tensor]:
+        """TorchRL loads into the tensors that it has, so that their views show the loaded rows.
+        Returns those of the keys, or nothing if they cannot take that store.
+        """
+        rows = next((rows for rows, held in self._groups().items() if held == keys), None)
+        if not (
+            rows and isinstance(own := rows.store, HostStore) and isinstance(loaded, HostStore)
+        ):
+            return {}
+        if (own.grid, own.shape, own.dtype) != (loaded.grid, loaded.shape, loaded.dtype):
+            return {}
+        own.take_rows_of(loaded)
+        held: Any = leaves.by_key(self._storage)
+        for key in keys:
+            rows.count_write(held[key]._layout)
+        return {key: held[key] for key in keys}
 
     def _share_memory_(self) -> None:
         """For a dataset, whose forked workers share the small keys and inherit the rest."""

@@ -258,11 +258,27 @@ def test_views_that_are_held_across_a_load_show_and_change_the_loaded_rows(route
         saved.extend(steps(0, 30))
         used.extend(steps(500, 35))
         lazy, lent = used.storage[2:6]["pixels"], used.storage[7]["next", "pixels"].numpy()
+        loss = (used.storage[3]["hidden"] * torch.ones(80, requires_grad=True)).sum()
         route(saved, used, tmp_path / str(number))
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
         lazy[0], lent[0] = 3, 4
         batch = used.storage[torch.arange(30)]
         found.append([lazy.clone(), torch.tensor(lent), batch["pixels"], batch["next", "pixels"]])
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_load_that_runs_out_of_memory_changes_nothing(monkeypatch):
+    (saved, _), (used, stock) = buffers(ndim=2), buffers(ndim=2)
+    saved.extend(steps(0, 30, 3))
+    for buffer in (used, stock):
+        buffer.extend(steps(500, 35, 3))
+    twins = [used.storage._storage["pixels"].transpose(0, 1).reshape(-1, *IMAGE)]
+    monkeypatch.setattr(HostStore, "_copy_bytes", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        used.storage.load_state_dict(saved.storage.state_dict())
+    twins.clear()
+    assert_same_samples(used, stock)
 
 
 @pytest.mark.parametrize("route", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
