@@ -1,8 +1,8 @@
 """Pack all that the GPU checks need on a host with no network.
 
 That host must have Linux on x86-64, a C++ compiler, and a Python with torch, Triton, numba, pandas,
-matplotlib, scipy, OpenCV, imageio, psutil, rich, tqdm, pytest and hypothesis. There, unpack the kit and
-`source activate.sh`.
+matplotlib, scipy, OpenCV, imageio, psutil, rich, tqdm, pytest and hypothesis. There, unpack the
+kit and run `source activate.sh`.
 """
 
 import argparse

@@ -380,6 +380,15 @@ class _Flags:
 
     __setitem__ = __setattr__
 
+    def __eq__(self, other: object) -> bool:
+        return self._flags == getattr(other, "_flags", other)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._flags)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._flags.__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         return repr(self._flags)
 

@@ -43,7 +43,8 @@ ADDRESSING = _named("data_ptr const_data_ptr")
 SCRIPTED_CUTTING = {torch.ops.aten.select.int, torch.ops.aten.slice.Tensor}
 DATA = _named("data")  # taken as `detach`, whose changes are counted with the tensor's own
 EXPORTING = _named("__cuda_array_interface__")
-# A guarded tensor's base would be guarded, and so have a base too. `torch.compile` follows them all.
+# A guarded tensor says that it is no view. Else its base would come back guarded, with a base of
+# its own, and `torch.compile` would follow those for ever.
 AS_NO_VIEW = {Tensor._is_view: False, Tensor._base.__get__: None}  # type: ignore[union-attr]
 UNSUPPORTED = {
     Tensor.share_memory_: "be shared between processes",

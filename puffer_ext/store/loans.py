@@ -110,19 +110,20 @@ class Loans:
 
     def patch(self, slots: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         """Of rows that change from `before` to `after`, as (slots, size) bytes, give those on loan
-        only the bytes that differ. That undoes nothing that other threads write to them meanwhile.
-        Returns which of them are on loan, and so are done.
+        only the numbers that differ. That undoes nothing that other threads write meanwhile.
+        Returns which of them are on loan. The caller writes the others.
         """
 
         def patch() -> np.ndarray:
-            places = self._order.places(slots)
+            places, numbers = self._order.places(slots), (-1, self._dtype.itemsize)
             is_lent = np.isin(places, [place for place, _ in self._lent_among(slots)])
             for n in np.flatnonzero(is_lent).tolist():
                 start = self._origin + places.item(n) * self._size
                 assert self._window
                 with unforked:  # as in `Window.put`
                     row = np.frombuffer(self._window.view(start, start + self._size), np.uint8)
-                    np.copyto(row, after[n], where=after[n] != before[n])
+                    old, new = before[n].reshape(numbers), after[n].reshape(numbers)
+                    np.copyto(row.reshape(numbers), new, where=(old != new).any(1, keepdims=True))
             self._settle(slots[is_lent])
             return is_lent
 

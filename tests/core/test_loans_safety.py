@@ -75,14 +75,14 @@ def test_threads_that_write_halves_of_one_row_lose_nothing(writers, dtype):
 
 @pytest.mark.parametrize("is_dropped", [False, True])
 def test_a_write_to_part_of_a_batch_undoes_no_write_through_a_view(is_dropped, any_window):
-    array = puffer_ext.zeros(4, 6, np.uint8)
+    array = puffer_ext.zeros(4, 6, np.int32)
     views = [array[1]]
 
     class WritesMeanwhile:
         """It is converted between the read of the batch and its write, as a thread might run."""
 
         def __int__(self):
-            views[0][5] = 9
+            views[0][[0, 5]] = 256, 9
             if is_dropped:
                 views.clear()
             return 7

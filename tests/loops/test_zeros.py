@@ -375,6 +375,7 @@ def test_rarer_calls_do_as_a_dense_arrays_or_are_refused():
         puffer_ext.zeros(4, 3, "f4").flags.writeable = False
     with pytest.raises(UsageError, match="setflags"):
         puffer_ext.compress(np.ones((4, 3))).flags["WRITEABLE"] = True
+    assert puffer_ext.zeros(4, 3, "f4").flags == puffer_ext.zeros(4, 3, "f4").flags
 
 
 def test_a_dtype_with_titles_comes_back(tmp_path):
