@@ -214,11 +214,14 @@ class Chooser:
         trials, columns = self._sprite_trials, self._grid.columns
 
         def at_best() -> float:
-            """A trial sees one env, so a bad one counts only if the one before was bad too."""
-            trials.append(sprite_bytes(rows, self._row, current.stack, columns))
+            """A trial sees one env at one time, so it takes two in a row to change the codec."""
+            size = sprite_bytes(rows, self._row, current.stack, columns)
+            trials.append(size)
             wait = self.written // 2 if self.is_early else 5 * self.written
+            if measured.pixels and 2 * size < measured.pixels.record_bytes:
+                wait = 0  # the next survey may confirm it
             self._next_sprite_trial = self.written + min(wait, self._grid.slots)
-            return min(trials)
+            return min(trials) if current.codec is Codec.SPRITES else max(trials)
 
         is_grey = not framing_for(self._row, current.stack).geometry.plane
         actual = cost.record if cost and not self.is_early else None

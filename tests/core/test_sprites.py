@@ -12,13 +12,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import puffer_ext
+from puffer_ext.auto import chooser
 from puffer_ext.codec.pixel.canvas import Geometry, space_for
 from puffer_ext.codec.runtime.jit import BYTES, INT, kernel
 from puffer_ext.codec.sprites import records
 from puffer_ext.engines.frames.atlases import Atlases
 from puffer_ext.errors import DamagedDataError
 from puffer_ext.store import HostStore
-from tests.core.reference import assert_same, drifting, sprite_frame, sprite_play, state_of
+from tests.core.reference import (
+    assert_same,
+    drifting,
+    scrolling,
+    sprite_frame,
+    sprite_play,
+    state_of,
+)
 from tests.core.test_frames import ORDERS
 from tests.core.test_store import extend, reloaded, replay
 
@@ -60,6 +68,15 @@ def test_envs_at_rest_do_not_hide_what_the_others_need():
     array = filled(frames)
     assert has_sprites(array.store)
     assert held(array) < frames.size / 8
+
+
+def test_one_lucky_trial_does_not_change_the_codec(monkeypatch):
+    """As when a 3D game stands still for a moment. Each of its frames would join the atlas."""
+    frames, sizes = scrolling(0, 400, (3, 32, 48)), iter([4608, 4608, 10])
+    monkeypatch.setattr(chooser, "sprite_bytes", lambda *_: next(sizes, 4608))
+    monkeypatch.setattr(Atlases, "__init__", lambda *_: pytest.fail("it took sprites"))
+    assert_same(filled(frames)[np.arange(400)], frames)
+    assert next(sizes, None) is None
 
 
 def test_a_rollout_takes_them_with_and_without_clear():
