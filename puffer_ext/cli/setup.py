@@ -46,10 +46,18 @@ def main(argv: list[str]) -> int:
     return _compile(options)
 
 
+# It takes this process's path. Under `-m`, a clone in the working directory would come first, and
+# would get the kernels in place of the installed package.
+_COMPILE = (
+    "import sys; sys.path[:] = sys.argv[1:]; "
+    "from puffer_ext.cli.main import main; sys.exit(main(['compile']))"
+)
+
+
 def _compile(options: argparse.Namespace) -> int:
     """In a new process, as this one may have imported what has since been replaced."""
     if not options.dry_run and find_spec("numba"):
-        command = [sys.executable, "-m", "puffer_ext.cli", "compile"]
+        command = [sys.executable, "-c", _COMPILE, *filter(None, sys.path)]
         if subprocess.call(command):
             say("The kernels will be compiled when they are first needed instead.")
     return 0

@@ -4,10 +4,12 @@ import hashlib
 import re
 import sys
 import tarfile
+from argparse import Namespace
 from types import SimpleNamespace
 
 import pytest
 
+from puffer_ext.cli import setup as setup_command
 from puffer_ext.cli.installer import host, wheel
 from puffer_ext.errors import UsageError
 
@@ -189,6 +191,18 @@ def test_a_missing_compiler_is_named_before_any_download(sandbox, setup, variabl
     assert result.returncode == 2
     assert f"a {language} compiler, and 'no-such-compiler' was not found" in result.stderr
     assert list(sandbox.temp.iterdir()) == []
+
+
+def test_a_clone_in_the_working_directory_does_not_get_the_kernels(tmp_path, monkeypatch, capfd):
+    (tmp_path / "puffer_ext").mkdir()
+    (tmp_path / "puffer_ext/__init__.py").write_text("raise SystemExit('this is the clone')")
+    monkeypatch.chdir(tmp_path)
+    only_help = setup_command._COMPILE.replace("'compile'", "'compile', '--help'")
+    monkeypatch.setattr(setup_command, "_COMPILE", only_help)
+    setup_command._compile(Namespace(dry_run=False))
+    printed = capfd.readouterr()
+    assert "usage: puffer-ext compile" in printed.out
+    assert "the clone" not in printed.err
 
 
 def test_an_unsupported_platform_is_named(monkeypatch):
