@@ -19,8 +19,11 @@ def own_cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
     for line in lines:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own, root = Path(path.lstrip("/")), _GROUP_ROOT / (controller if controllers else "")
-            yield from ((root / group, bool(controllers)) for group in (own, *own.parents))
+            own = Path(path.lstrip("/"))
+            # Controllers that are mounted together have a folder of all their names, or of each.
+            for name in {controllers, controllers and controller}:
+                for group in (own, *own.parents):
+                    yield _GROUP_ROOT / name / group, bool(controllers)
 
 
 def usable_cores() -> int:

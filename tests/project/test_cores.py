@@ -10,7 +10,7 @@ from puffer_ext.engines import compiling
 from puffer_ext.memory import limits
 from puffer_ext.trainer.vec.sizes import worker_sizes
 
-V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
+V1 = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n"}
 
 
 @pytest.mark.parametrize(
@@ -20,8 +20,8 @@ V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
         ("0::/", {"cpu.max": "50000 100000\n"}, 1),
         ("0::/", {"cpu.max": "max 100000\n"}, 64),
         ("0::/pod/job", {"pod/cpu.max": "350000 100000", "pod/job/cpu.max": "max 100000"}, 4),
-        ("3:cpu,cpuacct:/docker/x", V1 | {"cpu/cpu.cfs_quota_us": "200000\n"}, 2),
-        ("3:cpu,cpuacct:/", V1 | {"cpu/cpu.cfs_quota_us": "-1\n"}, 64),
+        ("3:cpu,cpuacct:/docker/x", V1 | {"cpu,cpuacct/cpu.cfs_quota_us": "200000\n"}, 2),
+        ("3:cpu,cpuacct:/", V1 | {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n"}, 64),
     ],
 )
 def test_helpers_and_workers_fit_the_quota(groups, files, expected, tmp_path, monkeypatch):
