@@ -116,8 +116,7 @@ def _from_planes(data: Bytes, order: Interleaving, block: Bytes) -> None:
     for to in range(0, len(data), len(block)):
         simd.copy(block, 0, data, to, len(block))
         if channels == 3:
-            for pixel in range(0, done, SPLIT_PIXELS):
-                _join_three(data, to + 3 * pixel, block, pixel, pixels)
+            join_colours(data, to, block, 0, pixels, done)
         elif channels == 4:
             for pixel in range(0, done, SPLIT_PIXELS):
                 _join_four(data, to + 4 * pixel, block, pixel, pixels)

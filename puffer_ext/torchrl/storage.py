@@ -244,9 +244,7 @@ class CompressedStorage(LazyTensorStorage):
         require_version(meta.get("torchrl"), _VERSION, "its storage has")
         if self.initialized and meta["length"]:
             self._require_alike(stores, meta)
-        for flag in _datasets.get(self, ()):
-            flag.before_source_changes()
-        for rows in self._groups():
+        for rows in self._groups():  # this also tells a dataset's forked workers
             rows.store.prepare_replacement()
         small = self._small()
         load_small(small, meta)
